@@ -1,0 +1,1 @@
+checkpoint: nineninesix/gepard-1.0

@@ -1,0 +1,4 @@
+from gepard_train.commands.cli import main
+
+if __name__ == "__main__":
+    main()

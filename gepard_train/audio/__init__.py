@@ -1,0 +1,1 @@
+"""Reading audio, the two codecs, speech recognition and speaker similarity."""

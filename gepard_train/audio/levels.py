@@ -1,0 +1,42 @@
+"""How loud speech is, and where it begins and ends."""
+
+import numpy as np
+
+from gepard_train.fsq import SAMPLE_RATE
+
+WINDOW = SAMPLE_RATE // 50
+SILENT_DB = -60.0
+
+
+def window_levels(samples: np.ndarray, window: int = WINDOW) -> np.ndarray:
+    """dB of full scale in each window. A constant offset does not count as sound."""
+    windows = np.pad(samples, (0, -len(samples) % window), mode="edge").reshape(-1, window)
+    return 10 * np.log10(windows.var(1) + 1e-10)
+
+
+def is_silent(samples: np.ndarray) -> bool:
+    return bool(window_levels(samples).max() < SILENT_DB)
+
+
+def speech_level(samples: np.ndarray) -> float:
+    """The mean power of the windows within 25 dB of the loudest, so that pauses do not lower it."""
+    levels = window_levels(samples)
+    return float(10 * np.log10(np.mean(10 ** (levels[levels > levels.max() - 25] / 10))))
+
+
+def noise_level(samples: np.ndarray) -> float:
+    return float(np.percentile(window_levels(samples), 5))
+
+
+def trimmed(samples: np.ndarray, margin_seconds: float = 0.12) -> np.ndarray:
+    """The margin keeps weak first and last consonants, which can lie under the threshold."""
+    levels = window_levels(samples)
+    threshold = min(max(levels.max() - 45, noise_level(samples) + 8), levels.max() - 20)
+    loud, margin = np.flatnonzero(levels > threshold), round(margin_seconds * SAMPLE_RATE)
+    return samples[max(loud[0] * WINDOW - margin, 0) : (loud[-1] + 1) * WINDOW + margin]
+
+
+def at_level(samples: np.ndarray, target_db: float) -> np.ndarray:
+    """Stops short of the target sooner than clip."""
+    gain = min(10 ** ((target_db - speech_level(samples)) / 20), 0.98 / float(np.abs(samples).max()))
+    return samples * np.float32(gain)

@@ -1,0 +1,80 @@
+"""Speech recognition through transformers: Whisper and its relatives, or a CTC model such as wav2vec2."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import soxr
+import torch
+from transformers import AutoConfig, AutoModelForCTC, AutoModelForSpeechSeq2Seq, AutoProcessor
+
+from gepard_train import hub
+from gepard_train.errors import GepardError, first_line, require
+from gepard_train.fsq import SAMPLE_RATE
+
+_RATE = 16_000
+_WHISPER_WINDOW = 30 * _RATE
+_SHORTEST = _RATE // 10  # A CTC model's convolutions fail on less.
+
+
+class Recogniser:
+    def __init__(self, name: str, language: str | None = "en", device: torch.device | str = "cpu") -> None:
+        """`language=None` lets a multilingual Whisper detect it."""
+        folder = hub.locate(name, "recogniser")
+        try:
+            self._is_whisper = AutoConfig.from_pretrained(folder).model_type == "whisper"
+            architecture = AutoModelForSpeechSeq2Seq if self._is_whisper else AutoModelForCTC
+            self._model = architecture.from_pretrained(folder, dtype=torch.float32, use_safetensors=True)
+            self._processor = AutoProcessor.from_pretrained(folder)
+        except (OSError, ValueError) as error:
+            raise GepardError(
+                f"{name} is not a Whisper or CTC recogniser with safetensors weights ({first_line(error)}). "
+                "Try openai/whisper-small."
+            ) from error
+        self._model.to(device).eval()
+        self._options: dict[str, str | None] = {}
+        if self._is_whisper:
+            self._choose_language(name, language)
+
+    def _choose_language(self, name: str, language: str | None) -> None:
+        settings = self._model.generation_config
+        multilingual = getattr(settings, "is_multilingual", False)
+        # The distilled models keep Whisper's language tokens, but were trained on English alone.
+        english_only = not multilingual or name.startswith("distil-whisper/")
+        require(
+            language in ("en", None) or not english_only,
+            f"{name} knows only English, but the language is '{language}'. Use openai/whisper-large-v3-turbo.",
+        )
+        if multilingual:
+            require(
+                language is None or f"<|{language}|>" in settings.lang_to_id,
+                f"{name} does not know the language '{language}'. Give a code such as en, es or ar.",
+            )
+            self._options = {"language": language, "task": "transcribe"}
+
+    @torch.inference_mode()
+    def transcribe(self, clips: Sequence[np.ndarray], batch_size: int = 8) -> list[str]:
+        """Clips at 22,050 Hz. Those over 30 s are heard in consecutive windows."""
+        pieces = []
+        for owner, clip in enumerate(clips):
+            audio = soxr.resample(clip, SAMPLE_RATE, _RATE)
+            starts = range(0, len(audio) - _SHORTEST + 1, _WHISPER_WINDOW)
+            pieces += [(owner, audio[start : start + _WHISPER_WINDOW]) for start in starts]
+        heard: list[list[str]] = [[] for _ in clips]
+        # Padding changes what a CTC model without an attention mask hears.
+        size, listen = (batch_size, self._whisper) if self._is_whisper else (1, self._ctc)
+        for start in range(0, len(pieces), size):
+            owners, batch = zip(*pieces[start : start + size], strict=True)
+            for owner, text in zip(owners, listen(list(batch)), strict=True):
+                heard[owner].append(text.strip())
+        return [" ".join(parts) for parts in heard]
+
+    def _whisper(self, batch: list[np.ndarray]) -> list[str]:
+        inputs = self._processor(batch, sampling_rate=_RATE, return_tensors="pt", return_attention_mask=True)
+        # On noise Whisper can loop until its limit, so the limit follows the audio's length.
+        limit = min(440, 24 + 14 * max(map(len, batch)) // _RATE)
+        tokens = self._model.generate(**inputs.to(self._model.device), max_new_tokens=limit, **self._options)
+        return self._processor.batch_decode(tokens, skip_special_tokens=True)
+
+    def _ctc(self, batch: list[np.ndarray]) -> list[str]:
+        inputs = self._processor(batch, sampling_rate=_RATE, return_tensors="pt").to(self._model.device)
+        return self._processor.batch_decode(self._model(**inputs).logits.argmax(-1))

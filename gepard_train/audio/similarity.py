@@ -1,0 +1,39 @@
+"""Speaker embeddings, for telling whether two clips have the same voice."""
+
+import numpy as np
+import soxr
+import torch
+from transformers import AutoFeatureExtractor, AutoModelForAudioXVector
+
+from gepard_train import hub
+from gepard_train.errors import GepardError, first_line
+from gepard_train.fsq import SAMPLE_RATE
+
+_RATE = 16_000
+
+
+class SpeakerEncoder:
+    """An x-vector model, such as microsoft/wavlm-base-plus-sv."""
+
+    def __init__(self, name: str, device: torch.device | str = "cpu") -> None:
+        folder = hub.locate(name, "speaker_judge")
+        if not any(folder.glob("*.safetensors")):  # transformers reads this older format with weights_only.
+            folder = hub.locate(name, "speaker_judge", ("*.json", "pytorch_model.bin"))
+        try:
+            self._extractor = AutoFeatureExtractor.from_pretrained(folder)
+            self._model, loading = AutoModelForAudioXVector.from_pretrained(folder, output_loading_info=True)
+            if any(name.startswith("tdnn.") for name in loading["missing_keys"]):
+                raise ValueError("it has no x-vector head")
+        except (OSError, ValueError) as error:
+            raise GepardError(
+                f"{name} is not a speaker verification model ({first_line(error)}). Use microsoft/wavlm-base-plus-sv."
+            ) from error
+        self._model.to(device).eval()
+
+    @torch.inference_mode()
+    def embed(self, samples: np.ndarray) -> np.ndarray:
+        """A unit vector, so that a dot product is a cosine."""
+        audio = soxr.resample(samples, SAMPLE_RATE, _RATE)
+        audio = np.resize(audio, max(len(audio), _RATE // 2))  # Its convolutions need a third of a second.
+        inputs = self._extractor(audio, sampling_rate=_RATE, return_tensors="pt").to(self._model.device)
+        return torch.nn.functional.normalize(self._model(inputs["input_values"]).embeddings[0], dim=0).cpu().numpy()

@@ -1,0 +1,131 @@
+"""From `conf/` and the user's keys to a validated config.
+
+Hydra composes the tree. The user's values never pass through its grammar or its interpolation: each is taken as
+typed, and converted by the type of its key.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+import yaml
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from gepard_train.commands import keys
+from gepard_train.errors import GepardError, require, suggestion
+from gepard_train.resources import shipped
+from gepard_train.settings import Settings, flattened
+
+Config = TypeVar("Config", bound=Settings)
+MAX_FILE_BYTES = 1 << 20
+
+
+def choices(group: str) -> list[str]:
+    return sorted(path.stem for path in shipped("conf", group).glob("*.yaml"))
+
+
+def defaults(command: str, model: str | None = None) -> dict[str, Any]:
+    name = "dpo" if command.startswith("dpo") else command
+    if not shipped("conf", f"{name}.yaml").is_file():
+        return {}
+    if model is not None:
+        known = choices("model")
+        require(model in known, f"model={model} is not known.{suggestion(model, known)} Use {' or '.join(known)}.")
+    with initialize_config_dir(str(shipped("conf")), version_base="1.3"):
+        tree: Any = OmegaConf.to_container(compose(name, [f"model={model}"] if model else []), resolve=True)
+    return tree
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Every scalar comes back as text, like a typed value: to YAML, `no` is false and `1e-4` is a word."""
+    require(path.is_file(), f"{path} does not exist. Give the path of a YAML file.")
+    require(path.stat().st_size <= MAX_FILE_BYTES, f"{path} is over 1 MB, too large for a config.")
+    try:
+        tree = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
+    except yaml.YAMLError as error:
+        raise GepardError(f"{path} is not valid YAML: {' '.join(str(error).split())}. Correct it.") from error
+    require(isinstance(tree, dict), f"{path} should hold keys with values, such as `out: runs/mine`.")
+    return tree
+
+
+def _as_list(value: str, item: Any) -> list[str]:
+    if get_origin(item) is Literal:
+        return [part.strip(" '\"") for part in value.strip("[]").split(",") if part.strip()]
+    # Paths may hold commas, so only brackets make a list of them.
+    if value.startswith("[") and value.endswith("]") and not Path(value).exists():
+        return [part.strip(" '\"") for part in value[1:-1].split(",") if part.strip()]
+    return [value]
+
+
+def _converted(key: str, value: Any, field: FieldInfo) -> Any:
+    kinds = keys.alternatives(field.annotation)
+    if not isinstance(value, str):
+        return value
+    if type(None) in kinds and value in ("null", "None", ""):
+        return None
+    if get_origin(kinds[0]) is list:
+        return _as_list(value, get_args(kinds[0])[0])
+    if kinds[0] is Path:
+        require(value, f"{key}= is empty. Give a path.")
+        return Path(value).expanduser()
+    return value
+
+
+def _unknown(command: str, kind: type[Settings], key: str) -> GepardError:
+    known = [path for path, _ in keys.leaves(kind)]
+    within = [path for path in known if path.endswith(f".{key}") or path.startswith(f"{key}.")]
+    hint = f" Did you mean '{within[0]}'?" if within else suggestion(key, known)
+    return GepardError(f"`{command}` has no key '{key}'.{hint} `gepard-train {command} --help` lists the keys.")
+
+
+def _problem(command: str, error: ValidationError) -> GepardError:
+    problem = error.errors()[0]
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "missing":
+        message = f"{key}= is missing"
+    elif not isinstance(problem["input"], dict):
+        message = f"{key}={problem['input']}: {message}"
+    return GepardError(f"{message}. `gepard-train {command} --help` explains the keys.")
+
+
+def build(command: str, kind: type[Config], pairs: Sequence[tuple[str, Any]]) -> Config:
+    """A later pair replaces an earlier one with the same key."""
+    has_models = keys.find(kind, "model.layers") is not None
+    tree = defaults(command, dict(pairs).get("model") if has_models else None)
+    for key, value in pairs:
+        if key == "model" and has_models:
+            continue
+        field = keys.find(kind, key)
+        if field is None and not (value in (None, "null") and any(p.startswith(f"{key}.") for p, _ in keys.leaves(kind))):
+            raise _unknown(command, kind, key)
+        *parents, name = key.split(".")
+        branch = tree
+        for parent in parents:
+            branch[parent] = branch.get(parent) or {}
+            branch = branch[parent]
+        branch[name] = _converted(key, value, field) if field else None
+    try:
+        return kind(**tree)
+    except ValidationError as error:
+        raise _problem(command, error) from None
+
+
+def from_arguments(command: str, kind: type[Config], arguments: Sequence[str]) -> Config:
+    from_files: list[tuple[str, Any]] = []
+    typed: dict[str, Any] = {}
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        require(equals, f"'{argument}' is not key=value. Put quotes around a value with spaces: text=\"Hello there\".")
+        key = key.lstrip("+-")
+        field = keys.find(kind, key)
+        if key == "config":
+            from_files += flattened(read_yaml(Path(value).expanduser())).items()
+        elif field and get_origin(field.annotation) is list:  # Repeating such a key adds to it.
+            typed[key] = typed.get(key, []) + _converted(key, value, field)
+        else:
+            typed[key] = value
+    return build(command, kind, [*from_files, *typed.items()])

@@ -1,0 +1,1 @@
+"""Reading users' data into a corpus, and drawing batches from one."""

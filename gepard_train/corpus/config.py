@@ -1,0 +1,120 @@
+"""Settings for making a corpus and for drawing examples from one."""
+
+import re
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from gepard_train.settings import Settings, Share
+
+Layout = Literal["auto", "manifest", "sidecar", "librispeech", "vctk", "kaldi", "an4", "huggingface", "untranscribed"]
+
+
+class ReaderConfig(Settings):
+    layout: Layout = "auto"
+    """How the source is arranged."""
+    columns: list[Literal["audio", "text", "speaker", "skip"]] | None = None
+    """What each column of a file without a header holds, such as audio,speaker,text."""
+    audio_column: str | None = None
+    """The column that names or holds the audio, if its name is unusual."""
+    text_column: str | None = None
+    """Likewise for the transcript."""
+    speaker_column: str | None = None
+    """Likewise for the speaker."""
+    encoding: str | None = None
+    """The text files' encoding, if it is not UTF-8, UTF-16 or Windows-1252."""
+    split: str | None = None
+    """Which split of a Hugging Face dataset to read. Unset: train."""
+    subset: str | None = None
+    """Which configuration of a Hub dataset to read."""
+    limit: PositiveInt | None = None
+    """Read only the first rows."""
+    speaker: str | None = None
+    """Give every clip this speaker."""
+    language: str | None = Field(None, pattern=r"^[A-Za-z]{2,3}([-_][A-Za-z0-9]{2,8})?$")
+    """A tag such as ar, put before each text in training and at synthesis."""
+
+    @field_validator("columns")
+    @classmethod
+    def _complete(cls, columns: list[str] | None) -> list[str] | None:
+        if columns and (columns.count("audio"), columns.count("text")) != (1, 1):
+            raise ValueError("columns must name audio and text once each")
+        return columns
+
+    @field_validator("encoding")
+    @classmethod
+    def _known(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError("it is not an encoding; try cp1251, gbk or shift_jis") from None
+        return encoding
+
+
+class SourceConfig(ReaderConfig):
+    path: str
+    """A folder, a manifest, a recording, or a Hub dataset's name."""
+    share: float | None = Field(None, gt=0, lt=1)
+    """This source's share of an epoch's clips. Unset: each of its clips once."""
+
+
+class AudioConfig(Settings):
+    min_seconds: NonNegativeFloat = 0.15
+    """Shorter clips are rejected."""
+    max_seconds: float = Field(40.0, gt=0, le=180)
+    """Longer clips are rejected."""
+    max_clipped_share: Share = 0.01
+    """A clip with more of its samples at full scale is rejected."""
+    trim_silence: bool = False
+    """Cut the silence before and after the speech."""
+    loudness: float | None = Field(None, ge=-50, le=-5)
+    """Bring each clip's speech to this level in dBFS, such as -23."""
+
+
+class CorpusConfig(ReaderConfig):
+    source: list[str] = Field(default_factory=list)
+    """A folder, a manifest, a recording, or a Hub dataset's name. Repeat the key for several."""
+    sources: dict[str, SourceConfig] = Field(default_factory=dict)
+    """Named sources with keys of their own: sources.NAME.path=, sources.NAME.share=, sources.NAME.language=."""
+    codec: str | None = None
+    """nanocodec, builtin, a Hub name or a .nemo file. Unset: what tokenised rows say made them, or nanocodec."""
+    audio: AudioConfig = AudioConfig()
+    validation_share: float | None = Field(None, ge=0, le=0.5)
+    """The share of texts held out. Unset: 5%, less above 40,000 rows, and none under 20."""
+    transcriber: str = "openai/whisper-large-v3-turbo"
+    """The recogniser for recordings that have no transcripts."""
+    workers: PositiveInt | None = None
+    """Encoding processes. Unset: one for each core, or two for each GPU."""
+
+    @model_validator(mode="after")
+    def _has_sources(self) -> "CorpusConfig":
+        if not self.source and not self.sources:
+            raise ValueError("source= is missing: name a folder of recordings, a manifest or a Hub dataset")
+        shares = [source.share for source in self.sources.values()]
+        total = sum(share or 0 for share in shares)
+        if (self.source or None in shares) and total >= 1:
+            raise ValueError("the shares leave nothing for the sources without one; make them add up to less than 1")
+        if not self.source and None not in shares and abs(total - 1) > 0.011:
+            raise ValueError("when every source has a share, the shares must add up to 1")
+        if not all(re.fullmatch(r"[\w -]+", name) for name in self.sources):
+            raise ValueError("a source's name may hold only letters, digits, spaces, _ and -")
+        return self
+
+
+class ExampleConfig(Settings):
+    null_share: Share = 0.15
+    """The share of rows trained with the null prefix in place of a reference."""
+    reference_min_seconds: PositiveFloat = 3.0
+    """A reference is another clip of the same speaker, cropped to at least this length."""
+    reference_max_seconds: PositiveFloat = 15.0
+    """And to at most this."""
+    favour_short: bool = False
+    """Keep every row with a short text, and sample the long ones down to half the corpus."""
+    code_jitter: Share = 0.0
+    """The share of input codes moved by one level, which teaches a small model to survive its own slips."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> "ExampleConfig":
+        if self.reference_min_seconds > self.reference_max_seconds:
+            raise ValueError("reference_min_seconds must not exceed reference_max_seconds")
+        return self

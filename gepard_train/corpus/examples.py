@@ -1,0 +1,69 @@
+"""From corpus rows to what the model trains on. Prompts, repetition and references are made here, per batch."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from gepard_train import fsq
+from gepard_train.corpus.config import ExampleConfig
+from gepard_train.corpus.references import References
+from gepard_train.corpus.store import Corpus
+from gepard_train.corpus.weights import favouring_short, source_weights
+from gepard_train.model.config import GepardConfig
+from gepard_train.model.sequence import Row
+from gepard_train.model.tokenizer import TextTokenizer
+from gepard_train.prompt import prompt_ids, tagged
+
+
+@dataclass(frozen=True)
+class Example:
+    row: Row
+    targets: np.ndarray  # The clip's own codes; those in `row` may be jittered.
+    reference: np.ndarray | None
+    speaker: int
+
+
+def training_texts(corpus: Corpus) -> Iterator[str]:
+    rows = corpus.columns("text", "language", "split")
+    return (tagged(text, language) for text, language, split in rows if split == "train")
+
+
+def jittered(codes: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
+    draws = rng.random(codes.shape)
+    moves = (draws < share / 2).astype(np.int8) - (draws > 1 - share / 2)
+    return np.clip(codes + moves, 0, np.array(fsq.LEVELS) - 1).astype(np.uint8)
+
+
+class Examples:
+    def __init__(self, corpus: Corpus, model: GepardConfig, tokenizer: TextTokenizer, config: ExampleConfig) -> None:
+        self.corpus, self._model, self._tokenizer, self._config = corpus, model, tokenizer, config
+        self._references = References(corpus, config) if model.slots else None
+
+    def weights(self) -> np.ndarray | None:
+        """For each training row; None if all are equal."""
+        sources = self.corpus.index["source"][self.corpus.training_rows]
+        weights = source_weights(sources, [source["share"] for source in self.corpus.sources])
+        if not self._config.favour_short:
+            return weights
+        texts, threshold = training_texts(self.corpus), self._model.repetition.apply_below
+        chunks = iter(lambda: list(islice(texts, 4_096)), [])
+        is_short = (len(ids) < threshold for chunk in chunks for ids in self._tokenizer.encode(chunk))
+        return favouring_short(np.fromiter(is_short, bool), weights)
+
+    def make(self, rows: Sequence[int], seeds: Sequence[Sequence[int]], training: bool) -> list[Example]:
+        """Each row has a seed of its own, so that it comes out the same on whichever rank it lands."""
+        corpus, repetition = self.corpus, self._model.repetition
+        texts = [tagged(corpus.value(row, "text"), corpus.value(row, "language")) for row in rows]
+        examples = []
+        for row, text_ids, seed in zip(rows, self._tokenizer.encode(texts), seeds, strict=True):
+            rng = np.random.default_rng(seed)
+            unrepeated, null = rng.random(2) < (repetition.mixed_keep_prob, self._config.null_share)
+            copies = 1 if training and unrepeated else repetition.copies(len(text_ids))
+            speaker, codes = int(corpus.index["speaker"][row]), corpus.codes(row)
+            reference = None if null or self._references is None else self._references.draw(speaker, rng, row)
+            inputs = jittered(codes, self._config.code_jitter, rng) if training and self._config.code_jitter else codes
+            prompt = prompt_ids(text_ids, self._model.special_tokens, copies)
+            examples.append(Example(Row(prompt, inputs), codes, reference, speaker))
+        return examples

@@ -1,0 +1,1 @@
+"""What only the demo needs: its phrases, its synthetic speakers and its final measurement."""

@@ -1,0 +1,58 @@
+"""Seeded draws from the demo's grammar of voice-agent phrases."""
+
+import json
+import random
+import re
+from collections.abc import Iterator
+from functools import cache
+from itertools import islice
+from typing import Any
+
+from gepard_train.resources import shipped
+
+# Changing any of these changes which sentences are held out, and the shipped corpus must then be rebuilt.
+HELD_OUT_SEED, TEST_SENTENCES, DEVELOPMENT_SENTENCES = 2026, 80, 80
+
+
+@cache
+def _grammar() -> dict[str, Any]:
+    return json.loads(shipped("data", "demo", "grammar.json").read_text(encoding="utf-8"))
+
+
+def short_phrases() -> list[str]:
+    return list(_grammar()["short"])
+
+
+def _sentences(seed: int) -> Iterator[str]:
+    rng = random.Random(seed)
+    slots = {**_grammar()["slots"], "short": short_phrases()}
+    while True:
+        yield re.sub(r"\{(\w+)\}", lambda slot: rng.choice(slots[slot[1]]), rng.choice(_grammar()["sentences"]))
+
+
+@cache
+def _held_out() -> tuple[str, ...]:
+    distinct: dict[str, None] = {}
+    sentences = _sentences(HELD_OUT_SEED)
+    while len(distinct) < TEST_SENTENCES + DEVELOPMENT_SENTENCES:
+        distinct[next(sentences)] = None
+    return tuple(distinct)
+
+
+def held_out_test() -> list[str]:
+    """The sentences that the demo's figure is measured on. No setting is chosen on them."""
+    return list(_held_out()[:TEST_SENTENCES])
+
+
+def held_out_development() -> list[str]:
+    """Other sentences that are never trained on, for choosing settings."""
+    return list(_held_out()[TEST_SENTENCES:])
+
+
+def training_texts(count: int, seed: int, short_share: float) -> list[str]:
+    """Draws with replacement: lone short phrases, and sentences that are not held out."""
+    held_out = set(_held_out())
+    shorts = round(count * short_share)
+    allowed = (sentence for sentence in _sentences(seed) if sentence not in held_out)
+    phrases = short_phrases()
+    return [phrases[i % len(phrases)] for i in range(shorts)] + list(islice(allowed, count - shorts))

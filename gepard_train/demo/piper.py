@@ -1,0 +1,30 @@
+"""The demo's two speakers: public-domain Piper voices."""
+
+import numpy as np
+
+from gepard_train import hub
+from gepard_train.errors import import_extra
+
+VOICES = {
+    "ljspeech": "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
+    "john": "en/en_US/john/medium/en_US-john-medium.onnx",
+}
+# Under half of Piper's default variation: a tiny model learns steady speech much sooner.
+NOISE_SCALE = 0.3
+
+
+class PiperSpeaker:
+    def __init__(self, name: str, seed: int = 0) -> None:
+        piper = import_extra("piper", "demo")
+        runtime = import_extra("onnxruntime", "demo")
+        runtime.disable_telemetry_events()
+        runtime.set_seed(seed)
+        model, config = (hub.download_file("rhasspy/piper-voices", VOICES[name] + end) for end in ("", ".json"))
+        self._voice = piper.PiperVoice.load(model, config)
+        self._settings = piper.SynthesisConfig(noise_scale=NOISE_SCALE, noise_w_scale=NOISE_SCALE, volume=0.7)
+        self.sample_rate: int = self._voice.config.sample_rate
+
+    def say(self, text: str) -> np.ndarray:
+        pause = np.zeros(self.sample_rate // 8, np.float32)
+        sentences = [chunk.audio_float_array for chunk in self._voice.synthesize(text, self._settings)]
+        return np.concatenate([part for sentence in sentences for part in (sentence, pause)])

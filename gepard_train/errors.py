@@ -1,0 +1,49 @@
+"""The one exception that stands for a user's mistake, and helpers to word it."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class GepardError(Exception):
+    """Bad input or a missing prerequisite. Commands print the message, without a traceback."""
+
+
+class Interrupted(GepardError):
+    """Work was stopped on request, and can be resumed."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise GepardError(message)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
+    return f" Did you mean '{close[0]}'?" if close else ""
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """A list that stays short however many names there are."""
+    listed = [str(name) for name in names]
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(". ") if lines else type(error).__name__
+
+
+def missing_extra(extra: str, reason: str) -> GepardError:
+    return GepardError(
+        f"This needs the '{extra}' extra ({reason}). In the gepard-train folder, run: "
+        f'pip install -c constraints.txt ".[{extra}]"'
+    )
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise missing_extra(extra, first_line(error)) from error

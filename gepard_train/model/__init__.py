@@ -1,0 +1,1 @@
+"""The model, its sequence layout and its files."""

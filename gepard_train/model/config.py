@@ -1,0 +1,149 @@
+"""What a checkpoint says about itself: `config.json` and `gepard_config.json`."""
+
+import copy
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import NonNegativeInt, PositiveInt, ValidationError
+
+from gepard_train import files, fsq
+from gepard_train.errors import GepardError, first_line, require
+from gepard_train.prompt import Repetition, SpecialTokens
+from gepard_train.settings import Settings, Share
+
+FORMAT_VERSION = 1
+BACKBONE_FILE, GEPARD_FILE = "config.json", "gepard_config.json"
+AnySettings = TypeVar("AnySettings", bound=Settings)
+
+
+class CompressorConfig(Settings):
+    num_queries: NonNegativeInt = 8
+    """Speaker slots. 0 makes a model without cloning."""
+    num_layers: PositiveInt = 2
+    """Blocks of the Q-Former."""
+    num_heads: PositiveInt = 8
+    """Its attention heads."""
+    ffn_hidden_size_multiplier: PositiveInt = 4
+    """Its SwiGLU's width, in model widths."""
+    dropout: Share = 0.1
+    """Its dropout."""
+
+
+@dataclass(frozen=True)
+class GepardConfig:
+    backbone: dict[str, Any]
+    special_tokens: SpecialTokens
+    codec_id: str
+    compressor: CompressorConfig
+    repetition: Repetition = field(default_factory=Repetition)
+    audio_embed_dim: int = 32
+    dtype: str = "float32"
+    # The tag put before the text when the caller names none.
+    language: str | None = None
+    # The file as it was read, so that keys we do not know are written back.
+    original: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    @property
+    def width(self) -> int:
+        return self.backbone["hidden_size"]
+
+    @property
+    def slots(self) -> int:
+        return self.compressor.num_queries
+
+
+def servable_backbone(backbone: dict[str, Any]) -> dict[str, Any]:
+    """The backbone's config, put so that transformers and vLLM read the same model from it."""
+    backbone = copy.deepcopy(backbone)
+    rope = backbone.setdefault("rope_parameters", {"rope_type": "default", "rope_theta": 10_000.0})
+    # transformers, and so training, reads the nested value; vLLM reads the one at the top.
+    factor = rope.get("partial_rotary_factor", backbone.get("partial_rotary_factor", 0.25))
+    backbone["partial_rotary_factor"] = rope["partial_rotary_factor"] = factor
+    for key in ("mrope_section", "mrope_interleaved"):  # They change nothing for text, and vLLM dies of them.
+        rope.pop(key, None)
+        backbone.pop(key, None)
+    return backbone
+
+
+def known_keys(kind: type[AnySettings], section: dict[str, Any]) -> AnySettings:
+    return kind(**{key: value for key, value in section.items() if key in kind.model_fields})
+
+
+def _parse(raw: dict[str, Any], backbone: dict[str, Any], path: Path) -> GepardConfig:
+    heads = sorted(raw["audio_heads"].items(), key=lambda head: int(head[0].rpartition("_")[2]))
+    require(
+        tuple(levels for _, levels in heads) == fsq.LEVELS,
+        f"{path}: audio_heads are not NanoCodec's 8 x [8, 7, 6, 6]. Only that geometry is supported.",
+    )
+    require(
+        backbone.get("model_type") == "qwen3_5_text" and set(backbone["layer_types"]) == {"full_attention"},
+        f"{path.with_name(BACKBONE_FILE)} must describe a qwen3_5_text model with full_attention in every layer.",
+    )
+    ours = files.check_version(raw.get("gepard_train", {"format_version": 1}), path, FORMAT_VERSION)
+    cloning = raw.get("voice_cloning") or {}
+    compressor = cloning["compressor"] if cloning.get("enabled") else {"num_queries": 0}
+    return GepardConfig(
+        backbone=servable_backbone(backbone),
+        special_tokens=known_keys(SpecialTokens, raw["special_tokens"]),
+        codec_id=raw["codec"]["codec_id"],
+        compressor=known_keys(CompressorConfig, compressor),
+        repetition=known_keys(Repetition, raw.get("text_repetition") or {}),
+        audio_embed_dim=raw.get("audio_embed_dim", 32),
+        dtype=str(raw.get("model_dtype", "bfloat16")).removeprefix("torch."),
+        language=ours.get("language"),
+        original=raw,
+    )
+
+
+def read_config(folder: Path) -> GepardConfig:
+    path = folder / GEPARD_FILE
+    try:
+        return _parse(files.read_json(path), files.read_json(folder / BACKBONE_FILE), path)
+    except KeyError as error:
+        raise GepardError(f"The configs in {folder} lack the key {error}. Restore them from the source.") from error
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise GepardError(f"{path}: '{problem['loc'][0]}': {problem['msg']}. Correct it.") from error
+    except (TypeError, ValueError, AttributeError) as error:
+        raise GepardError(f"{path} is malformed ({first_line(error)}). Restore it from the source.") from error
+
+
+def _overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    return base | {
+        key: _overlaid(base[key], value) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
+        for key, value in changes.items()
+    }
+
+
+def write_config(config: GepardConfig, folder: Path) -> None:
+    backbone = config.backbone | {"dtype": config.dtype}
+    backbone.pop("torch_dtype", None)
+    raw = _overlaid(
+        {"stop_loss_weight": 2.0, "stop_pos_weight": 25.0} | config.original,
+        {
+            "model_type": "gepard",
+            "audio_embed_dim": config.audio_embed_dim,
+            "partial_rotary_factor": backbone["partial_rotary_factor"],
+            "special_tokens": config.special_tokens.model_dump(),
+            "model_dtype": config.dtype,
+            "codec": {
+                "num_layers": fsq.GROUPS,
+                "fsq_levels": fsq.GROUP_LEVELS,
+                "do_unfold": True,
+                "frame_rate_hz": 21.5,
+                "codec_id": config.codec_id,
+                "sample_rate": fsq.SAMPLE_RATE,
+            },
+            "text_repetition": config.repetition.model_dump(),
+            "voice_cloning": {
+                "enabled": config.slots > 0,
+                "compressor": config.compressor.model_dump() | {"d_model": config.width},
+            },
+            "gepard_train": {"format_version": FORMAT_VERSION, "language": config.language},
+        },
+    )
+    raw["backbone_config"] = backbone
+    raw["audio_heads"] = {f"level_audio_{channel}": levels for channel, levels in enumerate(fsq.LEVELS)}
+    files.write_json(folder / BACKBONE_FILE, backbone)
+    files.write_json(folder / GEPARD_FILE, raw)

@@ -1,0 +1,104 @@
+"""The model, in two halves: `voice` runs once before the decode loop, and `decoder` is all that runs inside it."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import Qwen3_5TextConfig, Qwen3_5TextModel
+
+from gepard_train import fsq
+from gepard_train.model import attention
+from gepard_train.model.compressor import Compressor
+from gepard_train.model.config import GepardConfig
+from gepard_train.model.frames import FrameEmbedding
+from gepard_train.model.sequence import Packed
+from gepard_train.model.tokenizer import TextTokenizer
+
+CONTRAST_WIDTH = 128
+
+
+class Logits(NamedTuple):
+    codes: Tensor  # [outputs, 216], fp32
+    stop: Tensor  # [outputs], fp32
+
+
+class Voices(NamedTuple):
+    prefixes: Tensor  # [rows, K, width]
+    queries: Tensor  # [rows with a reference, K, width]
+    projections: Tensor  # [rows with a reference, 128], for the contrastive loss
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: GepardConfig) -> None:
+        super().__init__()
+        backbone = Qwen3_5TextConfig(**config.backbone, attn_implementation=attention.IMPLEMENTATION)
+        self.backbone = Qwen3_5TextModel(backbone)
+        self.frames = FrameEmbedding(config.audio_embed_dim, config.width)
+        self.code_heads = nn.Linear(config.width, fsq.TOTAL_LEVELS)
+        self.stop_head = nn.Linear(config.width, 1)
+
+    def forward(self, packed: Packed, prefixes: Tensor | None, attend: attention.Attend | None = None) -> Logits:
+        parts = [self.backbone.embed_tokens(packed.text_ids), self.frames(packed.codes)]
+        if prefixes is not None:
+            parts.insert(0, prefixes.flatten(0, 1))
+        inputs = torch.cat([part.to(self.stop_head.weight.dtype) for part in parts]).index_select(0, packed.order)
+        hidden = self.backbone(
+            inputs_embeds=inputs[None],
+            position_ids=packed.positions[None],
+            use_cache=False,
+            attend=attend or attention.within_sequences(packed.lengths),
+        ).last_hidden_state[0]
+        hidden = hidden.index_select(0, packed.outputs)
+        return Logits(self.code_heads(hidden).float(), self.stop_head(hidden).float().squeeze(-1).clone())
+
+
+class Voice(nn.Module):
+    def __init__(self, config: GepardConfig) -> None:
+        super().__init__()
+        self.null_prefix = nn.Parameter(torch.randn(config.slots, config.width) * 0.02)
+        self.ref_compressor = Compressor(config.width, config.compressor) if config.slots else None
+        self.supcon_head: nn.Module | None = None
+
+    def add_contrast_head(self, hidden: int = CONTRAST_WIDTH, out: int = CONTRAST_WIDTH) -> None:
+        first, second = nn.Linear(self.null_prefix.shape[1], hidden), nn.Linear(hidden, out, bias=False)
+        self.supcon_head = nn.Sequential(OrderedDict(fc1=first, relu=nn.ReLU(), fc2=second))
+
+    def forward(self, references: Sequence[np.ndarray | None]) -> Voices:
+        """Each reference is codes [T, 32], or None for the null prefix."""
+        null = self.null_prefix.float()
+        if self.ref_compressor is None:
+            return Voices(null.expand(len(references), -1, -1), null.new_zeros(0, *null.shape), null.new_zeros(0, 1))
+        given = [torch.from_numpy(fsq.values(codes)) for codes in references if codes is not None]
+        # Sharding needs every parameter in the graph on every rank, so with no reference a blank one runs.
+        clips = given or [torch.zeros(1, fsq.CHANNELS)]
+        values = nn.utils.rnn.pad_sequence(clips, batch_first=True).to(null.device, self.null_prefix.dtype)
+        queries = self.ref_compressor(values, torch.tensor([len(clip) for clip in clips], device=null.device))
+        pooled = queries.mean(1)
+        projections = pooled if self.supcon_head is None else self.supcon_head(pooled).float()
+        choices = torch.cat([null[None], queries * self.ref_compressor.output_scale])
+        has_reference = torch.tensor([codes is not None for codes in references], dtype=torch.bool, device=null.device)
+        prefixes = choices.index_select(0, has_reference.cumsum(0) * has_reference)
+        return Voices(prefixes, queries[: len(given)].clone(), projections[: len(given)].clone())
+
+
+class Gepard(nn.Module):
+    def __init__(self, config: GepardConfig, tokenizer: TextTokenizer) -> None:
+        super().__init__()
+        self.config, self.tokenizer = config, tokenizer
+        self.decoder, self.voice = Decoder(config), Voice(config)
+
+    @classmethod
+    def without_weights(cls, config: GepardConfig, tokenizer: TextTokenizer) -> "Gepard":
+        """For `load_state_dict(assign=True)`: at full size, random weights would cost 2 GB and several seconds."""
+        with torch.device("meta"):
+            model = cls(config, tokenizer)
+        backbone = model.decoder.backbone
+        backbone.rotary_emb = type(backbone.rotary_emb)(backbone.config)
+        return model
+
+    @property
+    def device(self) -> torch.device:
+        return self.decoder.frames.scale.device

@@ -1,0 +1,73 @@
+"""LoRA adapters on the backbone, through peft."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import peft
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor
+
+from gepard_train import files
+from gepard_train.errors import GepardError, first_line
+from gepard_train.model.gepard import Gepard
+from gepard_train.model.recipe import LoraConfig
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+_PEFT_PREFIX, _BACKBONE_PREFIX = "base_model.model.", "model."
+
+
+def peft_config(settings: LoraConfig) -> peft.LoraConfig:
+    alpha = int(settings.alpha) if settings.alpha.is_integer() else settings.alpha
+    return peft.LoraConfig(
+        r=settings.rank,
+        lora_alpha=alpha,  # type: ignore[arg-type]
+        lora_dropout=settings.dropout,
+        target_modules=list(settings.targets),
+    )
+
+
+def read_peft_config(folder: Path) -> peft.LoraConfig:
+    files.read_json(folder / CONFIG_FILE)  # Without it, peft would take the path for a Hub name.
+    try:
+        config = peft.LoraConfig.from_pretrained(str(folder))
+    except (TypeError, ValueError, KeyError) as error:
+        raise GepardError(f"{folder / CONFIG_FILE} is malformed ({first_line(error)}). Restore it.") from error
+    assert isinstance(config, peft.LoraConfig)
+    return config
+
+
+def attach(model: Gepard, config: peft.LoraConfig) -> None:
+    """Adds adapters and freezes everything else."""
+    model.requires_grad_(False)
+    peft.inject_adapter_in_model(config, model.decoder.backbone)
+
+
+def attached_config(model: Gepard) -> peft.LoraConfig | None:
+    return getattr(model.decoder.backbone, "peft_config", {}).get("default")
+
+
+@torch.no_grad()
+def fold_in(model: Gepard) -> None:
+    """Adds each adapter to its weight, in the weight's fp32, and removes it."""
+    backbone = model.decoder.backbone
+    for name, module in list(backbone.named_modules()):
+        if isinstance(module, LoraLayer):
+            module.merge()
+            backbone.set_submodule(name, module.get_base_layer())
+    del backbone.peft_config
+    model.requires_grad_(True)
+
+
+def to_peft_names(published: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        _PEFT_PREFIX + name.removeprefix(_BACKBONE_PREFIX).replace(".default.", "."): tensor
+        for name, tensor in published.items()
+    }
+
+
+def from_peft_names(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        _BACKBONE_PREFIX + name.removeprefix(_PEFT_PREFIX).replace(".weight", ".default.weight"): tensor
+        for name, tensor in stored.items()
+    }

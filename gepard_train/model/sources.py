@@ -1,0 +1,106 @@
+"""Whatever `checkpoint=` may name: a servable folder or Hub repo, a run, one of its steps, or an adapter."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from gepard_train import files, hub
+from gepard_train.errors import GepardError, require
+from gepard_train.model.config import GEPARD_FILE, GepardConfig, read_config
+
+FORMAT_VERSION = 1
+# In a folder that holds only what training changed, this says what it was changed from.
+BASE_FILE = "base.json"
+RUN_FILE = "run.json"
+_PATTERNS = ("*.json", "*.txt", "*.jinja", "*.safetensors")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Reading one costs no torch import, so that a mistake is reported at once."""
+
+    name: str
+    folder: Path
+
+    @cached_property
+    def config(self) -> GepardConfig:
+        return read_config(self.folder)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return files.digest(sorted(self.folder.glob("*.safetensors")))
+
+    @property
+    def hub_name(self) -> str | None:
+        return None if Path(self.name).expanduser().exists() else self.name
+
+    def check_outside(self, out: Path) -> None:
+        require(
+            not self.folder.resolve().is_relative_to(out.resolve()),
+            f"out={out} holds the checkpoint {self.name}, which writing there would replace. Choose another out=.",
+        )
+
+    def as_base_of(self, folder: Path) -> dict[str, Any]:
+        """What `folder` records, in order to find this checkpoint again even after both have moved together."""
+        here = self.folder.resolve()
+        if self.hub_name:
+            # The cache names a snapshot by its commit, which stays put when the repo's main branch moves.
+            places = [f"{hub.split_revision(self.hub_name)[0]}@{here.name}"]
+        else:
+            places = [os.path.relpath(here, folder.resolve()), str(here)]
+        return {
+            "format_version": FORMAT_VERSION,
+            "on_hub": bool(self.hub_name),
+            "places": places,
+            "fingerprint": self.fingerprint,
+        }
+
+    def base(self, given: str | None = None) -> "Source":
+        record = files.read_stamped(self.folder / BASE_FILE, FORMAT_VERSION)
+        if given or record["on_hub"]:
+            names = [given or record["places"][0]]
+        else:
+            places = [(self.folder / place).resolve() for place in record["places"]]
+            # A run that is trained further keeps its earlier result as final-N.
+            names = [str(p) for place in places for p in (place, *place.parent.glob(f"{place.name}-*")) if p.is_dir()]
+        for name in dict.fromkeys(names):
+            candidate = Source(name, hub.locate(name, "base", _PATTERNS))
+            if (candidate := _within_run(candidate)).fingerprint == record["fingerprint"]:
+                return candidate
+        problem = f"{names[0]} holds other weights" if names else "it is no longer there"
+        raise GepardError(
+            f"{self.name} is an adapter that was trained on {record['places'][-1]}, but {problem}. "
+            "Run `gepard-train merge` with base= naming the checkpoint that it was trained on."
+        )
+
+
+def saved_steps(run: Path) -> list[Path]:
+    """Oldest first."""
+    steps = [path for path in run.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdecimal()]
+    return sorted(steps, key=step_of)
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("checkpoint-"))
+
+
+def _within_run(source: Source) -> Source:
+    """A run stands for its result or, until it has one, for its newest step."""
+    if not (source.folder / RUN_FILE).is_file():
+        return source
+    found = [folder for folder in (*saved_steps(source.folder), source.folder / "final") if folder.is_dir()]
+    require(found, f"The run {source.name} has not saved a checkpoint yet. Let it train further.")
+    return Source(str(found[-1]), found[-1])
+
+
+def find_checkpoint(name: str | Path, key: str = "checkpoint") -> Source:
+    source = _within_run(Source(str(name), hub.locate(name, key, _PATTERNS)))
+    require(source.folder.is_dir(), f"{key}={name} is a file. Give the folder that holds it.")
+    require(
+        (source.folder / GEPARD_FILE).is_file(),
+        f"{key}={name} is not a Gepard checkpoint: it has no {GEPARD_FILE}. Give a run's final/ folder, one of its "
+        "checkpoint-N/ folders, or a Hub name such as nineninesix/gepard-1.0.",
+    )
+    return source

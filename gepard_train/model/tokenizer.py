@@ -1,0 +1,82 @@
+"""The text tokenizer: read from a checkpoint, or trained for a model that starts from nothing."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from gepard_train.errors import GepardError, first_line, require
+from gepard_train.prompt import SpecialTokens
+
+FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
+_MARKERS = ("start_of_speech", "end_of_speech", "start_of_text", "end_of_text", "tts_pad")
+
+
+class TextTokenizer:
+    """Keeps its files as they came, so that an export serves the very tokenizer that training used."""
+
+    def __init__(self, contents: dict[str, bytes], origin: str) -> None:
+        self._contents, self._origin = contents, origin
+
+    @classmethod
+    def read(cls, folder: Path) -> "TextTokenizer":
+        contents = {name: (folder / name).read_bytes() for name in FILES if (folder / name).is_file()}
+        require(
+            "tokenizer.json" in contents or "vocab.json" in contents,
+            f"{folder} has no tokenizer.json. Copy the tokenizer's files from the model that it was made from.",
+        )
+        return cls(contents, str(folder))
+
+    def save(self, folder: Path) -> None:
+        for name, content in self._contents.items():
+            (folder / name).write_bytes(content)
+
+    @cached_property
+    def _backend(self) -> Any:
+        from transformers import AutoTokenizer
+
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(Path(folder))
+            try:
+                # A marker typed by a user is text to speak, not a command to the model.
+                return AutoTokenizer.from_pretrained(folder, split_special_tokens=True, trust_remote_code=False)
+            except Exception as error:  # The Rust side raises plain Exception.
+                raise GepardError(
+                    f"The tokenizer in {self._origin} cannot be read ({first_line(error)}). Restore its files."
+                ) from error
+
+    def __len__(self) -> int:
+        return len(self._backend)
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return self._backend(list(texts), add_special_tokens=False)["input_ids"] if texts else []
+
+
+def train_tokenizer(texts: Iterable[str], size: int) -> tuple[TextTokenizer, SpecialTokens]:
+    """Byte-level BPE with at most `size` tokens, markers included. Any text can be encoded with it."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size - len(_MARKERS), min_frequency=4, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    markers = [f"<|{name}|>" for name in _MARKERS]
+    tokenizer.add_special_tokens(markers)
+    ids = {name: tokenizer.token_to_id(marker) for name, marker in zip(_MARKERS, markers, strict=True)}
+    config = {"backend": "tokenizers", "tokenizer_class": "TokenizersBackend", "extra_special_tokens": markers}
+    contents = {"tokenizer.json": tokenizer.to_str().encode(), "tokenizer_config.json": json.dumps(config).encode()}
+    return TextTokenizer(contents, "memory"), SpecialTokens(**ids, tokeniser_length=tokenizer.get_vocab_size())

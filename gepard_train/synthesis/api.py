@@ -1,0 +1,167 @@
+"""The Python API: `load(checkpoint).generate(text)`."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from gepard_train import fsq
+from gepard_train.audio.codecs import Codec, load_codec
+from gepard_train.audio.reading import write_wav
+from gepard_train.devices import choose_device, uses_bf16
+from gepard_train.errors import GepardError, require
+from gepard_train.model.gepard import Gepard
+from gepard_train.model.loading import load_model
+from gepard_train.model.sources import find_checkpoint
+from gepard_train.prompt import prompt_ids, tagged
+from gepard_train.synthesis.config import MAX_FRAMES, Sampling
+from gepard_train.synthesis.decoding import DecodeLoop, Request
+from gepard_train.synthesis.inputs import checked_text, reference_audio
+
+Reference = str | os.PathLike[str] | np.ndarray | Tensor | Sequence[Sequence[int]] | None
+BATCH_SIZE = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Speech:
+    """One utterance."""
+
+    text: str
+    codes: Tensor
+    """[T, 32] integers."""
+    stopped: bool
+    """False if it was cut off at `max_frames`."""
+    _decode: Callable[[np.ndarray], np.ndarray] = field(repr=False)
+    sample_rate: int = fsq.SAMPLE_RATE
+
+    @property
+    def seconds(self) -> float:
+        return len(self.codes) / fsq.FRAME_RATE
+
+    @cached_property
+    def audio(self) -> np.ndarray:
+        """Mono float32. The codec loads when this is first needed."""
+        return self._decode(self.codes.numpy())
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Writes a 16-bit WAV."""
+        write_wav(Path(path), self.audio)
+        return Path(path)
+
+
+class Synthesiser:
+    """A loaded checkpoint. Make one with `load`; `generate` is its public method."""
+
+    def __init__(self, model: Gepard) -> None:
+        self.model = model
+
+    @cached_property
+    def codec(self) -> Codec:
+        return load_codec(self.model.config.codec_id, str(self.model.device))
+
+    def reference_codes(self, reference: Reference) -> np.ndarray | None:
+        if reference is None:
+            return None
+        require(self.model.config.slots, "This checkpoint was trained without cloning. Leave the reference out.")
+        if isinstance(reference, str | os.PathLike):
+            audio = reference_audio(reference)
+            return self.codec.encode(audio)
+        codes = reference.cpu().numpy() if isinstance(reference, Tensor) else np.asarray(reference)
+        require(
+            fsq.are_codes(codes),
+            f"The reference is a {codes.dtype} array of shape {list(codes.shape)}. Give an audio file's path, or "
+            "integer codes [T, 32] within the levels 8, 7, 6, 6.",
+        )
+        return codes
+
+    @torch.no_grad()
+    def prefix(self, codes: np.ndarray | None) -> Tensor:
+        return self.model.voice([codes]).prefixes[0]
+
+    def prompt(self, text: str, language: str | None = None) -> list[int]:
+        config = self.model.config
+        (ids,) = self.model.tokenizer.encode([tagged(text, config.language if language is None else language)])
+        return prompt_ids(ids, config.special_tokens, config.repetition.copies(len(ids)))
+
+    def decode_loop(self, batch_size: int = BATCH_SIZE) -> DecodeLoop:
+        # A CPU keeps fp32, where results can be compared exactly.
+        device = self.model.device
+        return DecodeLoop(self.model, batch_size, bf16=device.type == "cuda" and uses_bf16(device))
+
+    @overload
+    def generate(self, text: str, *args: Any, **kwargs: Any) -> Speech: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def generate(self, text: Sequence[str], *args: Any, **kwargs: Any) -> list[Speech]: ...
+
+    def generate(  # type: ignore[misc]
+        self,
+        text: str | Sequence[str],
+        reference: Reference = None,
+        temperature: float = 0.3,
+        cfg_scale: float = 1.0,
+        cfg_frames: int = 20,
+        max_frames: int | None = None,
+        seed: int | None = None,
+        *,
+        top_k: int | None = None,
+        repetition_penalty: float = 1.0,
+        language: str | None = None,
+    ) -> Speech | list[Speech]:
+        """Speaks a text, or a list of texts in one batch.
+
+        `reference` is an audio file or codes [T, 32]; without it the checkpoint's default voice speaks.
+        Temperature 0 is greedy. With a seed, text number i of a list sounds as it would alone with `seed + i`.
+        `language` replaces the checkpoint's own tag; "" leaves it out.
+        """
+        is_list = isinstance(text, Sequence) and not isinstance(text, str)
+        texts = [checked_text(one) for one in (text if is_list else [text])]
+        try:
+            sampling = Sampling(
+                temperature=temperature,
+                cfg_scale=cfg_scale,
+                cfg_frames=cfg_frames,
+                max_frames=max_frames,
+                top_k=top_k,
+                repetition_penalty=repetition_penalty,
+            )
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise GepardError(f"{problem['loc'][0]}={problem['input']!r}: {problem['msg']}.") from None
+        require(seed is None or seed >= 0, f"seed={seed} is negative. Give 0 or more.")
+        prefix = self.prefix(self.reference_codes(reference))
+        requests = [
+            Request(
+                self.prompt(one, language),
+                prefix,
+                sampling,
+                max_frames or default_cap(one),
+                np.random.default_rng(None if seed is None else seed + number),
+            )
+            for number, one in enumerate(texts)
+        ]
+        for _ in self.decode_loop().run(requests):
+            pass
+        speeches = [
+            Speech(one, torch.from_numpy(request.codes).long(), request.stopped, lambda codes: self.codec.decode(codes))
+            for one, request in zip(texts, requests, strict=True)
+        ]
+        return speeches if is_list else speeches[0]
+
+
+def default_cap(text: str) -> int:
+    """About three times what ordinary speech needs. A digit is a whole word, and a Han character three bytes."""
+    return min(100 + 4 * len(text.encode()) + 16 * sum(map(str.isdigit, text)), MAX_FRAMES)
+
+
+def load(checkpoint: str | os.PathLike[str], device: str = "auto") -> Synthesiser:
+    """`checkpoint` is a folder, a run, one of its steps, an adapter, or a Hub name with an optional @revision."""
+    source = find_checkpoint(checkpoint if isinstance(checkpoint, str) else Path(checkpoint))
+    return Synthesiser(load_model(source).to(choose_device(device)))

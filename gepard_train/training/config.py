@@ -1,0 +1,139 @@
+"""Settings for training. Each stage's own defaults are in `conf/`."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from gepard_train.corpus.config import ExampleConfig
+from gepard_train.model.recipe import LoraConfig, ModelConfig
+from gepard_train.prompt import Repetition
+from gepard_train.settings import Seed, Settings, Share
+
+Group = Literal["backbone", "text_table", "audio", "stop_head", "voice"]
+
+
+class Rates(Settings):
+    backbone: PositiveFloat = 1.0
+    """The learning rate's multiplier for the transformer layers, or their adapters."""
+    text_table: PositiveFloat = 0.2
+    """For the text embeddings."""
+    audio: PositiveFloat = 0.5
+    """For the frame embedding and the 32 heads."""
+    stop_head: PositiveFloat = 0.5
+    """For the stop head."""
+    voice: PositiveFloat = 0.1
+    """For the Q-Former, the null prefix and the contrastive head."""
+
+
+class TrainerConfig(Settings):
+    steps: PositiveInt | None = None
+    """Optimiser steps. Unset: as many as the epochs take."""
+    epochs: PositiveFloat
+    """Passes over the data, when steps is unset."""
+    batch_size: PositiveInt
+    """Clips in a step (pairs, in DPO), over all devices."""
+    frame_budget: int = Field(8_192, ge=64)
+    """Frames in one packed pass on one device. It sets the memory needed, and not the result."""
+    learning_rate: PositiveFloat
+    """AdamW's peak rate."""
+    rates: Rates = Rates()
+    warmup_steps: NonNegativeInt
+    """Steps of linear warm-up before the cosine, and at most a fifth of the run."""
+    weight_decay: NonNegativeFloat = 0.0
+    """On matrices only."""
+    beta2: float = Field(0.999, gt=0, lt=1)
+    """AdamW's decay of the squared gradient."""
+    clip_norm: PositiveFloat
+    """The gradient's norm is cut to this."""
+    seed: Seed = 0
+    """Decides the first weights, the batches and the dropout."""
+    accelerator: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where to train."""
+    devices: PositiveInt | None = None
+    """Ranks on this machine. Unset: every visible GPU, or one CPU process."""
+    shard_size: PositiveInt | None = None
+    """Shard over groups of this many ranks and replicate across them. Unset: shard over all."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """What to compute in; weights stay fp32. auto is bf16 where the device has it."""
+    activation_checkpointing: bool = False
+    """Recompute each layer in the backward pass: a third slower, in much less memory."""
+    save_every: PositiveInt = 1_000
+    """Steps between checkpoints."""
+    keep: PositiveInt = 2
+    """Newest checkpoints to keep, besides the best."""
+    validate_every: PositiveInt | None = None
+    """Steps between validations. Unset: a tenth of the run, from 10 to 1,000."""
+    validation_size: PositiveInt = 1_024
+    """At most this many held-out clips or pairs are used."""
+    previews: NonNegativeInt = 4
+    """Fixed prompts to speak at each validation."""
+    log_every: PositiveInt | None = None
+    """Steps between lines of metrics.jsonl. Unset: every step in short runs, up to every 50th in long ones."""
+    max_skipped: PositiveInt = 10
+    """Stop after this many non-finite steps in a row."""
+    wandb: str | None = None
+    """A Weights & Biases project to log to as well."""
+
+
+class LossConfig(Settings):
+    stop_weight: NonNegativeFloat = 2.0
+    """The stop loss's weight."""
+    stop_positive_weight: PositiveFloat = 25.0
+    """The weight of the one position in a clip where stopping is right."""
+    diversity_weight: NonNegativeFloat = 0.3
+    """Keeps the speaker slots from collapsing into one."""
+    diversity_margin: PositiveFloat = 0.5
+    """The spread across slots below which that loss acts."""
+    diversity_ramp: NonNegativeInt = 1_500
+    """Steps over which its weight rises."""
+    contrast_weight: NonNegativeFloat = 0.3
+    """Draws one speaker's prefixes together."""
+    contrast_temperature: Share = Field(0.1, gt=0)
+    """That loss's temperature."""
+    contrast_ramp: NonNegativeInt = 500
+    """Steps over which its weight rises."""
+    regularisers_start: NonNegativeInt = 1_000
+    """Both are off until this step."""
+
+
+class SupervisedConfig(Settings):
+    corpus: str
+    """A folder made by `gepard-train dataset`."""
+    out: Path
+    """The run's folder. The same command again resumes it."""
+    trainer: TrainerConfig
+    data: ExampleConfig = ExampleConfig()
+    loss: LossConfig = LossConfig()
+    freeze: list[Group] = Field(default_factory=list)
+    """Groups not to train, of backbone, text_table, audio, stop_head and voice."""
+
+
+class PretrainConfig(SupervisedConfig):
+    model: ModelConfig
+    repetition: Repetition = Repetition()
+
+
+class RepetitionChange(Settings):
+    enabled: bool = True
+    """Repeat a short text in the prompt, which keeps the model from losing it."""
+    target_text_tokens: PositiveInt | None = None
+    """Repeat until the copies hold this many tokens. Unset, like the next three: the checkpoint's."""
+    apply_below: PositiveInt | None = None
+    """Only texts with fewer tokens are repeated."""
+    max_repeats: PositiveInt | None = None
+    """Never more copies than this."""
+    mixed_keep_prob: Share | None = None
+    """The share of short rows that training leaves unrepeated."""
+
+    def applied_to(self, repetition: Repetition) -> Repetition:
+        return repetition.model_copy(update=self.model_dump(exclude_none=True))
+
+
+class FinetuneConfig(SupervisedConfig):
+    checkpoint: str
+    """The model to start from: a folder or a Hub name."""
+    method: Literal["lora", "full"] = "lora"
+    """Train adapters, or every group that is not frozen."""
+    lora: LoraConfig = LoraConfig()
+    repetition: RepetitionChange = RepetitionChange()

@@ -1,0 +1,141 @@
+"""Starting the ranks: here, or by recognising a launcher that has done so already."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import tempfile
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from gepard_train.errors import GepardError, require
+from gepard_train.processes import exit_with_parent, usable_cores
+from gepard_train.training.config import TrainerConfig
+
+# Ranks that we start meet through a file, because torch's TCP store would listen on every interface.
+STORE_VARIABLE = "GEPARD_RANK_STORE"
+
+
+def adopt_slurm() -> None:
+    """Describes the tasks of an `srun` in the variables that torchrun and accelerate set."""
+    environment = os.environ
+    if "RANK" in environment or int(environment.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+        return
+    from lightning.fabric.plugins.environments import SLURMEnvironment
+
+    slurm = SLURMEnvironment(auto_requeue=False)
+    environment.update(
+        RANK=str(slurm.global_rank()),
+        LOCAL_RANK=str(slurm.local_rank()),
+        GROUP_RANK=str(slurm.node_rank()),
+        WORLD_SIZE=str(slurm.world_size()),
+        LOCAL_WORLD_SIZE=str(slurm.world_size() // int(environment["SLURM_NNODES"])),
+        MASTER_ADDR=slurm.main_address,
+        MASTER_PORT=str(slurm.main_port),
+    )
+
+
+def world_size() -> int:
+    """Above 1 only inside a rank."""
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def accelerator_of(config: TrainerConfig) -> str:
+    import torch
+
+    has_gpu = torch.cuda.device_count() > 0
+    require(has_gpu or config.accelerator != "cuda", "trainer.accelerator=cuda, but torch sees no GPU. Use cpu.")
+    return "cuda" if has_gpu and config.accelerator != "cpu" else "cpu"
+
+
+def _local_ranks(config: TrainerConfig) -> int:
+    import torch
+
+    if accelerator_of(config) == "cpu":
+        return config.devices or 1
+    visible = torch.cuda.device_count()
+    require(
+        (config.devices or 0) <= visible, f"trainer.devices={config.devices}, but {visible} GPUs are visible. Lower it."
+    )
+    return config.devices or visible
+
+
+def _rank_main(work: Callable[[], Any], environment: dict[str, str], errors: Connection) -> None:
+    os.environ.update(environment)
+    exit_with_parent()
+    try:
+        work()
+    except (GepardError, OSError, KeyboardInterrupt) as error:
+        errors.send(error)
+        os._exit(1)  # A clean exit would wait for the other ranks.
+
+
+def _shared_environment(count: int, folder: str) -> dict[str, str]:
+    loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
+    defaults = {
+        "OMP_NUM_THREADS": str(max(usable_cores() // count, 1)),
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }
+    return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
+        STORE_VARIABLE: os.path.join(folder, "store"),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "GROUP_RANK": "0",
+    }
+
+
+def _spawn(work: Callable[[], Any], count: int) -> None:
+    context = multiprocessing.get_context("spawn")
+    errors, sender = context.Pipe(duplex=False)
+    with tempfile.TemporaryDirectory() as folder:
+        shared = _shared_environment(count, folder)
+        ranks = [
+            context.Process(target=_rank_main, args=(work, shared | {"RANK": str(n), "LOCAL_RANK": str(n)}, sender))
+            for n in range(count)
+        ]
+
+        def ask_to_stop(*_: Any) -> None:
+            for rank in ranks:
+                if rank.is_alive():
+                    rank.terminate()
+
+        previous = {number: signal.signal(number, ask_to_stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            for rank in ranks:
+                rank.start()
+            while (alive := [rank for rank in ranks if rank.is_alive()]) and not any(rank.exitcode for rank in ranks):
+                wait([rank.sentinel for rank in alive], timeout=1)
+            failed = [(number, rank.exitcode) for number, rank in enumerate(ranks) if rank.exitcode]
+        finally:
+            for rank in ranks:
+                if rank.is_alive():  # It would wait for ever in a collective.
+                    rank.kill()
+                    rank.join()
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+    if errors.poll():
+        raise errors.recv()
+    if failed:
+        number, code = min(failed, key=lambda failure: failure[1] or 0)  # A signal is the cause, the rest its effects.
+        cause = "It was killed, perhaps for want of memory: lower trainer.frame_budget. " if code == -9 else ""
+        raise GepardError(f"Rank {number} ended with status {code}. {cause}The same command resumes the run.")
+
+
+def on_every_rank(work: Callable[[], Any], config: TrainerConfig) -> None:
+    """`work` must be picklable. It is called here, unless this process has to start the ranks."""
+    count = 1 if "RANK" in os.environ else _local_ranks(config)
+    total = max(count, world_size())
+    require(
+        total % (config.shard_size or total) == 0,
+        f"trainer.shard_size={config.shard_size} does not divide the {total} ranks. Choose a divisor, or unset it.",
+    )
+    if count == 1:
+        work()
+    else:
+        _spawn(work, count)

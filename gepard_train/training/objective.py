@@ -1,0 +1,64 @@
+"""What a stage gives the loop."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from gepard_train.model.gepard import Gepard
+from gepard_train.model.sources import Source
+from gepard_train.training.config import TrainerConfig
+from gepard_train.training.ranks import Ranks
+
+# Speaker slots and prompt take positions too. They are allowed for without tokenising every rank's texts.
+PROMPT_ALLOWANCE = 32
+
+
+@dataclass(frozen=True)
+class Share:
+    """One pass's part of a step. Summed over passes and ranks, each value is the step's own."""
+
+    loss: Tensor
+    metrics: dict[str, Tensor] = field(default_factory=dict)
+    positions: int = 0
+    frames: int = 0
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    language: str
+    reference: np.ndarray | None
+
+
+class Objective(Protocol):
+    steps_per_epoch: int
+    has_validation: bool
+
+    def summary(self) -> str: ...
+
+    def shares(self, step: int | None) -> Iterator[Share]:
+        """A step's passes, or the validation's for None. The loop runs each backward before it asks for the next."""
+
+    def names(self, step: int) -> list[str]:
+        """What a step trained on, for finding the cause of a bad one."""
+
+    def prompts(self, count: int) -> list[Prompt]:
+        """To speak at each validation."""
+
+
+@dataclass(frozen=True)
+class Job:
+    stage: str  # As training_metadata.json has it: pretrain, sft or dpo.
+    out: Path
+    trainer: TrainerConfig
+    model: Gepard
+    objective: Callable[[Gepard, Ranks], Objective]
+    # The whole resolved config, and the part of the run that resuming must not change.
+    config: dict[str, Any]
+    identity: dict[str, Any]
+    parent: Source | None = None
+    data: dict[str, Any] = field(default_factory=dict)  # For the model card.

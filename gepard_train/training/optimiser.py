@@ -1,0 +1,95 @@
+"""AdamW over the model's groups, with its schedule and its clipping."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from gepard_train.errors import require
+from gepard_train.model.gepard import Gepard
+from gepard_train.training.config import Group, TrainerConfig
+from gepard_train.training.ranks import Ranks, local_part
+
+_GROUPS: dict[str, Group] = {
+    "decoder.backbone.embed_tokens.": "text_table",
+    "decoder.backbone.": "backbone",
+    "decoder.stop_head.": "stop_head",
+    "decoder.": "audio",
+    "voice.": "voice",
+}
+
+
+def group_of(name: str) -> Group:
+    return next(group for prefix, group in _GROUPS.items() if name.startswith(prefix))
+
+
+def freeze(model: Gepard, groups: list[Group]) -> None:
+    for name, parameter in model.named_parameters():
+        if group_of(name) in groups or not parameter.numel():
+            parameter.requires_grad_(False)
+    require(trainable(model), f"freeze={','.join(groups)} leaves nothing to train. Take a group out.")
+
+
+def trainable(model: Gepard) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def schedule(step: int, total: int, warmup_steps: int) -> float:
+    """The share of the peak rate at a step counted from 0."""
+    warmup = min(warmup_steps, total // 5)
+    if step < warmup:
+        return (step + 1) / warmup
+    return (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
+
+
+class Optimiser:
+    def __init__(self, model: Gepard, config: TrainerConfig, ranks: Ranks, total_steps: int) -> None:
+        self._config, self._ranks, self._total_steps = config, ranks, total_steps
+        self.parameters = trainable(model)
+        groups: dict[tuple[Group, bool], list[nn.Parameter]] = {}
+        for name, parameter in self.parameters.items():
+            groups.setdefault((group_of(name), parameter.ndim > 1), []).append(parameter)
+        self._adamw = torch.optim.AdamW(
+            [
+                {"params": parameters, "group": group, "weight_decay": config.weight_decay * is_matrix}
+                for (group, is_matrix), parameters in groups.items()
+            ],
+            betas=(0.9, config.beta2),
+            fused=True,
+        )
+        # Made now, so that a lack of memory shows before the first step, and so that resuming can fill them.
+        for parameter in self.parameters.values():
+            moments = {"exp_avg": torch.zeros_like(parameter), "exp_avg_sq": torch.zeros_like(parameter)}
+            self._adamw.state[parameter] = {"step": torch.zeros((), device=ranks.device), **moments}
+
+    def moments(self) -> dict[str, Tensor]:
+        state = self._adamw.state
+        return {f"{kind}/{n}": state[p][kind] for n, p in self.parameters.items() for kind in ("exp_avg", "exp_avg_sq")}
+
+    def set_updates(self, updates: int) -> None:
+        for state in self._adamw.state.values():
+            state["step"].fill_(updates)
+
+    def _gradients(self) -> dict[str, Tensor]:
+        return {name: local_part(p.grad) for name, p in self.parameters.items() if p.grad is not None}
+
+    def squared_norms(self) -> dict[str, Tensor]:
+        """This rank's share of each group's squared gradient norm."""
+        replicas = self._ranks.count // self._ranks.shards
+        squares = {group_of(name): torch.zeros((), device=self._ranks.device) for name in self.parameters}
+        for name, gradient in self._gradients().items():
+            squares[group_of(name)] += torch.linalg.vector_norm(gradient).square() / replicas
+        return {str(group): square for group, square in squares.items()}
+
+    def rate(self, step: int) -> float:
+        return self._config.learning_rate * schedule(step, self._total_steps, self._config.warmup_steps)
+
+    def update(self, step: int, norm: float) -> None:
+        if norm > self._config.clip_norm:
+            torch._foreach_mul_(list(self._gradients().values()), self._config.clip_norm / norm)
+        for group in self._adamw.param_groups:
+            group["lr"] = self.rate(step) * getattr(self._config.rates, group["group"])
+        self._adamw.step()
+
+    def forget_gradients(self) -> None:
+        self._adamw.zero_grad()

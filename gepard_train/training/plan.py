@@ -1,0 +1,79 @@
+"""What a run will cost, worked out before its first step."""
+
+import shutil
+import time
+from dataclasses import dataclass
+
+import torch
+
+from gepard_train.errors import require
+from gepard_train.model import lora
+from gepard_train.training.objective import Job, Objective
+from gepard_train.training.ranks import Ranks
+
+GIGABYTE = 1e9
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: int
+    validate_every: int
+    log_every: int
+    flops_per_position: float
+    description: str
+
+
+def _activation_bytes(job: Job, bf16: bool) -> float:
+    """What the backward pass keeps for one full pass: norms in fp32, the rest in the compute type."""
+    sizes = job.model.config.backbone
+    attention, layers = sizes["num_attention_heads"] * sizes["head_dim"], sizes["num_hidden_layers"]
+    in_fp32 = 5 * sizes["hidden_size"] + 3 * attention
+    computed = 4 * sizes["hidden_size"] + 5 * attention + 4 * sizes["intermediate_size"]
+    layer = 4 * in_fp32 + (2 if bf16 else 4) * computed
+    kept = layer + 4 * layers * sizes["hidden_size"] if job.trainer.activation_checkpointing else layers * layer
+    return kept * job.trainer.frame_budget
+
+
+def make_plan(job: Job, objective: Objective, ranks: Ranks, done: int) -> Plan:
+    trainer, parameters = job.trainer, dict(job.model.named_parameters())
+    steps = trainer.steps or max(round(trainer.epochs * objective.steps_per_epoch), 1)
+    require(done <= steps, f"{job.out} is at step {done}, past the {steps} asked for. Raise trainer.steps.")
+    total = sum(parameter.numel() for parameter in parameters.values())
+    trained = sum(parameter.numel() for parameter in parameters.values() if parameter.requires_grad)
+    # fp32 weights; for those that train, a gradient and two moments as well.
+    memory = (4 * total + 12 * trained) / ranks.shards + _activation_bytes(job, ranks.bf16)
+    checkpoint = 4 * (trained if lora.attached_config(job.model) else total) + 8 * trained
+    # The kept ones, the best, and the one being written.
+    disk = checkpoint * min(-(-steps // trainer.save_every), trainer.keep + 2) + total * 4
+    free = shutil.disk_usage(job.out).free
+    require(
+        free > (disk if done == 0 else checkpoint) or done == steps,
+        f"The run needs {disk / GIGABYTE:.1f} GB in {job.out}, and {free / GIGABYTE:.1f} GB is free. Free some, lower "
+        "trainer.keep, or choose another out=.",
+    )
+    multiplied = [p for name, p in parameters.items() if name.startswith("decoder.") and "embed_tokens" not in name]
+    return Plan(
+        steps=steps,
+        validate_every=trainer.validate_every or min(max(steps // 10, 10), 1_000),
+        log_every=trainer.log_every or min(max(steps // 200, 1), 50),
+        flops_per_position=sum(p.numel() * (6 if p.requires_grad else 4) for p in multiplied),
+        description=(
+            f"Data:     {objective.summary()}\n"
+            f"Steps:    {steps:,} of {trainer.batch_size:,} ({steps / objective.steps_per_epoch:.2f} epochs), on "
+            f"{ranks.count} x {ranks.device.type} in {'bf16' if ranks.bf16 else 'fp32'}\n"
+            f"Training: {trained:,} of {total:,} parameters\n"
+            f"Needs:    about {memory / GIGABYTE:.1f} GB of memory a device, and {disk / GIGABYTE:.2f} GB of disk"
+        ),
+    )
+
+
+def matrix_rate(device: torch.device, bf16: bool) -> float:
+    """FLOP/s of a large product on this device: the ceiling that utilisation is measured against."""
+    size = 4_096 if device.type == "cuda" else 512
+    matrix = torch.ones(size, size, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
+    fastest = float("inf")
+    for _ in range(6):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        fastest = min(fastest, time.perf_counter() - started)
+    return 2 * size**3 / fastest

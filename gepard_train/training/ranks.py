@@ -1,0 +1,121 @@
+"""This process's place among the ranks: Fabric, FSDP2 and the few collectives that the loop needs."""
+
+import logging
+import os
+from typing import Any, TypeVar
+
+import torch
+from lightning.fabric import Fabric
+from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from lightning.fabric.strategies import ModelParallelStrategy
+from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from gepard_train.devices import uses_bf16
+from gepard_train.model.gepard import Gepard
+from gepard_train.training import launch
+from gepard_train.training.config import TrainerConfig
+
+Value = TypeVar("Value")
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's rows, sharing their memory."""
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A collective: every rank must call it."""
+    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+class Ranks:
+    def __init__(self, config: TrainerConfig) -> None:
+        logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
+        logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
+        accelerator = launch.accelerator_of(config)
+        self.count = launch.world_size()
+        self.shards = config.shard_size or self.count
+        self.bf16 = uses_bf16(torch.device(accelerator), config.precision)
+        self._checkpointing = config.activation_checkpointing
+        options: dict[str, Any] = {"devices": 1, "plugins": LightningEnvironment()}
+        if self.count > 1:
+            here = int(os.environ["LOCAL_WORLD_SIZE"])
+            strategy = ModelParallelStrategy(self._shard, data_parallel_size=self.count, tensor_parallel_size=1)
+            options = {"devices": here, "num_nodes": self.count // here, "strategy": strategy}
+            options["plugins"] = TorchElasticEnvironment()
+            if store := os.environ.get(launch.STORE_VARIABLE):
+                backend, rank = "nccl" if accelerator == "cuda" else "gloo", int(os.environ["RANK"])
+                distributed.init_process_group(
+                    backend, store=distributed.FileStore(store, self.count), rank=rank, world_size=self.count
+                )
+        self._fabric = Fabric(accelerator=accelerator, precision="bf16-mixed" if self.bf16 else "32-true", **options)
+        self._fabric.launch()
+        self.device, self.rank = self._fabric.device, self._fabric.global_rank
+        self.is_first = self.rank == 0
+        self.autocast, self.barrier = self._fabric.autocast, self._fabric.barrier
+
+    def _shard(self, model: Any, mesh: DeviceMesh) -> nn.Module:
+        mesh = mesh["data_parallel"]
+        if self.shards < self.count:
+            shape = (self.count // self.shards, self.shards)
+            mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("replicate", "shard"))
+        policy = MixedPrecisionPolicy(torch.bfloat16 if self.bf16 else None, torch.float32, cast_forward_inputs=False)
+        backbone = model.decoder.backbone
+        # The two halves are separate roots, because a step runs the voice once and the decoder several times.
+        modules = [*backbone.layers, model.decoder]
+        if any(parameter.requires_grad for parameter in model.voice.parameters()):
+            modules.append(model.voice)
+        else:
+            model.voice.to(self.device)
+        for module in modules:
+            fully_shard(module, mesh=mesh, mp_policy=policy)
+        return model
+
+    def place(self, model: Gepard) -> None:
+        """Moves the model to the device, in place, and shards it if there are several."""
+        if self._checkpointing:
+            model.decoder.backbone.gradient_checkpointing_enable({"use_reentrant": False})
+        self._fabric.setup_module(model)
+
+    def backward(self, share: Tensor) -> None:
+        """`share` is this rank's part of a sum over ranks. FSDP averages gradients, which this undoes."""
+        self._fabric.backward(share * self.count)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.count > 1:
+            tensor = tensor.detach().clone()
+            distributed.all_reduce(tensor)
+        return tensor.detach()
+
+    def totals(self, values: dict[str, Tensor]) -> dict[str, Any]:
+        """Sums over ranks, as floats or lists of them, in one collective and one wait for the device."""
+        joined = torch.cat([value.detach().to(self.device, torch.float32).flatten() for value in values.values()])
+        parts = self.sum(joined).cpu().split([value.numel() for value in values.values()])
+        return {name: part.view_as(values[name]).tolist() for name, part in zip(values, parts, strict=True)}
+
+    def reshard(self, model: Gepard) -> None:
+        """FSDP leaves a root whole after a forward pass, expecting the backward one that validation never makes."""
+        for module in (model.decoder, model.voice):
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def from_first(self, value: Value) -> Value:
+        return self._fabric.broadcast(value)
+
+    def gathered(self, value: Value) -> list[Value]:
+        values = [value] * self.count
+        if self.count > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def first_row(self, tensor: Tensor) -> int:
+        """Where this rank's rows begin in the whole tensor."""
+        return self.rank % self.shards * -(-len(tensor) // self.shards) if isinstance(tensor, DTensor) else 0
+
+    def close(self) -> None:
+        if self.count > 1:
+            self.barrier()
+            distributed.destroy_process_group()

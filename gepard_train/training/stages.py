@@ -1,0 +1,63 @@
+"""Pretraining and fine-tuning, each as a job for the loop."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from gepard_train import fsq
+from gepard_train.corpus.examples import training_texts
+from gepard_train.corpus.store import Corpus
+from gepard_train.model import lora
+from gepard_train.model.fresh import fresh_model
+from gepard_train.model.gepard import Gepard
+from gepard_train.model.loading import load_model
+from gepard_train.model.sources import Source
+from gepard_train.training.config import FinetuneConfig, PretrainConfig, SupervisedConfig
+from gepard_train.training.loop import train
+from gepard_train.training.objective import Job
+from gepard_train.training.optimiser import freeze
+from gepard_train.training.supervised import Supervised
+
+
+def _train(
+    stage: str, config: SupervisedConfig, corpus: Corpus, model: Gepard, identity: dict[str, Any], parent: Source | None
+) -> None:
+    learns_voice = model.voice.null_prefix.requires_grad and model.config.slots and "voice" not in config.freeze
+    if learns_voice and model.voice.supcon_head is None:
+        model.voice.add_contrast_head()
+    freeze(model, config.freeze)
+    model.config = replace(model.config, language=corpus.sources[0]["language"])
+    identity = identity | {
+        "corpus": f"{len(corpus):,} clips with fingerprint {corpus.fingerprint}",
+        "repetition": model.config.repetition.model_dump(),
+        "freeze": sorted(config.freeze),
+        "data": {"favour_short": config.data.favour_short},
+    }
+    data = {
+        "clips": len(corpus),
+        "hours": round(corpus.description["frames"] / fsq.FRAME_RATE / 3_600, 3),
+        "speakers": corpus.description["speakers"],
+        "languages": sorted({source["language"] for source in corpus.sources if source["language"]}),
+    }
+    objective = partial(Supervised, corpus, config)
+    train(Job(stage, config.out, config.trainer, model, objective, config.model_dump(mode="json"), identity, parent, data))
+
+
+def pretrain(config: PretrainConfig) -> None:
+    corpus = Corpus(config.corpus)
+    model = fresh_model(config.model, corpus.codec_id, training_texts(corpus), config.trainer.seed)
+    model.config = replace(model.config, repetition=config.repetition)
+    _train("pretrain", config, corpus, model, {"model": config.model.model_dump()}, None)
+
+
+def finetune(config: FinetuneConfig, source: Source) -> None:
+    model = load_model(source)
+    model.config = replace(model.config, repetition=config.repetition.applied_to(model.config.repetition))
+    identity: dict[str, Any] = {"checkpoint": f"weights with fingerprint {source.fingerprint}", "method": config.method}
+    torch.manual_seed(config.trainer.seed)
+    if config.method == "lora":
+        lora.attach(model, lora.peft_config(config.lora))
+        identity["lora"] = config.lora.model_dump(exclude={"dropout"})
+    _train("sft", config, Corpus(config.corpus), model, identity, source)

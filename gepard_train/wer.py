@@ -1,0 +1,77 @@
+"""Word errors, counted after a normalisation that keeps only what can be heard."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rapidfuzz.distance import Levenshtein
+
+_SMALL = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+    "seventeen eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_NUMBERS = {word: n for n, word in enumerate(_SMALL.split())} | {w: 20 + 10 * n for n, w in enumerate(_TENS.split())}
+_SCALES = {"hundred": 100, "thousand": 1_000, "million": 1_000_000, "billion": 1_000_000_000}
+_SPELLINGS = {"ok": "okay", "mr": "mister", "mrs": "missus"}
+# Scripts written without spaces are scored by the character: Thai, Lao, Myanmar, Khmer, kana and Han.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+_TOKEN = re.compile(rf"\d|[{_UNSPACED}]|[^\s\d{_UNSPACED}]+")
+
+
+def _read_number(tokens: list[str], start: int) -> tuple[int, int]:
+    """The longest English number at `start`, and the position after it."""
+    total, group, room, position = 0, 0, 100, start  # `room`: what may still be added must be smaller.
+    while position < len(tokens):
+        word = tokens[position]
+        value = _NUMBERS.get(word)
+        after_scale = position > start and tokens[position - 1] in _SCALES
+        if value is not None and value < room and (value or position == start):
+            group, room = group + value, 10 if value >= 20 else 0
+        elif word == "hundred" and 0 < group < 100:
+            group, room = group * 100, 100
+        elif _SCALES.get(word, 0) > 100 and group:
+            total, group, room = total + group * _SCALES[word], 0, 100
+        elif not (word == "and" and after_scale and any(_NUMBERS.get(w) for w in tokens[position + 1 : position + 2])):
+            break
+        position += 1
+    return total + group, position
+
+
+def words(text: str) -> list[str]:
+    """Lower-case words. Numbers become single digits, so "472", "4-7-2" and "four seven two" are the same."""
+    text = re.sub(r"['\u2019]", "", unicodedata.normalize("NFKC", text).casefold())
+    # Marks count as letters: many scripts write their vowels with them.
+    tokens = _TOKEN.findall("".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in text))
+    result: list[str] = []
+    position = 0
+    while position < len(tokens):
+        token = tokens[position]
+        if token in _NUMBERS:
+            number, position = _read_number(tokens, position)
+            result.extend(str(number))
+        else:
+            result.append(str(int(token)) if token.isdecimal() else _SPELLINGS.get(token, token))
+            position += 1
+    return result
+
+
+@dataclass(frozen=True)
+class WordErrors:
+    errors: int
+    words: int
+
+    @property
+    def rate(self) -> float:
+        return self.errors / max(self.words, 1)
+
+
+def word_errors(reference: str, heard: str) -> WordErrors:
+    expected = words(reference)
+    return WordErrors(Levenshtein.distance(expected, words(heard)), len(expected))
+
+
+def total_word_errors(pairs: Iterable[tuple[str, str]]) -> WordErrors:
+    counts = [word_errors(reference, heard) for reference, heard in pairs]
+    return WordErrors(sum(count.errors for count in counts), sum(count.words for count in counts))
