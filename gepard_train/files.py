@@ -77,7 +77,9 @@ def restore_folder(path: Path) -> None:
 
 
 def is_vacant(folder: Path) -> bool:
-    return not folder.exists() or (folder.is_dir() and all(entry.name.startswith(".") and entry.suffix == ".partial" for entry in folder.iterdir()))
+    return not folder.exists() or (
+        folder.is_dir() and all(entry.name.startswith(".") and entry.suffix == ".partial" for entry in folder.iterdir())
+    )
 
 
 def check_output_file(path: Path, overwrite: bool) -> None:
@@ -134,7 +136,9 @@ def check_version(stamped: dict[str, Any], path: Path, newest: int) -> dict[str,
     version = stamped.get("format_version", 0)
     require(isinstance(version, int) and version >= 1, f"{path} has no format_version. Restore it.")
     if version > newest:
-        raise NewerFormat(f"{path} has format version {version}; this release reads up to {newest}. Upgrade gepard-train.")
+        raise NewerFormat(
+            f"{path} has format version {version}; this release reads up to {newest}. Upgrade gepard-train."
+        )
     return stamped
 
 

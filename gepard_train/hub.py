@@ -11,8 +11,9 @@ _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+(@[\w./-]+)?")
 
 
 def is_hub_name(name: str) -> bool:
-    """`owner/name[@revision]`, unless `owner` is a folder here: then it is a mistyped path."""
-    return bool(_HUB_NAME.fullmatch(name)) and not Path(name.split("/")[0]).exists()
+    """`owner/name[@revision]`, unless `owner` is a folder here, or `runs`: then it is a mistyped path."""
+    owner = name.partition("/")[0]
+    return bool(_HUB_NAME.fullmatch(name)) and owner != "runs" and not Path(owner).exists()
 
 
 def split_revision(name: str) -> tuple[str, str | None]:

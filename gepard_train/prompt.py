@@ -9,11 +9,17 @@ from gepard_train.settings import Settings, Share
 
 class SpecialTokens(Settings):
     start_of_speech: NonNegativeInt
+    """The id of the marker before the first frame."""
     end_of_speech: NonNegativeInt
+    """Recorded for serving; the stop head does its work."""
     start_of_text: NonNegativeInt
+    """The id of the marker before each copy of the text."""
     end_of_text: NonNegativeInt
+    """And of the one after it."""
     tts_pad: NonNegativeInt
+    """Recorded for serving; packed batches need no padding."""
     tokeniser_length: PositiveInt
+    """The number of ids in use. Serving puts the speaker slots after them."""
 
 
 class Repetition(Settings):

@@ -75,3 +75,10 @@ def word_errors(reference: str, heard: str) -> WordErrors:
 def total_word_errors(pairs: Iterable[tuple[str, str]]) -> WordErrors:
     counts = [word_errors(reference, heard) for reference, heard in pairs]
     return WordErrors(sum(count.errors for count in counts), sum(count.words for count in counts))
+
+
+def character_disagreement(reference: str, heard: str) -> float:
+    """From 0 to 1. By characters, so that a misspelt name counts for little and a missing half for much."""
+    expected, found = " ".join(words(reference)), " ".join(words(heard))
+    # The constant keeps one slip in a two-word clip from outranking a wrong sentence.
+    return Levenshtein.distance(expected, found) / (max(len(expected), len(found)) + 5)

@@ -118,7 +118,10 @@ def fit(steps: Tensor, updates: int = 9000) -> dict[str, Tensor]:
         schedule.step()
         if update % 1000 == 0:
             print(f"update {update}: distortion {loss.item():.3f}", flush=True)
-    return {name: tensor.half() for name, tensor in networks.state_dict().items()} | {"centre": CENTRE, "spread": SPREAD}
+    return {name: tensor.half() for name, tensor in networks.state_dict().items()} | {
+        "centre": CENTRE,
+        "spread": SPREAD,
+    }
 
 
 def training_steps(speech: Path) -> Tensor:

@@ -1,4 +1,180 @@
+import importlib
+import json
+import os
+import subprocess
+import sys
+import time
 from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import soundfile
+import torch
+from pyarrow import parquet
+
+from gepard_train import GepardError, fsq
+from gepard_train.commands.cli import dispatch
+from gepard_train.corpus.store import LAYERS, Corpus
+from gepard_train.model.loading import stored_tensors
+from gepard_train.model.sources import find_checkpoint
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
+COMMAND = [sys.executable, "-m", "gepard_train"]
+WORDS = ["one", "two", "three", "yes", "no", "please", "order", "Monday", "thanks", "hold", "code", "ready"]
+# The tiny model, made smaller still.
+MICRO = {
+    "model": "tiny",
+    "model.layers": 2,
+    "model.width": 32,
+    "model.heads": 2,
+    "model.kv_heads": 1,
+    "model.mlp_width": 64,
+    "model.vocabulary": 384,
+    "trainer.batch_size": 8,
+    "trainer.previews": 0,
+    "trainer.precision": "fp32",
+    "trainer.accelerator": "cpu",
+    "loss.regularisers_start": 0,
+    "loss.diversity_ramp": 0,
+    "loss.contrast_ramp": 0,
+    "data.reference_min_seconds": 0.4,
+}
+
+
+def arguments(command, keys=None, **more):
+    return [command, *(f"{key}={value}" for key, value in ((keys or {}) | more).items())]
+
+
+def cli(command, keys=None, **more):
+    dispatch(arguments(command, keys, **more))
+
+
+def refusal(command, keys=None, **more):
+    """The message of a command that must be refused, in one paragraph."""
+    with pytest.raises(GepardError) as caught:
+        cli(command, keys, **more)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def process(command, keys=None, **more):
+    return subprocess.run([*COMMAND, *arguments(command, keys, **more)], capture_output=True, text=True, timeout=3_000)
+
+
+def start(command, keys=None, **more):
+    return subprocess.Popen([*COMMAND, *arguments(command, keys, **more)], stderr=subprocess.PIPE, text=True)
+
+
+def wait_for(condition, running, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert running.poll() is None, running.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def peak_memory(command, **options):
+    """Runs it, and returns its output and the largest resident size of it or a child, in GB."""
+    child = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
+    output = child.stdout.read()
+    _, status, usage = os.wait4(child.pid, 0)
+    assert status == 0, output
+    return output, usage.ru_maxrss * 1024 / 1e9
+
+
+def missing(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
+
+
+def need(module):
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        missing(f"{module} is not installed")
+
+
+def vowel(seed, seconds=0.6, rate=22_050):
+    """A voice-like sound, different for each seed."""
+    rng = np.random.default_rng(seed)
+    time_ = np.arange(round(seconds * rate)) / rate
+    pitch, formants = rng.uniform(100, 220), rng.uniform([400, 1_100], [800, 2_400])
+    harmonics = np.arange(1, 3_400 // pitch) * pitch
+    strengths = 0.03 + np.exp(-(((harmonics[:, None] - formants) / 180) ** 2)).sum(1)
+    wave = strengths @ np.sin(2 * np.pi * harmonics[:, None] * time_ + rng.uniform(0, 6, (len(harmonics), 1)))
+    wave *= np.minimum(1, 30 * np.minimum(time_, seconds - time_))
+    return (0.4 * wave / np.abs(wave).max()).astype(np.float32)
+
+
+def write_audio(path, samples, rate=22_050, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, samples, rate, **options)
+    return path
+
+
+def random_codes(rng, frames):
+    return rng.integers(0, fsq.LEVELS, (frames, fsq.CHANNELS)).astype(np.uint8)
+
+
+def tokenised_row(text, codes, speaker=None):
+    return {
+        "text": text,
+        "speaker": speaker,
+        "encoded_len": len(codes),
+        **dict(zip(LAYERS, fsq.pack(codes).tolist(), strict=True)),
+    }
+
+
+def tokenised_rows(count, seed=0, speakers=4):
+    """Learnable: each word has three frames of its own, and the first channel tells the speaker."""
+    sounds = dict(zip(WORDS, random_codes(np.random.default_rng(0), 3 * len(WORDS)).reshape(-1, 3, 32), strict=True))
+    rng, rows = np.random.default_rng(seed), []
+    for number in range(count):
+        words = rng.choice(WORDS, rng.integers(1, 6)).tolist()
+        codes = np.concatenate([*(sounds[word] for word in words), random_codes(rng, 1)])
+        codes[:, 0] = number % speakers % 8
+        rows.append(tokenised_row(" ".join(words) + ".", codes, f"speaker {number % speakers}"))
+    return rows
+
+
+def write_parquet(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    parquet.write_table(pa.Table.from_pylist(rows), path)
+    return path
+
+
+def make_corpus(folder, rows, codec="builtin", **keys):
+    cli("dataset", keys, source=write_parquet(folder.with_suffix(".parquet"), rows), out=folder, codec=codec)
+    return folder
+
+
+def column(folder, name):
+    return [value for (value,) in Corpus(folder).columns(name)]
+
+
+def report(folder):
+    return json.loads((folder / "report.json").read_text(encoding="utf-8"))
+
+
+def metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def weights(checkpoint):
+    return stored_tensors(find_checkpoint(checkpoint))
+
+
+def largest_difference(first, second):
+    first, second = weights(first), weights(second)
+    assert first.keys() == second.keys()
+    return max((first[name] - second[name]).abs().max().item() for name in first if first[name].numel())
+
+
+@torch.no_grad()
+def logits_of(model):
+    from gepard_train.model.sequence import Row, pack
+
+    packed = pack([Row([5, 6, 7], random_codes(np.random.default_rng(0), 12))], model.config.slots, model.device)
+    logits = model.eval().decoder(packed, model.voice([None]).prefixes)
+    return torch.cat([logits.codes, logits.stop[:, None]], 1)

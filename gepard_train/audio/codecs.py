@@ -33,7 +33,8 @@ def codec_id(name: str) -> str:
         return str(path.resolve())
     require(
         name in _SHORT_NAMES or hub.is_hub_name(name),
-        f"codec={name} is not a codec.{suggestion(name, _SHORT_NAMES)} Use nanocodec, builtin, a Hub name or a .nemo file.",
+        f"codec={name} is not a codec.{suggestion(name, _SHORT_NAMES)} "
+        "Use nanocodec, builtin, a Hub name or a .nemo file.",
     )
     return _SHORT_NAMES.get(name, name)
 

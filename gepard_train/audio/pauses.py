@@ -1,6 +1,7 @@
 """Cutting a long recording in its pauses, without ever holding all of it in memory."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -69,7 +70,7 @@ def find_clips(level: np.ndarray, per_second: float) -> list[Span]:
         else:
             pending += reversed(parts)
     spans = [(start, end) for start, end in spans if sounding[start:end].sum() >= 0.1 * per_second]  # Not clicks.
-    middles = [0, *((a[1] + b[0]) // 2 for a, b in zip(spans, spans[1:], strict=False)), len(level)]
+    middles = [0, *((a[1] + b[0]) // 2 for a, b in pairwise(spans)), len(level)]
     margin = int(_MARGIN * per_second)
     return [(max(s - margin, middles[i]), min(e + margin, middles[i + 1])) for i, (s, e) in enumerate(spans)]
 

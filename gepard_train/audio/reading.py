@@ -15,7 +15,21 @@ from gepard_train import files
 from gepard_train.errors import GepardError, first_line, import_extra
 from gepard_train.fsq import SAMPLE_RATE
 
-EXTENSIONS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aiff", ".aif", ".sph", ".m4a", ".mp4", ".aac", ".webm")
+EXTENSIONS = (
+    ".wav",
+    ".flac",
+    ".mp3",
+    ".ogg",
+    ".opus",
+    ".oga",
+    ".aiff",
+    ".aif",
+    ".sph",
+    ".m4a",
+    ".mp4",
+    ".aac",
+    ".webm",
+)
 LOWEST_RATE = 4_000
 _BLOCK = 1 << 18
 

@@ -1,5 +1,6 @@
 """Speech recognition through transformers: Whisper and its relatives, or a CTC model such as wav2vec2."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,7 +19,7 @@ _SHORTEST = _RATE // 10  # A CTC model's convolutions fail on less.
 
 class Recogniser:
     def __init__(self, name: str, language: str | None = "en", device: torch.device | str = "cpu") -> None:
-        """`language=None` lets a multilingual Whisper detect it."""
+        """`language` is a tag such as pt or pt-BR. With None, a multilingual Whisper detects it."""
         folder = hub.locate(name, "recogniser")
         try:
             self._is_whisper = AutoConfig.from_pretrained(folder).model_type == "whisper"
@@ -33,7 +34,7 @@ class Recogniser:
         self._model.to(device).eval()
         self._options: dict[str, str | None] = {}
         if self._is_whisper:
-            self._choose_language(name, language)
+            self._choose_language(name, language and re.split("[-_]", language)[0].lower())
 
     def _choose_language(self, name: str, language: str | None) -> None:
         settings = self._model.generation_config

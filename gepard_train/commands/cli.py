@@ -25,18 +25,22 @@ COMMANDS = {
     "speak": "Say a text, into a WAV file.",
     "run": "Run a recipe of several stages, such as recipe=demo.",
 }
+_DEMO_STAGES = ("demo-voices", "demo-samples")
 
 
-def command_module(name: str) -> ModuleType:
+def command_module(name: str, in_recipe: bool = False) -> ModuleType:
     require(
-        name in COMMANDS, f"There is no command '{name}'.{suggestion(name, COMMANDS)} `gepard-train --help` lists them."
+        name in COMMANDS or (in_recipe and name in _DEMO_STAGES),
+        f"There is no command '{name}'.{suggestion(name, COMMANDS)} `gepard-train --help` lists them.",
     )
     return importlib.import_module(f"gepard_train.commands.{name.replace('-', '_')}")
 
 
 def _overview() -> str:
     listing = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
-    return f"usage: gepard-train <command> key=value ...\n\n{listing}\n\n`gepard-train <command> --help` lists its keys."
+    return (
+        f"usage: gepard-train <command> key=value ...\n\n{listing}\n\n`gepard-train <command> --help` lists its keys."
+    )
 
 
 def dispatch(arguments: Sequence[str]) -> None:
@@ -57,7 +61,9 @@ def dispatch(arguments: Sequence[str]) -> None:
 
 
 def _explained(error: OSError) -> str:
-    fix = "Free some disk space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path and its permissions"
+    fix = (
+        "Free some disk space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path and its permissions"
+    )
     where = f"{error.filename}: " if error.filename else ""
     return f"{where}{error.strerror or error}. {fix}, then give the command again."
 

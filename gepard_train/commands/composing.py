@@ -100,7 +100,11 @@ def build(command: str, kind: type[Config], pairs: Sequence[tuple[str, Any]]) ->
         if key == "model" and has_models:
             continue
         field = keys.find(kind, key)
-        if field is None and not (value in (None, "null") and any(p.startswith(f"{key}.") for p, _ in keys.leaves(kind))):
+        if field is None and kind.model_config.get("extra") == "allow":
+            tree[key] = value
+            continue
+        is_section = any(path.startswith(f"{key}.") for path, _ in keys.leaves(kind))
+        if field is None and not (is_section and value == "null"):
             raise _unknown(command, kind, key)
         *parents, name = key.split(".")
         branch = tree

@@ -25,7 +25,5 @@ def of_command(name: str, summary: str, kind: type[Settings]) -> str:
         if get_origin(first := keys.alternatives(field.annotation)[0]) is Literal:
             description += f" One of {', '.join(get_args(first))}."
         rows.append((f"{key}={_shown(default)}", description + " Required." * required))
-    lines = [
-        f"  {key:<38} " + textwrap.fill(text, 78).replace("\n", "\n" + " " * 41) for key, text in rows
-    ]
+    lines = [f"  {key:<38} " + textwrap.fill(text, 78).replace("\n", "\n" + " " * 41) for key, text in rows]
     return f"usage: gepard-train {name} key=value ...\n\n{summary}\n\n" + "\n".join(lines)

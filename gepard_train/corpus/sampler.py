@@ -15,7 +15,12 @@ class Sampler:
     """
 
     def __init__(
-        self, count: int, batch_size: int, seed: int, speakers: np.ndarray | None = None, weights: np.ndarray | None = None
+        self,
+        count: int,
+        batch_size: int,
+        seed: int,
+        speakers: np.ndarray | None = None,
+        weights: np.ndarray | None = None,
     ) -> None:
         self._count, self._seed, self._speakers, self._weights = count, seed, speakers, weights
         self.epoch_size = count if weights is None else max(round(float(weights.sum(dtype=np.float64))), 1)

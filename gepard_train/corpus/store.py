@@ -120,7 +120,12 @@ class CorpusWriter:
         np.save(self._folder / "index.npy", index)
         fingerprint = self._fingerprint.hexdigest()[:16]
         state = {"_data_files": [{"filename": name} for name in self._shards], "_fingerprint": fingerprint}
-        unformatted = {"_format_columns": None, "_format_kwargs": {}, "_format_type": None, "_output_all_columns": False}
+        unformatted = {
+            "_format_columns": None,
+            "_format_kwargs": {},
+            "_format_type": None,
+            "_output_all_columns": False,
+        }
         files.write_json(self._folder / "state.json", state | unformatted | {"_split": None})
         files.write_json(self._folder / "dataset_info.json", {"description": f"Speech as {self._codec_id} tokens."})
         summary = {"rows": len(index), "frames": int(index["frames"].sum()), "speakers": len(self._speakers)}
@@ -140,7 +145,9 @@ class Corpus:
         files.restore_folder(self.folder)
         make = f"Make one with `gepard-train dataset source={folder if self.folder.exists() else 'RECORDINGS'}`."
         require(self.folder.exists(), f"corpus={folder} does not exist. {make}")
-        require((self.folder / CORPUS_FILE).is_file(), f"corpus={folder} is not a corpus: it has no {CORPUS_FILE}. {make}")
+        require(
+            (self.folder / CORPUS_FILE).is_file(), f"corpus={folder} is not a corpus: it has no {CORPUS_FILE}. {make}"
+        )
         self.description = files.read_stamped(self.folder / CORPUS_FILE, FORMAT_VERSION)
         try:
             self.codec_id: str = self.description["codec_id"]

@@ -23,11 +23,11 @@ def short_phrases() -> list[str]:
     return list(_grammar()["short"])
 
 
-def _sentences(seed: int) -> Iterator[str]:
-    rng = random.Random(seed)
+def _sentences(seed: int, templates: list[str] | None = None) -> Iterator[str]:
+    rng, templates = random.Random(seed), templates or _grammar()["sentences"]
     slots = {**_grammar()["slots"], "short": short_phrases()}
     while True:
-        yield re.sub(r"\{(\w+)\}", lambda slot: rng.choice(slots[slot[1]]), rng.choice(_grammar()["sentences"]))
+        yield re.sub(r"\{(\w+)\}", lambda slot: rng.choice(slots[slot[1]]), rng.choice(templates))
 
 
 @cache
@@ -56,3 +56,10 @@ def training_texts(count: int, seed: int, short_share: float) -> list[str]:
     allowed = (sentence for sentence in _sentences(seed) if sentence not in held_out)
     phrases = short_phrases()
     return [phrases[i % len(phrases)] for i in range(shorts)] + list(islice(allowed, count - shorts))
+
+
+def order_drills(count: int, seed: int) -> list[str]:
+    """Sentences with several digits or days. Only these make a model follow the order of its text."""
+    templates = [one for one in _grammar()["sentences"] if max(one.count("{digit}"), one.count("{day}")) > 1]
+    held_out = set(_held_out())
+    return list(islice((sentence for sentence in _sentences(seed, templates) if sentence not in held_out), count))

@@ -11,6 +11,8 @@ VOICES = {
 }
 # Under half of Piper's default variation: a tiny model learns steady speech much sooner.
 NOISE_SCALE = 0.3
+# Piper starts on its first sample, where recognisers often miss a word. Real recordings have some quiet there.
+LEAD_IN = 4_096
 
 
 class PiperSpeaker:
@@ -27,4 +29,4 @@ class PiperSpeaker:
     def say(self, text: str) -> np.ndarray:
         pause = np.zeros(self.sample_rate // 8, np.float32)
         sentences = [chunk.audio_float_array for chunk in self._voice.synthesize(text, self._settings)]
-        return np.concatenate([part for sentence in sentences for part in (sentence, pause)])
+        return np.concatenate([np.zeros(LEAD_IN, np.float32), *(part for one in sentences for part in (one, pause))])

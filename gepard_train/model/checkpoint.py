@@ -120,4 +120,6 @@ def write_checkpoint(model: Gepard, folder: Path, dtype: str | None = None) -> N
     write_config(replace(model.config, dtype=dtype), folder)
     model.tokenizer.save(folder)
     tensors = to_published(model.state_dict())
-    write_tensors({name: tensor.to("cpu", getattr(torch, dtype)) for name, tensor in tensors.items()}, folder / WEIGHTS_FILE)
+    write_tensors(
+        {name: tensor.to("cpu", getattr(torch, dtype)) for name, tensor in tensors.items()}, folder / WEIGHTS_FILE
+    )

@@ -13,7 +13,7 @@ Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_pr
 
 class ModelConfig(Settings):
     backbone: str | None = None
-    """A pretrained Qwen3.5 text model with its tokenizer. Unset: random weights and a tokenizer trained on the corpus."""
+    """A pretrained Qwen3.5 text model. Unset: random weights, and a tokenizer trained on the corpus."""
     special_tokens: SpecialTokens | None = None
     """The ids of the markers in a pretrained backbone's vocabulary."""
     layers: PositiveInt

@@ -59,21 +59,25 @@ class Source:
 
     def base(self, given: str | None = None) -> "Source":
         record = files.read_stamped(self.folder / BASE_FILE, FORMAT_VERSION)
-        if given or record["on_hub"]:
-            names = [given or record["places"][0]]
-        else:
-            places = [(self.folder / place).resolve() for place in record["places"]]
-            # A run that is trained further keeps its earlier result as final-N.
-            names = [str(p) for place in places for p in (place, *place.parent.glob(f"{place.name}-*")) if p.is_dir()]
-        for name in dict.fromkeys(names):
-            candidate = Source(name, hub.locate(name, "base", _PATTERNS))
-            if (candidate := _within_run(candidate)).fingerprint == record["fingerprint"]:
-                return candidate
-        problem = f"{names[0]} holds other weights" if names else "it is no longer there"
-        raise GepardError(
-            f"{self.name} is an adapter that was trained on {record['places'][-1]}, but {problem}. "
-            "Run `gepard-train merge` with base= naming the checkpoint that it was trained on."
-        )
+        base = find_checkpoint(given, "base") if given else recorded_source(record, self.folder)
+        if base is None or base.fingerprint != record["fingerprint"]:
+            raise GepardError(
+                f"{self.name} is an adapter that was trained on {record['places'][-1]}, "
+                f"{'not on ' + given if given else 'which has moved or changed'}. Run `gepard-train merge` with base= "
+                "naming the checkpoint that it was trained on."
+            )
+        return base
+
+
+def recorded_source(record: dict[str, Any], folder: Path) -> Source | None:
+    """The checkpoint that `as_base_of(folder)` described, if it can still be found."""
+    if record["on_hub"]:
+        return find_checkpoint(record["places"][0])
+    places = dict.fromkeys((folder / place).resolve() for place in record["places"])
+    # A run that is trained further keeps its earlier result as final-N.
+    folders = [path for place in places for path in (place, *place.parent.glob("final-*")) if path.is_dir()]
+    sources = (Source(str(path), path) for path in folders)
+    return next((source for source in sources if source.fingerprint == record["fingerprint"]), None)
 
 
 def saved_steps(run: Path) -> list[Path]:

@@ -70,7 +70,9 @@ def save(job: Job, optimiser: Optimiser, ranks: Ranks, progress: Progress, metad
         digests = ranks.gathered({path.name: files.digest([path]) for path in written})
         if ranks.is_first:
             state = {"format_version": shards.FORMAT_VERSION, "shards": ranks.shards} | asdict(progress)
-            files.write_json(scratch / shards.STATE_FILE, state | {"digests": {n: d for one in digests for n, d in one.items()}})
+            files.write_json(
+                scratch / shards.STATE_FILE, state | {"digests": {n: d for one in digests for n, d in one.items()}}
+            )
             scratch.rename(folder)
             files.sync(job.out)
             rotate(job.out, job.trainer.keep)

@@ -35,8 +35,10 @@ class TrainerConfig(Settings):
     """Clips in a step (pairs, in DPO), over all devices."""
     frame_budget: int = Field(8_192, ge=64)
     """Frames in one packed pass on one device. It sets the memory needed, and not the result."""
+    optimiser: Literal["adamw", "muon"] = "adamw"
+    """muon takes over the backbone's own matrices from AdamW; a small model then learns in fewer steps."""
     learning_rate: PositiveFloat
-    """AdamW's peak rate."""
+    """The peak rate."""
     rates: Rates = Rates()
     warmup_steps: NonNegativeInt
     """Steps of linear warm-up before the cosine, and at most a fifth of the run."""

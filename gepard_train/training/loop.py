@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
+from threading import Event
 from typing import Any
 
 import numpy as np
@@ -70,7 +71,7 @@ class _Training:
             skipped_in_a_row = 0
             while progress.step < plan.steps:
                 started = time.perf_counter()
-                record = self._step(asked_to_stop.is_set())
+                record = self._step(asked_to_stop)
                 seconds, must_stop = time.perf_counter() - started, record.pop("stop")
                 skipped_in_a_row = skipped_in_a_row + 1 if "skipped_clips" in record else 0
                 is_last = progress.step == plan.steps
@@ -91,7 +92,7 @@ class _Training:
                     self.ranks.barrier()
                     raise Interrupted(f"Stopped at step {progress.step}. The same command resumes the run.")
 
-    def _step(self, stop: bool) -> dict[str, Any]:
+    def _step(self, asked_to_stop: Event) -> dict[str, Any]:
         ranks, progress, step = self.ranks, self.progress, self.progress.step
         torch.manual_seed(int(np.random.SeedSequence([self.job.trainer.seed, step, ranks.rank]).generate_state(1)[0]))
         self.job.model.train()
@@ -99,7 +100,7 @@ class _Training:
         self.job.model.voice.train(self.job.model.voice.null_prefix.requires_grad)
         sums = self._summed(self.objective.shares(step))
         squares = {f"gradient_norm/{group}": square for group, square in self.optimiser.squared_norms().items()}
-        record = ranks.totals(sums | squares | {"stop": torch.tensor(float(stop))})
+        record = ranks.totals(sums | squares | {"stop": torch.tensor(float(asked_to_stop.is_set()))})
         norm = math.sqrt(sum(record[name] for name in squares))
         record |= {name: math.sqrt(record[name]) for name in squares}
         if math.isfinite(norm) and math.isfinite(record["loss"]):
@@ -111,7 +112,11 @@ class _Training:
         self.optimiser.forget_gradients()
         progress.step += 1
         position = {"step": progress.step, "epoch": progress.step / self.objective.steps_per_epoch}
-        return position | record | {"gradient_norm": norm, "learning_rate": self.optimiser.rate(step), "skipped": progress.skipped}
+        return (
+            position
+            | record
+            | {"gradient_norm": norm, "learning_rate": self.optimiser.rate(step), "skipped": progress.skipped}
+        )
 
     def _summed(self, shares: Iterable[Share]) -> dict[str, Tensor]:
         sums: dict[str, Tensor] = {}

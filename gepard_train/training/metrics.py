@@ -33,7 +33,12 @@ def _start_wandb(job: Job, run_id: str) -> Any:
     wandb = import_extra("wandb", "wandb")
     try:
         return wandb.init(
-            project=job.trainer.wandb, name=job.out.resolve().name, id=run_id, resume="allow", dir=job.out, config=job.config
+            project=job.trainer.wandb,
+            name=job.out.resolve().name,
+            id=run_id,
+            resume="allow",
+            dir=job.out,
+            config=job.config,
         )
     except wandb.Error as error:
         raise GepardError(

@@ -42,7 +42,11 @@ class Monitor:
         self._shown |= {name: f"{record[name]:.3f}" for name in ("loss", "validation_loss") if name in record}
         self._bar.set_postfix(self._shown | {"frames/s": f"{record['frames_per_second']:,.0f}"}, refresh=False)
         self._bar.update()
-        if step % plan.log_every and step not in (1, plan.steps) and not {"validation_loss", "skipped_clips", "preview_seconds"} & record.keys():
+        if (
+            step % plan.log_every
+            and step not in (1, plan.steps)
+            and not {"validation_loss", "skipped_clips", "preview_seconds"} & record.keys()
+        ):
             return
         if self._job.model.decoder.backbone.embed_tokens.weight.requires_grad:
             rows = watched_text_rows(self._job)

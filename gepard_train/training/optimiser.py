@@ -1,4 +1,4 @@
-"""AdamW over the model's groups, with its schedule and its clipping."""
+"""The update of the model's groups, with its schedule and its clipping."""
 
 import math
 
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from gepard_train.errors import require
 from gepard_train.model.gepard import Gepard
 from gepard_train.training.config import Group, TrainerConfig
+from gepard_train.training.muon import muon_step
 from gepard_train.training.ranks import Ranks, local_part
 
 _GROUPS: dict[str, Group] = {
@@ -47,7 +48,16 @@ class Optimiser:
         self._config, self._ranks, self._total_steps = config, ranks, total_steps
         self.parameters = trainable(model)
         groups: dict[tuple[Group, bool], list[nn.Parameter]] = {}
-        for name, parameter in self.parameters.items():
+        self._by_muon = {
+            name: torch.zeros_like(parameter)
+            for name, parameter in self.parameters.items()
+            if config.optimiser == "muon"
+            and group_of(name) == "backbone"
+            and parameter.ndim == 2
+            and ".lora_" not in name
+        }
+        self._by_adamw = {name: parameter for name, parameter in self.parameters.items() if name not in self._by_muon}
+        for name, parameter in self._by_adamw.items():
             groups.setdefault((group_of(name), parameter.ndim > 1), []).append(parameter)
         self._adamw = torch.optim.AdamW(
             [
@@ -58,13 +68,14 @@ class Optimiser:
             fused=True,
         )
         # Made now, so that a lack of memory shows before the first step, and so that resuming can fill them.
-        for parameter in self.parameters.values():
+        for parameter in self._by_adamw.values():
             moments = {"exp_avg": torch.zeros_like(parameter), "exp_avg_sq": torch.zeros_like(parameter)}
             self._adamw.state[parameter] = {"step": torch.zeros((), device=ranks.device), **moments}
 
     def moments(self) -> dict[str, Tensor]:
-        state = self._adamw.state
-        return {f"{kind}/{n}": state[p][kind] for n, p in self.parameters.items() for kind in ("exp_avg", "exp_avg_sq")}
+        state, kinds = self._adamw.state, ("exp_avg", "exp_avg_sq")
+        moments = {f"{kind}/{name}": state[p][kind] for name, p in self._by_adamw.items() for kind in kinds}
+        return moments | {f"momentum/{name}": momentum for name, momentum in self._by_muon.items()}
 
     def set_updates(self, updates: int) -> None:
         for state in self._adamw.state.values():
@@ -90,6 +101,12 @@ class Optimiser:
         for group in self._adamw.param_groups:
             group["lr"] = self.rate(step) * getattr(self._config.rates, group["group"])
         self._adamw.step()
+        matrices, rate = (
+            [self.parameters[name] for name in self._by_muon],
+            self.rate(step) * self._config.rates.backbone,
+        )
+        muon_step(matrices, list(self._by_muon.values()), rate, self._config.weight_decay, self._ranks)
 
     def forget_gradients(self) -> None:
-        self._adamw.zero_grad()
+        for parameter in self.parameters.values():
+            parameter.grad = None

@@ -22,13 +22,21 @@ FORMAT_VERSION = 1
 
 def identity_of(job: Job) -> dict[str, Any]:
     """The batch size and the seed are in it because, with the step, they are the position in the data."""
-    return {"stage": job.stage, "trainer": {"batch_size": job.trainer.batch_size, "seed": job.trainer.seed}} | job.identity
+    return {
+        "stage": job.stage,
+        "trainer": job.trainer.model_dump(include={"batch_size", "seed", "optimiser"}),
+    } | job.identity
 
 
 def open_run(job: Job) -> str:
     """Starts or continues the run, and returns its id."""
     path: Path = job.out / RUN_FILE
-    run = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12], "identity": identity_of(job), "config": job.config}
+    run = {
+        "format_version": FORMAT_VERSION,
+        "id": uuid.uuid4().hex[:12],
+        "identity": identity_of(job),
+        "config": job.config,
+    }
     if path.is_file() and saved_steps(job.out):
         before = files.read_stamped(path, FORMAT_VERSION)
         conflicts = differences(before["identity"], identity_of(job))

@@ -42,7 +42,9 @@ def _train(
         "languages": sorted({source["language"] for source in corpus.sources if source["language"]}),
     }
     objective = partial(Supervised, corpus, config)
-    train(Job(stage, config.out, config.trainer, model, objective, config.model_dump(mode="json"), identity, parent, data))
+    train(
+        Job(stage, config.out, config.trainer, model, objective, config.model_dump(mode="json"), identity, parent, data)
+    )
 
 
 def pretrain(config: PretrainConfig) -> None:

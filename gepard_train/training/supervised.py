@@ -106,7 +106,9 @@ class Supervised:
         channels = -terms.codes.sum(0) * (counts / frames)
         stop = terms.stop_cross_entropy(config.stop_positive_weight).sum() * (counts / outputs)
         metrics = {"code_loss": channels.sum(), "stop_loss": stop, "channel_loss": channels}
-        return Share(channels.sum() + config.stop_weight * stop, metrics, counts * sum(packed.lengths), counts * len(targets))
+        return Share(
+            channels.sum() + config.stop_weight * stop, metrics, counts * sum(packed.lengths), counts * len(targets)
+        )
 
     def _regularise(
         self, voices: Voices, speakers: dict[int, int], size: int, step: int, metrics: dict[str, Tensor]

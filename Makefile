@@ -1,0 +1,59 @@
+# Every target sets up .venv as far as it needs. Keys go in ARGS, as in: make finetune ARGS="corpus=runs/corpus"
+PYTHON ?= python3
+VENV ?= .venv
+# Targets that run the full-size model need NanoCodec. EXTRAS=wandb or EXTRAS=m4a adds others; EXTRAS= leaves it out.
+EXTRAS ?= nemo
+BIN := $(VENV)/bin
+RUN := $(BIN)/gepard-train
+# $(value ...) keeps make from expanding a $ in what the user typed.
+KEYS = $(if $(CHECKPOINT),checkpoint="$(CHECKPOINT)") $(value ARGS)
+WITH_EXTRAS := $(VENV)/.installed $(EXTRAS:%=$(VENV)/.extra-%)
+COMMANDS := dataset inspect finetune dpo dpo-sample dpo-score dpo-pairs dpo-train speak
+unexport ARGS
+
+.PHONY: help demo train merge lint test test-full test-gpu acceptance $(COMMANDS)
+.PRECIOUS: $(VENV)/.extra-%
+.NOTPARALLEL:
+
+help:
+	@echo 'make demo        every stage on the tiny model, ending in speech'
+	@echo 'make test        the quick tests; also lint, test-full, test-gpu and acceptance'
+	@echo 'make COMMAND ARGS="key=value ..."   for train, merge, $(COMMANDS)'
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.extra-%: $(VENV)/.installed
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[$*]"
+	touch $@
+
+demo: $(VENV)/.extra-demo
+	$(RUN) run recipe=demo $(KEYS)
+
+$(COMMANDS): $(WITH_EXTRAS)
+	$(RUN) $@ $(KEYS)
+
+train: $(WITH_EXTRAS)
+	$(RUN) pretrain $(KEYS)
+
+merge: $(VENV)/.installed
+	$(RUN) merge $(KEYS)
+
+lint: $(VENV)/.extra-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: $(VENV)/.extra-test
+	$(BIN)/pytest $(value ARGS)
+
+test-full: $(VENV)/.extra-test-full
+	$(BIN)/pytest -m full $(value ARGS)
+
+test-gpu: $(VENV)/.extra-test
+	$(BIN)/pytest -m gpu $(value ARGS)
+
+acceptance: $(VENV)/.extra-test-full
+	$(BIN)/pytest -m acceptance -s $(value ARGS)

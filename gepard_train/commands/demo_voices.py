@@ -1,0 +1,27 @@
+"""A stage of the demo: recordings, made on the spot by Piper."""
+
+from pathlib import Path
+
+from pydantic import PositiveInt
+
+from gepard_train import console, files
+from gepard_train.errors import import_extra
+from gepard_train.settings import Settings
+
+
+class Config(Settings):
+    out: Path
+    clips: PositiveInt
+    prompts: PositiveInt
+
+
+def check_ready(config: Config) -> None:
+    import_extra("piper", "demo")
+
+
+def run(config: Config) -> None:
+    from gepard_train.demo.recordings import record
+
+    if files.is_vacant(config.out):
+        record(config.out, config.clips, config.prompts)
+    console.say(f"The recordings are in {config.out}.")

@@ -1,0 +1,68 @@
+"""What to do about a corpus before training on it. The thresholds are rules of thumb."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gepard_train.corpus.references import FEWEST_CLIPS
+from gepard_train.corpus.survey import Survey
+
+
+def _spread(levels: np.ndarray) -> float:
+    known = levels[np.isfinite(levels)]
+    return float(np.ptp(np.percentile(known, [10, 90]))) if len(known) else 0.0
+
+
+def _on_amount(survey: Survey) -> Iterator[str]:
+    minutes = survey.hours * 60
+    if minutes < 20:
+        yield (
+            f"Too little audio: {minutes:.1f} minutes. Try cloning from a 10-second reference first, which needs no "
+            "training; a fine-tune wants 20 minutes or more."
+        )
+    if not survey.validation_clips:
+        yield "No clip is held out, so training cannot show overfitting. Add clips, or raise validation_share."
+    rejected = survey.report.get("rejected", 0)
+    if rejected > 0.05 * (rejected + survey.report.get("kept", 0)):
+        yield f"Many rows were rejected ({rejected:,}). report.json gives each one's reason and its fix."
+
+
+def _on_texts(survey: Survey) -> Iterator[str]:
+    if survey.is_short.mean() < 0.02:
+        yield (
+            f"Few or no short phrases: {survey.is_short.mean():.1%} of clips have one or two words. These are where "
+            'the model fails most. If it must say "Yes." or "Got it.", record some.'
+        )
+    if survey.has_digits.mean() < 0.005:
+        yield "Hardly any transcript has digits, so this corpus will not teach them. Add some, or spell numbers out."
+    if survey.is_capitals.mean() > 0.5:
+        yield "Most transcripts are in capitals. The model learns text as written, so write it as it will be asked."
+    if odd := len(survey.odd_rate_rows):
+        yield (
+            f"{odd:,} clips are spoken at under half or over twice the usual rate, which often means a wrong "
+            "transcript or long silence. check=true ranks the likely mistakes."
+        )
+
+
+def _on_recordings(survey: Survey) -> Iterator[str]:
+    mixed = "Mixed recording conditions:"
+    rates = sorted(survey.sample_rates)
+    if len(rates) > 1 and rates[0] < 22_050:
+        yield f"{mixed} the rates run from {rates[0]:,} to {rates[-1]:,} Hz. Clips under 22,050 Hz will sound duller."
+    if _spread(survey.speech_db) > 10:
+        yield f"{mixed} loudness varies by {_spread(survey.speech_db):.0f} dB. audio.loudness=-23 evens it out."
+    if _spread(survey.noise_db) > 20:
+        yield f"{mixed} background noise varies by {_spread(survey.noise_db):.0f} dB, and the model will copy it."
+    counts = survey.clips_by_speaker
+    lone = sum(count for speaker, count in counts.items() if speaker is None or count < FEWEST_CLIPS)
+    if lone > len(survey.rows) / 2 and len(survey.rows) == survey.clips:
+        yield (
+            f"{lone:,} clips have no speaker, or one with under {FEWEST_CLIPS} clips. They train only the default "
+            "voice. If they are one person, make the corpus with speaker=NAME."
+        )
+    if stuck := int((survey.code_use.max(0) > 0.95).sum()):
+        yield f"{stuck} of the 32 channels hardly change. The audio may be mostly silence, or the codec the wrong one."
+
+
+def advice(survey: Survey) -> list[str]:
+    return [*_on_amount(survey), *_on_texts(survey), *_on_recordings(survey)]

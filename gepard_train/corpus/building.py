@@ -1,0 +1,193 @@
+"""From sources to a corpus."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from gepard_train import console, files
+from gepard_train.audio import codecs
+from gepard_train.corpus import split, store
+from gepard_train.corpus.config import CorpusConfig, ReaderConfig, SourceConfig
+from gepard_train.corpus.encoding import Encoder
+from gepard_train.corpus.readers.clip import Reading
+from gepard_train.corpus.readers.detect import read_source
+from gepard_train.corpus.report import Report
+from gepard_train.corpus.reuse import EncodedBefore
+from gepard_train.corpus.screening import Screening
+from gepard_train.corpus.store import Corpus, CorpusWriter, Entry
+from gepard_train.corpus.transcribing import MANIFEST, transcribe_source
+from gepard_train.errors import GepardError, require, some
+
+MAX_ROWS = 100_000_000
+
+
+@dataclass(frozen=True)
+class _Source:
+    name: str
+    config: SourceConfig
+    reading: Reading
+
+    def description(self) -> dict[str, Any]:
+        settings = {"share": self.config.share, "language": self.config.language}
+        return {"name": self.name, "layout": self.reading.layout, "place": _place(self.config)} | settings
+
+
+def _place(config: SourceConfig) -> str:
+    """Tells sources apart without recording a path, since a corpus may be published."""
+    path = Path(config.path).expanduser()
+    return hashlib.sha256(os.fsencode(path.resolve()) if path.exists() else config.path.encode()).hexdigest()[:16]
+
+
+def named_sources(config: CorpusConfig) -> dict[str, SourceConfig]:
+    """Keys given at the top apply to every source that does not have its own."""
+    shared = config.model_dump(include=set(ReaderConfig.model_fields))
+    named = {name: SourceConfig(**shared | own.model_dump(exclude_unset=True)) for name, own in config.sources.items()}
+    unnamed: dict[str, SourceConfig] = {}
+    for path in config.source:
+        place = Path(os.path.abspath(Path(path).expanduser()))
+        is_manifest = place.is_file() and place.suffix != ".parquet"
+        name = place.parent.name if is_manifest else place.name.removesuffix(".parquet")
+        if is_manifest and name in unnamed:
+            name = f"{name}-{place.stem}"
+        require(
+            name not in unnamed | named,
+            f"Two sources would be named '{name}'. Name them yourself, with sources.NAME.path=.",
+        )
+        unnamed[name] = SourceConfig(path=path, **shared)
+    return unnamed | named
+
+
+def _previous_corpus(out: Path, sources: dict[str, SourceConfig], overwrite: bool) -> Corpus | None:
+    files.restore_folder(out)
+    for source in sources.values():
+        inside = Path(source.path).expanduser().resolve().is_relative_to(out.resolve())
+        require(not inside, f"source={source.path} lies in out={out}. Choose another out=.")
+    if not (out / store.CORPUS_FILE).is_file():
+        is_ours = files.is_vacant(out) or (out.is_dir() and os.listdir(out) == [store.REPORT_FILE])
+        require(is_ours, f"out={out} already holds something that is not a corpus. Choose an empty or new folder.")
+        return None
+    try:
+        previous = Corpus(out)
+    except GepardError as error:
+        require(overwrite, f"{error} Add overwrite=true to replace it.")
+        return None
+    places = {_place(source) for source in sources.values()}
+    lost = [source["name"] for source in previous.sources if source["place"] not in places]
+    require(overwrite or not lost, f"{out} holds a corpus of {some(lost)}. Choose another out=, or add overwrite=true.")
+    return previous
+
+
+def _codec_of(readings: dict[str, Reading | None], name: str | None) -> str:
+    stamps = {source: reading.codec_id for source, reading in readings.items() if reading and reading.codec_id}
+    codec_id = codecs.codec_id(name) if name else next(iter(stamps.values()), codecs.NANOCODEC_ID)
+    for source, stamp in stamps.items():
+        require(
+            stamp == codec_id,
+            f"Codec mismatch: {source} holds codes of {stamp}, not of {codec_id}. "
+            f"Use codec={codecs.short_name(stamp)}, or start from its audio.",
+        )
+    return codec_id
+
+
+def _transcribed(name: str, source: SourceConfig, config: CorpusConfig, out: Path) -> Reading:
+    clips = out.with_name(f"{out.name}-clips") / name
+    failed = transcribe_source(source, config.transcriber, clips)
+    if not (clips / MANIFEST).is_file():
+        return Reading("untranscribed", failed, len(failed))
+    reading = read_source(SourceConfig(path=str(clips / MANIFEST), speaker=source.speaker))
+    assert reading is not None
+    note = (
+        f"{config.transcriber} wrote the transcripts. Correct them in {clips / MANIFEST}, and give this command again."
+    )
+    return replace(reading, layout="untranscribed", clips=chain(failed, reading.clips), notes=[note])
+
+
+def _entries(sources: list[_Source], screening: Screening, share: float, report: Report, bar: Any) -> Iterator[Entry]:
+    for source in sources:
+        report.notes += source.reading.notes
+        for clip, encoded in screening.outcomes(source.reading.clips):
+            bar.update()
+            if encoded is None:
+                report.reject(clip)
+                continue
+            held_out = split.is_held_out(clip.text, share)
+            report.keep(clip, encoded.tokens.shape[1], held_out)
+            # Speaker 0 of one source is not speaker 0 of another.
+            speaker = f"{source.name}/{clip.speaker}" if clip.speaker and len(sources) > 1 else clip.speaker
+            # A file's name need not be valid Unicode, and Arrow's strings must.
+            clip_id, speaker = (name and name.encode(errors="replace").decode() for name in (clip.id, speaker))
+            side = "validation" if held_out else "train"
+            yield Entry(clip_id or "", clip.text, speaker, source.name, source.config.language, side, encoded)
+
+
+def _keep_users_files(out: Path, folder: Path) -> None:
+    for path in out.iterdir() if out.is_dir() else ():
+        if not store.owns(path.name):
+            (shutil.copytree if path.is_dir() else shutil.copy2)(path, folder / path.name)
+
+
+def _write(
+    sources: list[_Source], screening: Screening, codec_id: str, share: float, out: Path, rows: int | None
+) -> Report:
+    report = Report()
+    with files.atomic_folder(out) as folder:
+        writer = CorpusWriter(folder, codec_id, [source.description() for source in sources])
+        with console.progress("dataset", rows, "clips") as bar:
+            for entry in _entries(sources, screening, share, report, bar):
+                writer.add(entry)
+        if not report.kept:
+            require(
+                report.rejected, f"{some(s.config.path for s in sources)} has no rows. Check that it is the right one."
+            )
+            path = out / ("rejected.json" if (out / store.CORPUS_FILE).exists() else store.REPORT_FILE)
+            files.write_json(path, report.as_json(0))
+            raise GepardError(f"Every row was rejected: {report.rejections()}. {path} lists them all.")
+        if report.without_speaker:
+            report.notes.append(
+                f"{report.without_speaker:,} clips have no speaker, so they will train the default voice and not "
+                "cloning. If they are one person, add speaker=NAME."
+            )
+        writer.finish()
+        files.write_json(folder / store.REPORT_FILE, report.as_json(screening.newly_encoded))
+        _keep_users_files(out, folder)
+    return report
+
+
+def build_corpus(config: CorpusConfig, out: Path, overwrite: bool = False) -> Report:
+    """Given the same sources again, it brings the corpus up to date and encodes only what is new."""
+    named = named_sources(config)
+    if config.codec:
+        codecs.codec_id(config.codec)
+    with files.exclusive(out):
+        previous = _previous_corpus(out, named, overwrite)
+        readings = {name: read_source(source) for name, source in named.items()}
+        codec_id = _codec_of(readings, config.codec)
+        if previous and not overwrite:
+            require(
+                previous.codec_id == codec_id,
+                f"{out} holds a corpus made with {previous.codec_id}. Choose another out=, or add overwrite=true.",
+            )
+        if None in readings.values():
+            codecs.check_available(codec_id)
+        sources = [
+            _Source(n, named[n], reading or _transcribed(n, named[n], config, out)) for n, reading in readings.items()
+        ]
+        counts = [source.reading.count for source in sources]
+        rows = None if None in counts else sum(filter(None, counts))
+        require(
+            (rows or 0) <= MAX_ROWS, f"The sources have {rows or 0:,} rows, over the limit of {MAX_ROWS:,}. Use limit=."
+        )
+        share = split.default_share(rows) if config.validation_share is None else config.validation_share
+        with (
+            closing(EncodedBefore(out, previous)) as before,
+            closing(Encoder(codec_id, config.audio, config.workers, rows)) as encoder,
+        ):
+            report = _write(sources, Screening(codec_id, config.audio, encoder, before), codec_id, share, out, rows)
+            before.discard()
+    return report

@@ -1,0 +1,138 @@
+"""Checking and encoding audio, on every core or GPU."""
+
+import hashlib
+import multiprocessing
+import os
+import signal
+from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from gepard_train import fsq
+from gepard_train.audio import levels
+from gepard_train.audio.codecs import BUILTIN_ID, Codec, check_available, load_codec
+from gepard_train.audio.reading import BadAudio, read_recording
+from gepard_train.corpus.config import AudioConfig
+from gepard_train.corpus.store import Encoded
+from gepard_train.processes import exit_with_parent, usable_cores
+
+# NeMo takes over a gigabyte in each process.
+_MOST_NEMO_WORKERS_ON_CPU = 8
+# Under this many clips, starting workers takes longer than encoding.
+_FEWEST_FOR_WORKERS = 40
+_device = "cpu"
+
+
+@dataclass(frozen=True)
+class Task:
+    key: str
+    audio: Path | bytes
+    start: float
+    end: float | None
+
+
+def content_digest(audio: Path | bytes) -> bytes:
+    if isinstance(audio, bytes):
+        return hashlib.sha256(audio).digest()
+    with audio.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+@cache
+def _codec(identity: str, device: str) -> Codec:
+    return load_codec(identity, device)
+
+
+def _check_and_encode(task: Task, codec_id: str, config: AudioConfig) -> Encoded:
+    # Trimming can only shorten it, so a clip may be read somewhat past the limit first.
+    recording = read_recording(task.audio, task.start, task.end, config.max_seconds + 30 * config.trim_silence)
+    samples = recording.samples
+    if not len(samples) or levels.is_silent(samples):
+        raise BadAudio("silent", f"it never rises above {levels.SILENT_DB:g} dBFS")
+    if recording.clipped_share > config.max_clipped_share:
+        detail = f"{recording.clipped_share:.1%} of its samples are at full scale; audio.max_clipped_share allows more"
+        raise BadAudio("clipped", detail)
+    if config.trim_silence:
+        samples = levels.trimmed(samples)
+    if config.loudness is not None:
+        samples = levels.at_level(samples, config.loudness)
+    if problem := duration_problem(len(samples) / fsq.SAMPLE_RATE, config):
+        raise BadAudio(*problem)
+    tokens = fsq.pack(_codec(codec_id, _device).encode(samples))
+    return Encoded(tokens, task.key, recording.original_rate, levels.speech_level(samples), levels.noise_level(samples))
+
+
+def duration_problem(seconds: float, config: AudioConfig) -> tuple[str, str] | None:
+    if seconds < config.min_seconds or not seconds:
+        return "too short", f"{seconds:.2f} s, under audio.min_seconds={config.min_seconds:g}"
+    if seconds > config.max_seconds + 1 / fsq.FRAME_RATE:
+        return "too long", f"{seconds:.1f} s, over audio.max_seconds={config.max_seconds:g}"
+    return None
+
+
+def _encode(task: Task, codec_id: str, config: AudioConfig) -> Encoded | BadAudio:
+    try:
+        return _check_and_encode(task, codec_id, config)
+    except BadAudio as problem:
+        return problem
+
+
+def _start_worker(devices: Any) -> None:
+    global _device
+    _device = devices.get()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to answer.
+    exit_with_parent()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    threadpool_limits(1)
+
+
+def _worker_devices(codec_id: str, workers: int | None) -> list[str]:
+    if codec_id == BUILTIN_ID:
+        return ["cpu"] * (workers or usable_cores())
+    import torch
+
+    if gpus := torch.cuda.device_count():  # Two each, so that one reads audio while the other computes.
+        return [f"cuda:{number % gpus}" for number in range(workers or 2 * gpus)]
+    return ["cpu"] * (workers or min(usable_cores(), _MOST_NEMO_WORKERS_ON_CPU))
+
+
+class Encoder:
+    """Starts nothing until the first task, so that tokenised sources need no codec."""
+
+    def __init__(self, codec_id: str, config: AudioConfig, workers: int | None, expected: int | None) -> None:
+        self._codec_id, self._config = codec_id, config
+        self._workers = 1 if workers is None and expected is not None and expected < _FEWEST_FOR_WORKERS else workers
+        self._devices: list[str] = []
+        self._pool: ProcessPoolExecutor | None = None
+
+    @property
+    def backlog(self) -> int:
+        """How many tasks to keep under way."""
+        return 16 * len(self._devices)
+
+    def _start(self) -> None:
+        check_available(self._codec_id)
+        self._devices = _worker_devices(self._codec_id, self._workers)
+        if self._devices != ["cpu"]:
+            context = multiprocessing.get_context("spawn")
+            queue = context.SimpleQueue()
+            for device in self._devices:
+                queue.put(device)
+            self._pool = ProcessPoolExecutor(len(self._devices), context, _start_worker, (queue,))
+
+    def submit(self, task: Task) -> "Future[Encoded | BadAudio]":
+        if not self._devices:
+            self._start()
+        if self._pool:
+            return self._pool.submit(_encode, task, self._codec_id, self._config)
+        done: Future[Encoded | BadAudio] = Future()
+        done.set_result(_encode(task, self._codec_id, self._config))
+        return done
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)

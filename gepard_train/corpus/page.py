@@ -1,0 +1,66 @@
+"""The `inspect` page: one file, with its charts and audio inside."""
+
+import io
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import soundfile
+
+from gepard_train.audio.codecs import Codec
+from gepard_train.corpus.advice import advice
+from gepard_train.corpus.store import Corpus
+from gepard_train.corpus.survey import Survey
+from gepard_train.fsq import FRAME_RATE, SAMPLE_RATE
+from gepard_train.pages import charts, render
+
+if TYPE_CHECKING:
+    from gepard_train.corpus.transcript_check import Suspect
+
+SHOWN_SUSPECTS, _SHOWN_SPEAKERS, _SHOWN_REJECTED, _SHOWN_ODD = 25, 12, 20, 4
+
+
+def survey_charts(survey: Survey) -> list[charts.Chart]:
+    drawn = [
+        charts.histogram("Duration", "seconds", survey.seconds),
+        charts.histogram("Speaking rate", "characters a second", survey.characters_per_second),
+        charts.histogram("Text length", "characters", survey.characters),
+        charts.heat_map("Code use (darker is commoner)", "channel", "level", survey.code_use),
+    ]
+    for title, levels in (("Loudness", survey.speech_db), ("Background noise", survey.noise_db)):
+        if np.isfinite(levels).any():
+            drawn.append(charts.histogram(title, "dBFS", levels[np.isfinite(levels)]))
+    return drawn
+
+
+def sample_rows(survey: Survey, count: int) -> list[int]:
+    return sorted(np.random.default_rng(0).permutation(survey.rows)[:count].tolist())
+
+
+def _player(corpus: Corpus, row: int, codec: Codec | None) -> dict[str, Any]:
+    url = None
+    if codec:
+        soundfile.write(buffer := io.BytesIO(), codec.decode(corpus.codes(row)), SAMPLE_RATE, format="MP3")
+        url = render.data_url("audio/mpeg", buffer.getvalue())
+    cells = {column: corpus.value(row, column) for column in ("id", "text", "speaker")}
+    return cells | {"seconds": corpus.index["frames"][row] / FRAME_RATE, "url": url}
+
+
+def page(
+    name: str, corpus: Corpus, survey: Survey, codec: Codec | None, players: int, suspects: "Sequence[Suspect]" = ()
+) -> str:
+    speakers = sorted(survey.seconds_by_speaker.items(), key=lambda item: -item[1])
+    return render.html(
+        "corpus.html",
+        name=name,
+        codec_id=corpus.codec_id,
+        survey=survey,
+        charts=survey_charts(survey),
+        speakers=speakers[:_SHOWN_SPEAKERS],
+        clips=[_player(corpus, row, codec) for row in sample_rows(survey, players)],
+        odd=[_player(corpus, row, codec) for row in survey.odd_rate_rows[: min(players, _SHOWN_ODD)]],
+        suspects=[_player(corpus, one.row, codec) | vars(one) for one in suspects[:SHOWN_SUSPECTS]],
+        checked=len(suspects),
+        rejected=survey.report.get("rejected_rows", [])[:_SHOWN_REJECTED],
+        advice=advice(survey),
+    )

@@ -1,0 +1,41 @@
+"""What every reader yields."""
+
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Clip:
+    """A row of a source. A bad row is a Clip too, with its `problem`, so that none vanishes."""
+
+    file: str  # Where the row was read: a manifest, or the audio itself.
+    line: int | None
+    id: str = ""
+    text: str = ""
+    speaker: str | None = None
+    audio: Path | bytes | None = None
+    start: float = 0.0
+    end: float | None = None
+    tokens: np.ndarray | None = None  # [8, T], for a row that comes tokenised
+    problem: tuple[str, str] | None = None  # A reason to count by, and this row's details.
+
+    def rejected(self, reason: str, detail: str) -> "Clip":
+        return self if self.problem else replace(self, problem=(reason, detail))
+
+
+@dataclass
+class Reading:
+    layout: str
+    clips: Iterable[Clip]
+    count: int | None
+    notes: list[str] = field(default_factory=list)
+    codec_id: str | None = None  # If the source is tokenised and says by what.
+
+
+def clean(text: str) -> str:
+    """Only what no one can see changes: the kind and amount of white space, and how accents are composed."""
+    return " ".join(unicodedata.normalize("NFC", text).replace("\ufeff", "").split())

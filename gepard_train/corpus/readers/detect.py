@@ -1,0 +1,121 @@
+"""Telling how a source is arranged, and reading it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from gepard_train import hub
+from gepard_train.corpus.config import ReaderConfig, SourceConfig
+from gepard_train.corpus.readers import huggingface, research, sidecars
+from gepard_train.corpus.readers.clip import Clip, Reading
+from gepard_train.corpus.readers.folder import Folder, is_audio
+from gepard_train.corpus.readers.manifests import is_manifest, read_manifest
+from gepard_train.errors import GepardError, require, some
+
+_FOLDER_READERS: dict[str, tuple[Callable[[Folder], object], Callable[[Folder, ReaderConfig], Iterator[Clip]]]] = {
+    "kaldi": (research.kaldi_folders, research.read_kaldi),
+    "an4": (research.an4_lists, research.read_an4),
+    "librispeech": (research.librispeech_lists, research.read_librispeech),
+    "vctk": (sidecars.is_vctk, sidecars.read_vctk),
+    "sidecar": (sidecars.transcript_files, sidecars.read_sidecars),
+}
+
+
+def _manifests_in(folder: Folder, config: ReaderConfig, notes: list[str]) -> list[Path]:
+    """Those nearest the top. Of several in a folder, one with a well-known name stands for the others."""
+    transcripts = sidecars.transcript_files(folder)
+    if len(transcripts) > len(folder.audio) / 2:  # Beside transcripts, a table is as likely to be an index of them.
+        candidates = [path for path in folder.files if path.stem.lower() == "metadata"]
+    else:
+        candidates = [path for path in folder.files if path not in transcripts]
+    for depth in (0, 1, 2):
+        level = [path for path in candidates if folder.relative(path).count("/") == depth]
+        if found := [path for path in level if is_manifest(path, folder, config)]:
+            break
+    chosen = []
+    for parent in dict.fromkeys(path.parent for path in found):
+        siblings = [path for path in found if path.parent == parent]
+        chosen += [path for path in siblings if path.stem.lower() in ("validated", "metadata")][:1] or siblings
+    if len(chosen) > 1:
+        notes.append(f"Read all of {some(map(folder.relative, chosen))}. To leave a test set out, name one as source=.")
+    if len(chosen) < len(found):
+        notes.append(
+            f"Did not read {some(folder.relative(p) for p in found if p not in chosen)}; source= can name one."
+        )
+    return chosen
+
+
+def _read_manifests(paths: list[Path], folder: Folder, config: ReaderConfig, notes: list[str]) -> list[Clip]:
+    clips: list[Clip] = []
+    for path in paths:
+        rows = list(islice(read_manifest(path, folder, config), config.limit))
+        # LJSpeech's and Piper's formats have no speaker column because they hold one voice.
+        if not any(clip.speaker for clip in rows) and b"|" in path.read_bytes()[:4_096]:
+            rows = [replace(clip, speaker=path.resolve().parent.name) for clip in rows]
+        clips += rows
+    return clips
+
+
+def _read_folder(folder: Folder, config: ReaderConfig) -> Reading | None:
+    notes: list[str] = []
+    layout: str = config.layout
+    if layout == "auto":
+        layout = next(
+            (name for name in ("kaldi", "an4", "librispeech", "vctk") if _FOLDER_READERS[name][0](folder)), layout
+        )
+    if layout in ("auto", "manifest") and (paths := _manifests_in(folder, config, notes)):
+        layout, clips = "manifest", _read_manifests(paths, folder, config, notes)
+    else:
+        layout = "sidecar" if layout == "auto" else layout
+        if layout not in _FOLDER_READERS or not _FOLDER_READERS[layout][0](folder):
+            require(
+                config.layout == "auto", f"{folder.root} is not in layout={layout}. Leave layout= out to detect it."
+            )
+            return None
+        clips = list(islice(_FOLDER_READERS[layout][1](folder, config), config.limit))
+    listed = {Path(clip.file) for clip in clips} | {clip.audio for clip in clips if isinstance(clip.audio, Path)}
+    if not config.limit and (unlisted := [folder.relative(path) for path in folder.audio if path not in listed]):
+        notes.append(f"{len(unlisted):,} audio files are in no usable row: {some(unlisted, 3)}.")
+    return Reading(layout, clips, len(clips), notes)
+
+
+def _read(config: SourceConfig) -> Reading | None:
+    path = Path(config.path).expanduser()
+    if not config.path or not path.exists():
+        require(
+            hub.is_hub_name(config.path) and path.suffix.lower() not in (".csv", ".tsv", ".txt", ".jsonl", ".wav"),
+            f"source={config.path} does not exist. Give a folder of recordings, a manifest or a Hub dataset's name.",
+        )
+        return huggingface.read_hub(config.path, config)
+    folder = Folder(path if path.is_dir() else path.parent)
+    if config.layout == "untranscribed" or (path.is_file() and is_audio(path)):
+        return None
+    if path.is_file() and path.suffix not in (".parquet", ".arrow"):
+        clips = _read_manifests([path], folder, config, [])
+        return Reading("manifest", clips, len(clips))
+    if path.is_file() or config.layout == "huggingface" or huggingface.is_saved_dataset(path):
+        return huggingface.read_local(path, folder, config)
+    if config.layout == "auto" and any(file.suffix == ".parquet" for file in folder.files):
+        return huggingface.read_local(path, folder, config)
+    reading = _read_folder(folder, config)
+    if reading is None and not folder.audio:
+        raise GepardError(f"{path} holds no recordings and no manifest. Name a folder of WAV, FLAC, MP3 or Ogg files.")
+    sheets = [
+        file for file in folder.files if file.suffix.lower() in (".csv", ".tsv", ".jsonl", ".xlsx", ".xls", ".ods")
+    ]
+    if reading is None and sheets:  # Sooner its fault now than hours spent transcribing what has been transcribed.
+        read_manifest(sheets[0], folder, config)
+    return reading
+
+
+def read_source(config: SourceConfig) -> Reading | None:
+    """None for recordings that have no transcripts yet."""
+    reading = _read(config)
+    if reading is None:
+        return None
+    clips: Iterable[Clip] = islice(reading.clips, config.limit)
+    if config.speaker:
+        clips = (replace(clip, speaker=config.speaker) for clip in clips)
+    count = min(filter(None, (reading.count, config.limit)), default=reading.count)
+    return replace(reading, clips=clips, count=count)

@@ -1,0 +1,92 @@
+"""The files under a source's folder, and finding the one that a manifest means."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from gepard_train.audio.reading import EXTENSIONS
+from gepard_train.corpus.readers.clip import Clip
+from gepard_train.errors import require
+
+MAX_FILES = 5_000_000
+_USUAL_FOLDERS = ("", "wavs", "clips", "wav", "audio")
+
+
+def is_audio(path: Path | str) -> bool:
+    return str(path).lower().endswith(EXTENSIONS)
+
+
+def stem_of(name: str) -> str:
+    """Unlike `Path.stem`, it leaves the dots in `take.1` alone."""
+    return name.rpartition(".")[0] if is_audio(name) else name
+
+
+def _comparable(name: str) -> tuple[str, ...]:
+    parts = unicodedata.normalize("NFC", stem_of(name)).casefold().split("/")
+    return tuple(part for part in parts if part not in ("", ".", ".."))
+
+
+class Folder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    @cached_property
+    def files(self) -> list[Path]:
+        """In a fixed order, without hidden files and the litter that macOS leaves in archives."""
+        found: list[Path] = []
+        visited = set()
+        for parent, folders, names in os.walk(self.root, followlinks=True):
+            if (real := os.path.realpath(parent)) in visited:
+                folders.clear()
+                continue
+            visited.add(real)
+            folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
+            found += [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
+            require(len(found) <= MAX_FILES, f"{self.root} holds over {MAX_FILES:,} files. Give its parts as sources.")
+        return found
+
+    @cached_property
+    def audio(self) -> list[Path]:
+        return [path for path in self.files if is_audio(path)]
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[Path]]:
+        index = defaultdict(list)
+        for path in self.audio:
+            index[_comparable(path.name)[-1]].append(path)
+        return index
+
+    def relative(self, path: Path) -> str:
+        return Path(os.path.relpath(path, self.root)).as_posix()
+
+    def find(self, name: str, beside: Path) -> list[Path]:
+        """The audio files that `name` can mean, when it stands in a manifest in the folder `beside`."""
+        name = name.strip().replace("\\", "/")
+        if not (wanted := _comparable(name)) or len(name) > 1_024 or "\0" in name:
+            return []
+        for folder in _USUAL_FOLDERS:
+            for ending in ("",) if is_audio(name) else (*EXTENSIONS, ""):
+                if os.path.isfile(path := beside / folder / (name + ending)):
+                    return [path]
+        # A path from another machine. One must end with the other: `anna/1.wav` is never `ben/1.wav`.
+        matches = []
+        for path in self._by_stem.get(wanted[-1], []):
+            here = _comparable(self.relative(path))
+            if here[-len(wanted) :] == wanted or wanted[-len(here) :] == here:
+                matches.append(path)
+        return (
+            matches or [path for path in (beside.parent / name, Path(name)) if "/" in name and os.path.isfile(path)][:1]
+        )
+
+    def attach_audio(self, clip: Clip, name: str, beside: Path) -> Clip:
+        found = self.find(name, beside)
+        if len(found) == 1:
+            return replace(clip, audio=found[0], id=clip.id or stem_of(self.relative(found[0])))
+        clip = replace(clip, id=clip.id or name)
+        if found:
+            options = " or ".join(self.relative(path) for path in found[:2])
+            return clip.rejected("ambiguous audio", f"'{name}' may be {options}; give its folder and extension too")
+        return clip.rejected("missing audio", f"no file for '{name}'; correct the path, or remove the row")

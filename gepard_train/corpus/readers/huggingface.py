@@ -1,0 +1,124 @@
+"""Hugging Face datasets, with audio or tokenised: on the Hub, saved to disk, or as Parquet files."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import parquet
+
+from gepard_train import files, hub
+from gepard_train.corpus.config import ReaderConfig
+from gepard_train.corpus.readers.clip import Clip, Reading
+from gepard_train.corpus.readers.folder import Folder
+from gepard_train.corpus.readers.records import choose_columns, clip_of
+from gepard_train.corpus.store import CORPUS_FILE, LAYERS
+from gepard_train.errors import GepardError, first_line, require, some
+
+# In a Parquet file's metadata, the codec that made its tokens.
+CODEC_KEY = b"gepard_codec_id"
+_BATCH_ROWS = 256
+
+
+def _values(column: pa.Array, is_layer: bool) -> list[Any]:
+    """Codes stay in numpy: as Python integers they would take most of the time."""
+    is_list = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
+    is_whole = is_list and pa.types.is_integer(column.type.value_type) and not column.values.null_count
+    if not (is_layer and is_whole) or column.null_count:
+        return column.to_pylist()
+    return np.split(column.values.to_numpy(), column.offsets.to_numpy())[1:-1]
+
+
+def _clips(batches: Iterable[pa.RecordBatch], origin: str, folder: Folder, config: ReaderConfig) -> Iterator[Clip]:
+    number = 0
+    for batch in batches:
+        names = batch.schema.names
+        columns = choose_columns(names, config, origin)
+        wanted = {columns.text, columns.audio, columns.speaker, "id", "encoded_len", *LAYERS}
+        values = {name: _values(batch.column(name), name in LAYERS) for name in names if name in wanted}
+        for row in zip(*values.values(), strict=True):
+            number += 1
+            yield clip_of(dict(zip(values, row, strict=True)), columns, origin, number, folder, folder.root)
+
+
+def _batches(path: Path) -> Iterator[pa.RecordBatch]:
+    try:
+        if path.suffix == ".parquet":
+            yield from parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20).iter_batches(_BATCH_ROWS)
+            return
+        for batch in pa.ipc.open_stream(pa.memory_map(str(path))):
+            yield from (batch.slice(start, _BATCH_ROWS) for start in range(0, len(batch), _BATCH_ROWS))
+    except (pa.ArrowException, OSError) as error:
+        raise GepardError(f"{path} is damaged or cut off ({first_line(error)}). Copy or download it again.") from error
+
+
+def _measure(path: Path) -> tuple[int, str | None]:
+    """Its rows, and its codec if it says."""
+    if path.suffix != ".parquet":
+        return sum(map(len, _batches(path))), None
+    next(_batches(path), None)
+    metadata = parquet.read_metadata(path)
+    return metadata.num_rows, (metadata.metadata or {}).get(CODEC_KEY, b"").decode() or None
+
+
+def is_saved_dataset(root: Path) -> bool:
+    return (root / "dataset_dict.json").is_file() or ((root / "state.json").is_file() and any(root.glob("*.arrow")))
+
+
+def _saved_files(root: Path, config: ReaderConfig, notes: list[str]) -> list[Path]:
+    if (root / "dataset_dict.json").is_file():
+        splits = files.read_json(root / "dataset_dict.json").get("splits", [])
+        split = config.split or (splits[0] if len(splits) == 1 else "train")
+        require(split in splits, f"{root} has no split '{split}'. Choose one of {some(splits)} with split=.")
+        if len(splits) > 1:
+            notes.append(f"Read the split '{split}' of {some(splits)}; split= chooses another.")
+        root = root / split
+    return [root / entry["filename"] for entry in files.read_json(root / "state.json").get("_data_files", [])]
+
+
+def _parquet_files(folder: Folder, config: ReaderConfig, notes: list[str]) -> list[Path]:
+    paths, split = [path for path in folder.files if path.suffix == ".parquet"], config.split or "train"
+    chosen = [path for path in paths if re.search(rf"(^|/){re.escape(split)}[-_./]", folder.relative(path))]
+    require(chosen or not config.split, f"No Parquet file in {folder.root} belongs to split={split}. Correct it.")
+    if chosen and len(chosen) < len(paths):
+        notes.append(
+            f"Read the {len(chosen)} of {len(paths)} Parquet files in the split '{split}'; split= chooses another."
+        )
+    return chosen or paths
+
+
+def read_local(path: Path, folder: Folder, config: ReaderConfig) -> Reading:
+    notes: list[str] = []
+    if path.is_file():
+        paths = [path]
+    else:
+        paths = _saved_files(path, config, notes) if is_saved_dataset(path) else _parquet_files(folder, config, notes)
+    require(paths, f"{path} holds no Parquet files and no saved dataset. Check the path, or leave layout= out.")
+    counts, stamps = zip(*map(_measure, paths), strict=True)
+    codecs = set(stamps) - {None}
+    if (path / CORPUS_FILE).is_file():
+        codecs.add(files.read_json(path / CORPUS_FILE).get("codec_id"))
+    require(len(codecs) <= 1, f"{path} mixes the codecs {some(codecs)}. Keep one codec's files.")
+    clips = (clip for table in paths for clip in _clips(_batches(table), str(table), folder, config))
+    return Reading("huggingface", clips, sum(counts), notes, next(iter(codecs), None))
+
+
+def read_hub(name: str, config: ReaderConfig) -> Reading:
+    """Streamed, so that `limit=` fetches only the first rows and nothing is kept twice."""
+    import datasets
+
+    (repo, revision), split = hub.split_revision(name), config.split or "train"
+    with hub.download_errors(name):
+        stream = datasets.load_dataset(repo, config.subset, split=split, revision=revision, streaming=True)
+    stated = (stream.info.splits or {}).get(split)
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        with hub.download_errors(name):
+            for table in stream.with_format("arrow").iter(_BATCH_ROWS):  # As Arrow, audio stays undecoded bytes.
+                yield from table.to_batches()
+
+    return Reading(
+        "huggingface", _clips(batches(), name, Folder(Path(name)), config), (stated and stated.num_examples) or None
+    )

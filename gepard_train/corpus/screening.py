@@ -1,0 +1,88 @@
+"""Each row's fate: its tokens, or the reason it is rejected."""
+
+import hashlib
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from concurrent.futures.process import BrokenProcessPool
+from functools import lru_cache
+
+from gepard_train import fsq
+from gepard_train.audio.reading import BadAudio
+from gepard_train.corpus.config import AudioConfig
+from gepard_train.corpus.encoding import Encoder, Task, content_digest, duration_problem
+from gepard_train.corpus.readers.clip import Clip
+from gepard_train.corpus.reuse import EncodedBefore
+from gepard_train.corpus.split import text_key
+from gepard_train.corpus.store import Encoded
+from gepard_train.errors import GepardError
+
+MAX_TEXT_CHARACTERS = 4_000
+Outcome = tuple[Clip, Encoded | None]
+
+
+def _text_problem(text: str) -> tuple[str, str] | None:
+    if not text:
+        return "empty text", "write its transcript, or remove the row"
+    if len(text) > MAX_TEXT_CHARACTERS:
+        return "text too long", f"{len(text):,} characters, over {MAX_TEXT_CHARACTERS:,}; cut the clip into sentences"
+    if not text_key(text):
+        return "no words", f"the transcript is '{text[:40]}'; write what is said, or remove the row"
+    if not text.isascii() and any(c == "\ufffd" or "\ud800" <= c <= "\udfff" for c in text):
+        return "garbled text", "it holds characters that were lost in an earlier conversion; type them again"
+    return None
+
+
+class Screening:
+    def __init__(self, codec_id: str, config: AudioConfig, encoder: Encoder, before: EncodedBefore) -> None:
+        self._config, self._encoder, self._before = config, encoder, before
+        self._recipe = repr((codec_id, sorted(config.model_dump().items()))).encode()
+        self._digest = lru_cache(maxsize=4)(content_digest)  # Segments of one recording come together.
+        self._kept: set[int] = set()
+        self.newly_encoded = 0
+
+    def outcomes(self, clips: Iterable[Clip]) -> Iterator[Outcome]:
+        """In the order of `clips`, however the workers finish, so that the corpus is always the same."""
+        pending: deque[tuple[Clip, Encoded | Future[Encoded | BadAudio] | None]] = deque()
+        try:
+            for clip in clips:
+                pending.append(self._begin(clip))
+                while len(pending) > self._encoder.backlog:
+                    yield self._finish(*pending.popleft())
+            while pending:
+                yield self._finish(*pending.popleft())
+        except BrokenProcessPool as error:
+            raise GepardError(
+                "An encoding process died, perhaps for want of memory. Give the command again with fewer workers=; "
+                "it continues where it was."
+            ) from error
+
+    def _begin(self, clip: Clip) -> tuple[Clip, "Encoded | Future[Encoded | BadAudio] | None"]:
+        if problem := clip.problem or _text_problem(clip.text):
+            return clip.rejected(*problem), None
+        if clip.tokens is not None:
+            problem = duration_problem(clip.tokens.shape[1] / fsq.FRAME_RATE, self._config)
+            return (clip.rejected(*problem), None) if problem else (clip, Encoded(clip.tokens))
+        assert clip.audio is not None
+        try:
+            content = self._digest(clip.audio)
+        except OSError as error:
+            return clip.rejected("unreadable", f"{error.strerror}; check the file"), None
+        key = hashlib.sha256(content + self._recipe + repr((clip.start, clip.end)).encode()).hexdigest()[:24]
+        return clip, self._before.get(key) or self._encoder.submit(Task(key, clip.audio, clip.start, clip.end))
+
+    def _finish(self, clip: Clip, work: "Encoded | Future[Encoded | BadAudio] | None") -> Outcome:
+        result = work.result() if isinstance(work, Future) else work
+        if result is None:
+            return clip, None
+        if isinstance(result, BadAudio):
+            return clip.rejected(result.reason, result.detail), None
+        if isinstance(work, Future):
+            self._before.add(result)
+            self.newly_encoded += 1
+        content = result.audio_key.encode() if result.audio_key else result.tokens.tobytes()
+        identity = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+        if identity in self._kept:
+            return clip.rejected("duplicate", "an earlier row has the same audio"), None
+        self._kept.add(identity)
+        return clip, result

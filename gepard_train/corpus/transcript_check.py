@@ -1,0 +1,35 @@
+"""Finding wrong transcripts: a recogniser listens to the stored codes, and the worst disagreements come first."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gepard_train import console
+from gepard_train.audio.codecs import Codec
+from gepard_train.audio.recogniser import Recogniser
+from gepard_train.corpus.store import Corpus
+from gepard_train.wer import character_disagreement
+
+_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Suspect:
+    row: int
+    id: str
+    text: str
+    heard: str
+    disagreement: float
+
+
+def rank_transcripts(corpus: Corpus, rows: Sequence[int], codec: Codec, recogniser: Recogniser) -> list[Suspect]:
+    suspects = []
+    with console.progress("listening", len(rows), "clips") as bar:
+        for start in range(0, len(rows), _BATCH):
+            batch = rows[start : start + _BATCH]
+            for row, heard in zip(
+                batch, recogniser.transcribe([codec.decode(corpus.codes(r)) for r in batch]), strict=True
+            ):
+                text = corpus.value(row, "text")
+                suspects.append(Suspect(row, corpus.value(row, "id"), text, heard, character_disagreement(text, heard)))
+            bar.update(len(batch))
+    return sorted(suspects, key=lambda suspect: -suspect.disagreement)

@@ -1,0 +1,118 @@
+"""Settings for the four stages of DPO. They share one config, so that the same keys serve every stage."""
+
+from pathlib import Path
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from gepard_train.fsq import FRAME_RATE
+from gepard_train.model.recipe import LoraConfig
+from gepard_train.settings import Seed, Settings, Share
+from gepard_train.synthesis.config import MAX_FRAMES
+from gepard_train.training.config import TrainerConfig
+
+_LETTERS_PER_WORD = 5
+
+
+class Duration(Settings):
+    base_seconds: NonNegativeFloat = 0.7
+    """A text is expected to take this long, plus its words."""
+    seconds_per_word: PositiveFloat = 0.4
+    """What each word adds."""
+
+    def expected(self, text: str) -> float:
+        # Without spaces to count, as in Chinese, a very long "word" stands for several.
+        words = sum(max(len(word.encode()) // (2 * _LETTERS_PER_WORD), 1) for word in text.split())
+        return self.base_seconds + self.seconds_per_word * words
+
+
+class SampleConfig(Settings):
+    limit: PositiveInt | None = None
+    """Use only this many of the prompts, drawn by the seed."""
+    voices_per_text: PositiveInt = 5
+    """Groups for each prompt, each with another voice."""
+    rollouts: int = Field(8, ge=2)
+    """Rollouts in a group."""
+    guided_share: Share = 0.5
+    """The share of a group that is guided. The rest are single-pass, as in serving."""
+    null_share: Share = 0.15
+    """The share of groups that use the null prefix."""
+    temperature: PositiveFloat = 0.4
+    """The sampling temperature."""
+    cfg_scale: NonNegativeFloat = 3.0
+    """The guidance of the guided rollouts."""
+    cfg_frames: NonNegativeInt = 20
+    """It applies to this many first frames."""
+    min_cap: PositiveInt = 80
+    """A rollout is cut off at four times its expected length, but at no fewer frames than this."""
+    max_cap: int = Field(300, ge=1, le=MAX_FRAMES)
+    """And at no more than this."""
+    max_voices: PositiveInt = 50
+    """References to draw, when voices= is a corpus."""
+    seed: Seed = 0
+    """Decides the groups and every rollout."""
+
+    def cap(self, expected_seconds: float) -> int:
+        return min(max(round(4 * expected_seconds * FRAME_RATE), self.min_cap), self.max_cap)
+
+
+class Judges(Settings):
+    recogniser: str = "distil-whisper/distil-large-v3"
+    """A Whisper or CTC model. The default knows only English."""
+    language: str | None = None
+    """The language it listens for. Unset: the checkpoint's tag, or en."""
+    speaker: str | None = "microsoft/wavlm-base-plus-sv"
+    """An x-vector model that compares a rollout with its reference. null leaves the voice unjudged."""
+
+
+class Reward(Settings):
+    overrun: NonNegativeFloat = 0.5
+    """Lost for each second past the longest acceptable length."""
+    too_short: NonNegativeFloat = 2.0
+    """Lost by a rollout under the shortest. Without it the model learns silence."""
+    nothing_heard: NonNegativeFloat = 2.0
+    """Lost when the recogniser hears no word."""
+    speaker: NonNegativeFloat = 0.5
+    """Times (1 - the cosine with the reference)."""
+    longest: PositiveFloat = 2.0
+    """The longest acceptable length, in expected lengths."""
+    shortest: NonNegativeFloat = 0.3
+    """The shortest."""
+
+
+class PairConfig(Settings):
+    max_wer: NonNegativeFloat = 0.2
+    """A chosen rollout has at most this WER, stopped by itself, and has an acceptable length."""
+    min_gap: NonNegativeFloat = 0.5
+    """Its rejected partner fails one of those, and scores at least this much lower."""
+    per_group: PositiveInt = 2
+    """At most this many pairs from a group."""
+
+
+class DpoConfig(Settings):
+    checkpoint: str | None = None
+    """The model to improve. After dpo-sample, the other stages know it from out."""
+    out: Path
+    """The folder for every stage. The same command again resumes it."""
+    prompts: str | None = None
+    """A text file with a prompt on each line. Unset: the English prompts that ship with gepard-train."""
+    voices: list[str] = Field(default_factory=list)
+    """Reference recordings: files, a folder of them, or a corpus. Repeat the key for several."""
+    device: str = "auto"
+    """Where to sample and score: cpu, cuda or cuda:N."""
+    batch_size: PositiveInt = 64
+    """Rollouts decoded together."""
+    sample: SampleConfig = SampleConfig()
+    duration: Duration = Duration()
+    judges: Judges = Judges()
+    reward: Reward = Reward()
+    pairs: PairConfig = PairConfig()
+    beta: PositiveFloat = 2.0
+    """The sharpness of the preference loss."""
+    lora: LoraConfig
+    trainer: TrainerConfig
+
+    @model_validator(mode="after")
+    def _ordered(self) -> "DpoConfig":
+        if self.sample.min_cap > self.sample.max_cap:
+            raise ValueError("sample.min_cap must not exceed sample.max_cap")
+        return self

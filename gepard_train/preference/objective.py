@@ -1,0 +1,132 @@
+"""Stage 4: the DPO loss, as an objective for the one training loop."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from gepard_train import files
+from gepard_train.corpus import split
+from gepard_train.corpus.sampler import Sampler, divide
+from gepard_train.model import lora
+from gepard_train.model.gepard import Gepard
+from gepard_train.model.likelihood import likelihood
+from gepard_train.model.loading import load_model
+from gepard_train.model.sequence import Row, pack
+from gepard_train.model.sources import Source
+from gepard_train.preference.config import DpoConfig
+from gepard_train.preference.workspace import Pair, Workspace
+from gepard_train.synthesis.api import Synthesiser
+from gepard_train.training.loop import train
+from gepard_train.training.objective import PROMPT_ALLOWANCE, Job, Prompt, Share
+from gepard_train.training.ranks import Ranks
+
+
+def pair_weight(gap: float) -> float:
+    return min(max(1 + gap / 3.5, 0.25), 4.0)
+
+
+def pair_cost(pair: Pair) -> int:
+    return len(pair.chosen.codes) + len(pair.rejected.codes) + 2 * PROMPT_ALLOWANCE
+
+
+def margins(policy: Tensor, reference: Tensor, frames: Tensor) -> Tensor:
+    """From [pairs, 2] (chosen, rejected) to [pairs]: how much more, per frame, the policy has moved to the chosen."""
+    gains = (policy - reference) / frames
+    return gains[:, 0] - gains[:, 1]
+
+
+def dpo_losses(margin: Tensor, beta: float) -> Tensor:
+    return -F.logsigmoid(beta * margin)
+
+
+class PairLikelihoods:
+    """Log-likelihoods under the model as it now is. The frozen one's and the policy's both come from here."""
+
+    def __init__(self, model: Gepard, workspace: Workspace) -> None:
+        self._voice, self._workspace = Synthesiser(model), workspace
+        self._prefixes: dict[int | None, Tensor] = {}
+
+    def _prefix(self, group: int) -> Tensor:
+        voice = self._workspace.groups[group].voice
+        if voice not in self._prefixes:  # DPO never trains the Q-Former.
+            with torch.autocast(self._voice.model.device.type, enabled=False):
+                self._prefixes[voice] = self._voice.prefix(self._workspace.reference(group))
+        return self._prefixes[voice]
+
+    def __call__(self, pairs: Sequence[Pair]) -> Tensor:
+        """[pairs, 2]."""
+        model = self._voice.model
+        rollouts = [rollout for pair in pairs for rollout in (pair.chosen, pair.rejected)]
+        rows = [Row(self._voice.prompt(self._workspace.groups[r.group].text), r.codes) for r in rollouts]
+        packed = pack(rows, model.config.slots, model.device)
+        logits = model.decoder(packed, torch.stack([self._prefix(rollout.group) for rollout in rollouts]))
+        stopped = torch.tensor([rollout.stopped for rollout in rollouts], device=model.device)
+        return likelihood(logits, packed).trajectory(stopped).view(-1, 2)
+
+
+class Preference:
+    def __init__(self, workspace: Workspace, pairs: list[Pair], config: DpoConfig, model: Gepard, ranks: Ranks) -> None:
+        self._workspace, self._config, self._ranks = workspace, config, ranks
+        self._likelihoods, self._language = PairLikelihoods(model, workspace), model.config.language or ""
+        share = split.default_share(len({self._text(pair) for pair in pairs}))
+        self._training = [pair for pair in pairs if not split.is_held_out(self._text(pair), share)]
+        self._held_out = [pair for pair in pairs if split.is_held_out(self._text(pair), share)]
+        self._held_out = self._held_out[: config.trainer.validation_size]
+        self._sampler = Sampler(len(self._training), config.trainer.batch_size, config.trainer.seed)
+        self.steps_per_epoch, self.has_validation = self._sampler.steps_per_epoch, bool(self._held_out)
+
+    def _text(self, pair: Pair) -> str:
+        return self._workspace.groups[pair.group].text
+
+    def _pairs(self, step: int) -> list[Pair]:
+        return [self._training[number] for number in self._sampler.batch(step)]
+
+    def summary(self) -> str:
+        return f"{len(self._training):,} pairs; {len(self._held_out):,} validation pairs"
+
+    def names(self, step: int) -> list[str]:
+        return [self._text(pair) for pair in self._pairs(step)]
+
+    def prompts(self, count: int) -> list[Prompt]:
+        groups = list(dict.fromkeys(pair.group for pair in self._held_out + self._training))[:count]
+        return [Prompt(self._workspace.groups[g].text, self._language, self._workspace.reference(g)) for g in groups]
+
+    def shares(self, step: int | None) -> Iterator[Share]:
+        ranks, everyone = self._ranks, self._held_out if step is None else self._pairs(step)
+        total_weight = sum(pair_weight(pair.gap) for pair in everyone)
+        for members in divide(list(map(pair_cost, everyone)), self._config.trainer.frame_budget, ranks.count)[
+            ranks.rank
+        ]:
+            # A rank with no pair for a pass still has to take part in it, at weight zero.
+            pairs, counts = [everyone[member] for member in members] or everyone[:1], bool(members)
+            with ranks.autocast():
+                policy = self._likelihoods(pairs)
+            frames = np.array([(len(pair.chosen.codes), len(pair.rejected.codes)) for pair in pairs])
+            reference = policy.new_tensor([(pair.chosen_reference, pair.rejected_reference) for pair in pairs])
+            margin = margins(policy, reference, policy.new_tensor(frames))
+            weights = policy.new_tensor([counts * pair_weight(pair.gap) / total_weight for pair in pairs])
+            metrics = {"margin": (weights * margin).sum(), "accuracy": (weights * (margin > 0)).sum()}
+            loss = (weights * dpo_losses(margin, self._config.beta)).sum()
+            yield Share(loss, metrics, counts * sum(map(pair_cost, pairs)), counts * int(frames.sum()))
+
+
+def train_on_pairs(config: DpoConfig, source: Source) -> None:
+    workspace = Workspace(config.out)
+    pairs, model = workspace.pairs(), load_model(source)
+    torch.manual_seed(config.trainer.seed)
+    lora.attach(model, lora.peft_config(config.lora))
+    model.decoder.stop_head.requires_grad_(True)
+    identity = {
+        "checkpoint": f"weights with fingerprint {source.fingerprint}",
+        "pairs": f"{len(pairs):,} with fingerprint {files.digest([workspace.pairs_file])}",
+        "lora": config.lora.model_dump(exclude={"dropout"}),
+    }
+    objective = partial(Preference, workspace, pairs, config)
+    data = {"pairs": len(pairs), "voices": len(workspace.voices)}
+    train(
+        Job("dpo", config.out, config.trainer, model, objective, config.model_dump(mode="json"), identity, source, data)
+    )

@@ -1,0 +1,90 @@
+"""Stage 3: pairs, with the frozen model's log-likelihoods."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from gepard_train import console, files
+from gepard_train.corpus.sampler import divide
+from gepard_train.devices import choose_device, uses_bf16
+from gepard_train.errors import require
+from gepard_train.model.loading import load_model
+from gepard_train.model.sources import Source, saved_steps
+from gepard_train.preference.config import DpoConfig, Duration
+from gepard_train.preference.objective import PairLikelihoods, pair_cost
+from gepard_train.preference.reward import judge, pair_up
+from gepard_train.preference.workspace import Pair, Workspace
+from gepard_train.settings import differences
+
+_PAIRS_AT_ONCE = 256
+
+
+def _choose(config: DpoConfig, workspace: Workspace) -> tuple[list[Pair], dict[str, Any]]:
+    duration = Duration(**workspace.plan["settings"]["duration"])
+    pairs: list[Pair] = []
+    groups, faults, rollouts = Counter[str](), Counter[str](), Counter[str]()
+    for group, scored in workspace.scored_groups():
+        text = workspace.groups[group].text
+        verdicts = [judge(text, *one, duration.expected(text), config.reward, config.pairs.max_wer) for one in scored]
+        found, failed = pair_up(verdicts, config.pairs), sum(bool(verdict.faults) for verdict in verdicts)
+        pairs += found
+        without = {0: "no rollout failed", len(verdicts): "no rollout passed"}.get(failed, "gap under pairs.min_gap")
+        groups["paired" if found else without] += 1
+        faults.update(fault for verdict in verdicts for fault in verdict.faults)
+        rollouts.update(
+            f"{'guided' if v.rollout.guided else 'single-pass'} {'failed' if v.faults else 'clean'}" for v in verdicts
+        )
+    return pairs, {
+        "pairs": len(pairs),
+        "groups": dict(groups),
+        "rollouts": dict(sorted(rollouts.items())),
+        "faults": dict(faults),
+    }
+
+
+@torch.no_grad()
+def _with_references(pairs: list[Pair], config: DpoConfig, source: Source, workspace: Workspace) -> list[Pair]:
+    device = choose_device(config.device)
+    likelihoods, done = PairLikelihoods(load_model(source).to(device), workspace), list(pairs)
+    # In the precision that training will use, so that the policy starts exactly at the reference.
+    precision = torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(device, config.trainer.precision))
+    with console.progress("pairs", len(pairs), "pairs") as bar, precision:
+        for start in range(0, len(pairs), _PAIRS_AT_ONCE):
+            costs = list(map(pair_cost, pairs[start : start + _PAIRS_AT_ONCE]))
+            for members in filter(None, divide(costs, config.trainer.frame_budget, 1)[0]):
+                numbers = [start + member for member in members]
+                for n, (chosen, rejected) in zip(
+                    numbers, likelihoods([pairs[n] for n in numbers]).tolist(), strict=True
+                ):
+                    done[n] = replace(pairs[n], chosen_reference=chosen, rejected_reference=rejected)
+                bar.update(len(members))
+    return done
+
+
+def _listed(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items()) or "none"
+
+
+def make_pairs(config: DpoConfig, source: Source, workspace: Workspace) -> None:
+    report_file, settings = workspace.out / "pairs.json", config.model_dump(include={"reward", "pairs"})
+    if saved_steps(workspace.out) and workspace.pairs_file.is_file():
+        changes = differences(files.read_json(report_file)["settings"], settings)
+        require(
+            not changes,
+            f"Training in {workspace.out} has begun on pairs of other settings: {'; '.join(changes)}. Restore that, or "
+            "copy dpo.json, voices.parquet, rollouts/ and scores/ to a new out=, where nothing is sampled again.",
+        )
+        return
+    workspace.pairs_file.unlink(missing_ok=True)
+    pairs, report = _choose(config, workspace)
+    files.write_json(report_file, report | {"settings": settings})
+    account = " ".join(f"{name.capitalize()}: {_listed(report[name])}." for name in ("groups", "rollouts", "faults"))
+    require(
+        pairs,
+        f"No pairs resulted. {account} If none failed, use harder prompts or voices; if none passed, fine-tune first "
+        "or raise pairs.max_wer.",
+    )
+    workspace.write_pairs(_with_references(pairs, config, source, workspace))
+    console.say(f"{len(pairs):,} pairs. {account}")

@@ -1,0 +1,67 @@
+# Every stage, on the tiny model and the built-in codec: from nothing to speech that a recogniser understands.
+inputs:
+  out: runs/demo
+
+stages:
+  corpus:
+    command: dataset
+    source: $data/demo/pretrain.parquet
+    codec: builtin
+    # The corpus is synthetic and large for its model, so few texts need holding out.
+    validation_share: 0.02
+    out: $out/corpus
+
+  pretrain:
+    command: pretrain
+    model: tiny
+    corpus: $out/corpus
+    out: $out/pretrain
+    # With the published optimiser and little jitter, this much training leaves the digits in the wrong order.
+    trainer: {optimiser: muon, steps: 4400, batch_size: 16, learning_rate: 5e-3, validate_every: 500}
+    data: {code_jitter: 0.5}
+
+  recordings:
+    command: demo-voices
+    clips: 150
+    prompts: 36
+    out: $out/recordings
+
+  dataset:
+    command: dataset
+    source: $out/recordings/speech
+    codec: builtin
+    out: $out/recordings-corpus
+
+  finetune:
+    command: finetune
+    checkpoint: $out/pretrain/final
+    corpus: $out/recordings-corpus
+    out: $out/finetune
+    # The tiny tokenizer makes one token of a word, so only one- and two-word phrases count as short.
+    repetition: {apply_below: 4, target_text_tokens: 6}
+    data: {reference_min_seconds: 1.5, reference_max_seconds: 3, code_jitter: 0.5}
+    trainer: {steps: 120, batch_size: 16, learning_rate: 5e-4, validate_every: 40}
+
+  dpo:
+    command: dpo
+    checkpoint: $out/finetune/final
+    prompts: $out/recordings/prompts.txt
+    voices: $out/recordings/references
+    out: $out/dpo
+    sample: {voices_per_text: 2, rollouts: 4}
+    # Not the recogniser that measures the result.
+    judges: {recogniser: facebook/wav2vec2-base-960h, speaker: null}
+    trainer: {batch_size: 8, learning_rate: 2e-5}
+
+  merge:
+    command: merge
+    checkpoint: $out/dpo/adapter
+    out: $out/final
+    overwrite: true
+
+  samples:
+    command: demo-samples
+    checkpoint: $out/final
+    reference: $out/recordings/references/john.wav
+    recogniser: openai/whisper-base
+    out: $out/samples

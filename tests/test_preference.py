@@ -1,0 +1,207 @@
+import math
+import shutil
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import ClassVar
+
+import numpy as np
+import pytest
+import torch
+from helpers import GOLDEN, cli, largest_difference, logits_of, metrics, need, random_codes, refusal, vowel, weights
+
+import gepard_train
+from gepard_train.model.gepard import Logits
+from gepard_train.model.likelihood import likelihood
+from gepard_train.model.loading import load_adapted, load_model
+from gepard_train.model.sequence import Row, pack
+from gepard_train.model.sources import find_checkpoint
+from gepard_train.preference.config import Duration, PairConfig, Reward, SampleConfig
+from gepard_train.preference.objective import PairLikelihoods, dpo_losses, margins, pair_weight
+from gepard_train.preference.planning import plan_groups, read_prompts
+from gepard_train.preference.reward import judge, pair_up
+from gepard_train.preference.workspace import Rollout, Score, Workspace
+
+
+def verdict(heard, seconds=1.5, stopped=True, similarity=None, guided=False):
+    rollout = Rollout(0, guided, stopped, np.zeros((round(seconds * 22_050 / 1_024), 32), np.uint8))
+    return judge("Got it.", rollout, Score(heard, similarity), Duration().expected("Got it."), Reward(), 0.2)
+
+
+@pytest.mark.parametrize(
+    ("keys", "reward", "faults"),
+    [
+        ({"heard": "got it"}, 0, ()),
+        ({"heard": "Got it!", "similarity": 0.6}, -0.2, ()),
+        ({"heard": "Got him."}, -0.5, ("wrong words",)),
+        ({"heard": "got it", "seconds": 5, "stopped": False}, -1, ("capped", "too long")),
+        ({"heard": "..."}, -3, ("nothing heard", "wrong words")),
+        ({"heard": "", "seconds": 0.05}, -5, ("too short", "nothing heard", "wrong words")),
+    ],
+)
+def test_reward(keys, reward, faults):
+    assert verdict(**keys).reward == pytest.approx(reward, abs=0.02) and verdict(**keys).faults == faults
+
+
+def test_stopping_at_once_scores_below_an_honest_attempt():
+    assert verdict("", seconds=0.05).reward < verdict("Something else entirely.", similarity=0).reward
+
+
+def test_pairs_pass_the_gates():
+    good, worse_voice = verdict("got it", guided=True), verdict("got it", similarity=-0.5)
+    near, bad, guided_bad = verdict("got it", stopped=False), verdict("no"), verdict("", guided=True)
+    assert pair_up([good, worse_voice, near], PairConfig()) == pair_up([bad, guided_bad], PairConfig()) == []
+    pairs = pair_up([guided_bad, near, bad, good, verdict("not at all")], PairConfig())
+    assert [(pair.chosen is good.rollout, pair.rejected.guided, pair.gap) for pair in pairs] == [
+        (True, False, 1.5),
+        (True, False, 1),
+    ]
+    assert [pair_weight(gap) for gap in (3.5, 99)] == [2, 4]
+
+
+def test_groups_and_caps():
+    groups = plan_groups(read_prompts(None), 50, SampleConfig())
+    assert (
+        len(groups) == 5 * len(read_prompts(None)) and 0.13 < np.mean([group.voice is None for group in groups]) < 0.17
+    )
+    assert [SampleConfig().cap(seconds) for seconds in (0.7, 2, 9)] == [80, 172, 300]
+
+
+def test_the_loss_and_its_gradient_equal_trls():
+    trainer = need("trl").DPOTrainer
+    frames, generator = torch.tensor([[5, 9], [7, 2], [1, 8]]), torch.Generator().manual_seed(0)
+    mask = (torch.arange(10) <= frames.T.reshape(-1, 1)).long() * (torch.arange(10) > 0)
+    per_frame = (-3 * torch.rand(6, 9, generator=generator)).requires_grad_()
+    terms, reference = per_frame * mask[:, 1:], -9 * torch.rand(3, 2, generator=generator)
+    outputs = SimpleNamespace(log_probs=terms, is_top1=terms > 0, entropy=terms.detach(), mean_logits=terms.detach())
+    stand_in = SimpleNamespace(
+        model=SimpleNamespace(training=False),
+        accelerator=SimpleNamespace(device="cpu", gather=lambda x: x, gather_for_metrics=lambda x: x),
+        aux_loss_enabled=False,
+        ld_alpha=None,
+        precompute_ref_logps=True,
+        f_divergence_type="reverse_kl",
+        loss_types=["sigmoid_norm"],
+        loss_weights=[1.0],
+        beta=2.0,
+        use_weighting=False,
+        _total_train_tokens=0,
+        _metrics=defaultdict(lambda: defaultdict(list)),
+    )
+    inputs = {"input_ids": mask, "attention_mask": mask, "completion_mask": mask}
+    inputs |= {"ref_chosen_logps": reference[:, 0], "ref_rejected_logps": reference[:, 1]}
+    theirs = trainer._compute_loss(stand_in, lambda **_: outputs, inputs, False)
+    ours = dpo_losses(margins(terms.sum(1).view(2, 3).T, reference, frames), 2.0).mean()
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, per_frame, retain_graph=True) for loss in (ours, theirs)))
+
+
+def test_a_confidently_wrong_stop_head_gets_a_gradient():
+    packed = pack([Row([1], random_codes(np.random.default_rng(0), 2))], 0, "cpu")
+    stop = torch.full((3,), -15.0, requires_grad=True)
+    terms = likelihood(Logits(torch.zeros(3, 216), stop), packed)
+    for stopped in (1, 0):
+        (gradient,) = torch.autograd.grad(terms.trajectory(torch.tensor([stopped])).sum(), stop, retain_graph=True)
+        assert gradient[-1].item() == pytest.approx(stopped)
+
+
+class HalfDeaf:
+    """Stands in for the recogniser, which the demo's test runs for real. It hears every other clip as "yes"."""
+
+    heard: ClassVar[list] = []
+
+    def __init__(self, *_):
+        pass
+
+    def transcribe(self, clips, _):
+        self.heard += [len(clip) for clip in clips]
+        return ["yes" if number % 2 else "" for number in range(len(clips))]
+
+
+@pytest.fixture
+def keys(pretrained, corpus, monkeypatch):
+    monkeypatch.setattr("gepard_train.preference.scoring.Recogniser", HalfDeaf)
+    monkeypatch.setattr("gepard_train.preference.workspace.GROUPS_PER_CHUNK", 2)
+    HalfDeaf.heard.clear()
+    Path("prompts.txt").write_bytes("yes.\r\n\r\nYes!\r\n".encode("utf-16"))
+    sample = {"sample.rollouts": 4, "sample.voices_per_text": 3, "sample.max_voices": 4, "judges.speaker": "null"}
+    trainer = {"trainer.steps": 6, "trainer.learning_rate": 1e-3, "trainer.previews": 0, "trainer.precision": "fp32"}
+    return (
+        sample | trainer | {"prompts": "prompts.txt", "voices": corpus, "reward.shortest": 0, "checkpoint": pretrained}
+    )
+
+
+def test_the_stages_one_by_one_equal_dpo_and_teach_the_preference(keys, pretrained):
+    cli("dpo", keys, out="whole")
+    cli("dpo-sample", keys, out="staged")
+    for stage in ("dpo-score", "dpo-pairs", "dpo-train"):
+        cli(stage, {key: value for key, value in keys.items() if key != "checkpoint"}, out="staged")
+    assert largest_difference("whole", "staged") == 0
+    lines = metrics(Path("whole"))
+    assert (
+        lines[0]["loss"] == pytest.approx(math.log(2), abs=1e-4)
+        and lines[-1]["loss"] < 0.6
+        and lines[-1]["accuracy"] > 0.7
+    )
+    before, after = weights(pretrained), weights("whole/final")
+    moved = {name.split(".")[-2] for name in before if not torch.equal(before[name], after[name])}
+    assert moved == {"q_proj", "v_proj", "stop_head"}
+    cli("merge", checkpoint="whole/adapter", out="merged")
+    adapted = logits_of(load_adapted(find_checkpoint("whole/checkpoint-6")))
+    torch.testing.assert_close(logits_of(gepard_train.load("merged", "cpu").model), adapted, atol=1e-4, rtol=0)
+
+    workspace = Workspace(Path("whole"))
+    assert [rollout.guided for rollout in workspace.rollouts(0)] == [True, True, False, False] * 2
+    pairs, likelihoods = workspace.pairs(), PairLikelihoods(load_model(find_checkpoint(pretrained)), workspace)
+    with torch.no_grad():
+        torch.testing.assert_close(likelihoods(pairs[::-1]).flip(0), torch.cat([likelihoods([pair]) for pair in pairs]))
+        capped = replace(pairs[0], chosen=replace(pairs[0].chosen, stopped=False))
+        assert likelihoods([capped])[0, 0] > likelihoods(pairs[:1])[0, 0]
+
+
+def test_stages_resume_and_refuse_leftovers(keys):
+    for stage in ("dpo-sample", "dpo-score"):
+        cli(stage, keys, out="run")
+    lost, heard = Path("run/rollouts/chunk-00001.parquet"), len(HalfDeaf.heard)
+    content = lost.read_bytes()
+    lost.unlink()
+    assert "unfinished" in refusal("dpo-score", keys, out="run")
+    cli("dpo-sample", keys | {"batch_size": 3}, out="run")
+    cli("dpo-score", keys, out="run")
+    cli("dpo-pairs", keys | {"reward.overrun": 9}, out="run")
+    assert lost.read_bytes() == content and (heard, len(HalfDeaf.heard)) == (24, 32)
+    assert "gap under pairs.min_gap" in refusal("dpo-pairs", keys | {"pairs.min_gap": 99}, out="run")
+    assert "not from" in refusal("dpo", keys | {"checkpoint": GOLDEN / "checkpoint"}, out="run")
+    assert "sample.rollouts was 4" in refusal("dpo", keys | {"sample.rollouts": 6}, out="run")
+    assert "other judges" in refusal("dpo-score", keys | {"judges.recogniser": "other/model"}, out="run")
+    assert "Codec mismatch" in refusal("dpo", keys | {"checkpoint": GOLDEN / "checkpoint"}, out="new")
+
+
+def test_the_speaker_judge_scores_cloned_rollouts(keys):
+    from transformers import Wav2Vec2FeatureExtractor, WavLMConfig, WavLMForXVector
+
+    from gepard_train.audio.similarity import SpeakerEncoder
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    WavLMForXVector(
+        WavLMConfig(**sizes, conv_dim=[8] * 7, tdnn_dim=[8] * 5, num_conv_pos_embedding_groups=2)
+    ).save_pretrained("wavlm")
+    Wav2Vec2FeatureExtractor().save_pretrained("wavlm")
+    assert np.linalg.norm(SpeakerEncoder("wavlm").embed(vowel(0, 0.2))) == pytest.approx(1, abs=1e-5)
+    for stage in ("dpo-sample", "dpo-score"):
+        cli(stage, keys | {"judges.speaker": "wavlm", "sample.null_share": 0.4}, out="run")
+    workspace = Workspace(Path("run"))
+    scored = [(workspace.groups[g].voice, r, score) for g, group in workspace.scored_groups() for r, score in group]
+    assert all((score.similarity is None) == (voice is None or r.seconds < 0.2) for voice, r, score in scored)
+    assert {score.similarity is None for _, _, score in scored} == {True, False}
+
+
+@pytest.mark.full
+def test_dpo_on_two_ranks_equals_one(keys):
+    keys |= {"trainer.learning_rate": 1e-4, "trainer.batch_size": 3, "trainer.accelerator": "cpu"}
+    cli("dpo", keys, out="one")
+    shutil.copytree("one", "two", ignore=shutil.ignore_patterns("checkpoint-*", "final", "adapter"))
+    cli("dpo-train", keys | {"trainer.devices": 2, "trainer.frame_budget": 64}, out="two")
+    assert largest_difference("one", "two") < 1e-5
