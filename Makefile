@@ -53,7 +53,8 @@ test-full: $(VENV)/.extra-test-full
 	$(BIN)/pytest -m full $(value ARGS)
 
 test-gpu: $(VENV)/.extra-test
-	$(BIN)/pytest -m gpu $(value ARGS)
+	GEPARD_TEST_ACCELERATOR=cuda $(BIN)/pytest -m "" $(value ARGS) \
+		$(patsubst %,tests/test_%.py,training resume ranks preference merge full_size) tests/acceptance/test_kills.py
 
 acceptance: $(VENV)/.extra-test-full
 	$(BIN)/pytest -m acceptance -s $(value ARGS)

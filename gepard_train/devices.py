@@ -1,5 +1,8 @@
 """Which device to compute on, and in what precision."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
@@ -27,3 +30,18 @@ def uses_bf16(device: torch.device, precision: Literal["auto", "bf16", "fp32"] =
         return torch.cuda.is_bf16_supported(including_emulation=False)
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+@contextmanager
+def memory_errors(fix: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        raise GepardError(f"The device ran out of memory. {fix}, and give the command again: it resumes.") from error
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

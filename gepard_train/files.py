@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,13 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def carry_over(old: Path, new: Path, is_replaced: Callable[[str], bool]) -> None:
+    """Copies what a user has put into a folder of ours, so that replacing the folder does not lose it."""
+    for path in old.iterdir() if old.is_dir() else ():
+        if not is_replaced(path.name):
+            (shutil.copytree if path.is_dir() else shutil.copy2)(path, new / path.name)
 
 
 def restore_folder(path: Path) -> None:

@@ -38,7 +38,8 @@ def recordings(speech: Path) -> Iterator[tuple[np.ndarray, int, int]]:
     """Audio, its rate, and how many altered copies to take."""
     for folder, copies in (("an4/train", 2), ("excerpts/LJ", 10)):
         for path in sorted((speech / folder).rglob("*.ogg")):
-            yield *soundfile.read(path, dtype="float32"), copies
+            audio, rate = soundfile.read(path, dtype="float32")
+            yield audio, rate, copies
     # Any English prose will do to cover the language's sounds, and Python ships some.
     prose = sorted(set(re.findall(r"[A-Z][a-z ,]{40,110}\.", " ".join(" ".join(topics.values()).split()))))
     for seed, name in enumerate(VOICES):

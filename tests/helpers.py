@@ -23,6 +23,9 @@ ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
 COMMAND = [sys.executable, "-m", "gepard_train"]
 WORDS = ["one", "two", "three", "yes", "no", "please", "order", "Monday", "thanks", "hold", "code", "ready"]
+# `make test-gpu` runs the training tests again on CUDA, whose kernels do not repeat to the last bit.
+ACCELERATOR = os.environ.get("GEPARD_TEST_ACCELERATOR", "cpu")
+REPEATS_WITHIN = 0 if ACCELERATOR == "cpu" else 1e-5
 # The tiny model, made smaller still.
 MICRO = {
     "model": "tiny",
@@ -35,7 +38,8 @@ MICRO = {
     "trainer.batch_size": 8,
     "trainer.previews": 0,
     "trainer.precision": "fp32",
-    "trainer.accelerator": "cpu",
+    "trainer.accelerator": ACCELERATOR,
+    "trainer.devices": 1,
     "loss.regularisers_start": 0,
     "loss.diversity_ramp": 0,
     "loss.contrast_ramp": 0,

@@ -40,6 +40,11 @@ def test_channels(gains):
     assert_is_the_clean_clip(write_audio(Path("a.wav"), CLEAN[:, None] * np.array(gains)), 0.001)
 
 
+def test_a_speaker_on_each_channel_keeps_both():
+    sides = np.stack([np.pad(CLEAN, (0, 22_050)), np.pad(CLEAN / 2, (22_050, 0))], 1)
+    assert np.allclose(read_recording(write_audio(Path("a.wav"), sides)).samples, sides.mean(1), atol=1e-4)
+
+
 def test_m4a():
     av = need("av")
     with av.open("a.m4a", "w") as container:

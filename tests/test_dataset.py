@@ -168,6 +168,9 @@ def test_untranscribed_audio_becomes_a_manifest_that_keeps_corrections(monkeypat
     cli("dataset", source="in", out="corpus", codec="builtin")
     cli("dataset", source=manifest, out="fed-back", codec="builtin")
     assert column("corpus", "text") == column("fed-back", "text") == ["Lasts 1", "Corrected", "Lasts 3", "Lasts 4"]
+    Path("in/talk.flac").unlink()
+    cli("dataset", source="in", out="corpus", codec="builtin")
+    assert column("corpus", "text") == ["Lasts 4"]
 
 
 def test_inspect_measures_advises_and_escapes():

@@ -12,7 +12,7 @@ from gepard_train.commands import run
 from gepard_train.demo import phrases
 
 SHORTENED = [
-    "corpus.limit=300", "pretrain.trainer.steps=30", "recordings.clips=6", "recordings.prompts=4",
+    "corpus.limit=300", "pretrain.trainer.steps=30", "recordings.clips=6", "recordings.prompts=10",
     "finetune.trainer.steps=3", "dpo.sample.voices_per_text=1", "dpo.trainer.steps=2", "samples.limit=2",
     # So short a run says no words, and a pair can only come from gates that are set by length.
     "dpo.pairs.max_wer=99", "dpo.reward.nothing_heard=0", "dpo.pairs.min_gap=0",

@@ -8,7 +8,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import COMMAND, GOLDEN, arguments, make_corpus, metrics, peak_memory, random_codes, tokenised_row
+from helpers import (
+    ACCELERATOR,
+    COMMAND,
+    GOLDEN,
+    arguments,
+    make_corpus,
+    metrics,
+    peak_memory,
+    random_codes,
+    tokenised_row,
+)
 from safetensors.torch import load_file, save_file
 
 SHAPES = json.loads((GOLDEN / "full-size-tensors.json").read_text())
@@ -86,7 +96,7 @@ def test_it_takes_sharded_pretraining_steps_on_two_ranks(folder):
     save_file(
         {name: tensor for name, tensor in tensors.items() if name.startswith("model.")}, backbone / "model.safetensors"
     )
-    keys = {"model.backbone": backbone, "trainer.devices": 2, "trainer.accelerator": "cpu", "trainer.steps": 2}
+    keys = {"model.backbone": backbone, "trainer.devices": 2, "trainer.accelerator": ACCELERATOR, "trainer.steps": 2}
     keys |= {"trainer.batch_size": 4, "trainer.previews": 0, "trainer.activation_checkpointing": True}
     _, peak = peak_memory([*COMMAND, *arguments("pretrain", keys, corpus=folder / "corpus", out=folder / "pretrain")])
     print(f"Peak GB of a rank: {peak}")

@@ -37,6 +37,14 @@ def test_a_hub_dataset_with_audio_needs_no_ffmpeg(tmp_path, monkeypatch):
     assert column("corpus", "id") == ["0.flac", "1.flac", "2.flac"]
 
 
+def test_a_hub_audiofolder_is_read_as_a_folder(tmp_path, monkeypatch):
+    write_audio(tmp_path / "repo/train/a.wav", vowel(0))
+    (tmp_path / "repo/train/metadata.csv").write_text("file_name,text\na.wav,Hello.\n")
+    with local_hub({"someone/folder": tmp_path / "repo"}, monkeypatch, tmp_path / "home"):
+        done = process("dataset", source="someone/folder", codec="builtin", out="corpus")
+    assert done.returncode == 0 and column("corpus", "text") == ["Hello."], done.stderr
+
+
 def test_an_adapter_of_a_hub_checkpoint_records_the_commit(corpus, pretrained, tmp_path, monkeypatch):
     with local_hub({"someone/model": pretrained / "final"}, monkeypatch, tmp_path / "home"):
         done = process(

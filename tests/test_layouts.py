@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from helpers import cli, column, make_corpus, refusal, report, tokenised_rows, vowel, write_audio, write_parquet
 
+from gepard_train.corpus.config import SourceConfig
+from gepard_train.corpus.readers.detect import read_source
 from gepard_train.corpus.store import LAYERS, Corpus
 
 ROWS = [("19", "Hello there."), ("19", "It is 5 o'clock."), ("26", "Goodbye.")]
@@ -196,9 +198,50 @@ def test_several_sources_keep_their_shares_tags_and_speakers(tmp_path):
     ("name", "clips", "speakers"), [("kathleen", 1_132, 1), ("an4", 1_078, 84), ("excerpts", 160, 2)]
 )
 def test_the_human_speech_folders_are_read_whole(speech, name, clips, speakers):
-    from gepard_train.corpus.config import SourceConfig
-    from gepard_train.corpus.readers.detect import read_source
-
-    found = list(read_source(SourceConfig(path=str(speech / name))).clips)
+    found = found_in(str(speech / name))
     assert len(found) == clips and len({clip.speaker for clip in found} - {None}) == speakers
     assert all(clip.text and not clip.problem for clip in found)
+
+
+def found_in(path, **keys):
+    return list(read_source(SourceConfig(path=path, **keys)).clips)
+
+
+@pytest.mark.parametrize("layout", ["manifests", "vctk", "an4", "splits"])
+def test_speakers_who_number_their_files_alike_are_never_mixed_up(layout):
+    for number, who in enumerate(("ana", "ben")):
+        folder = {"manifests": f"in/{who}/wavs", "splits": f"in/{['train-a', 'dev'][number]}/{who}"}.get(
+            layout, f"in/wav/{who}"
+        )
+        audio(f"{folder}/1.wav", number)
+        lines = {
+            "manifests": {f"in/{who}/metadata.csv": f"1|I am {who}"},
+            "vctk": {f"in/txt/{who}/1.txt": f"I am {who}"},
+            "an4": {"in/etc/a.fileids": f"{who}/1", "in/etc/a.transcription": f"I am {who} (1)"},
+            "splits": {f"{folder}/1.txt": f"I am {who}"},
+        }
+        for path, line in lines[layout].items():
+            write(path, line)
+    clips = found_in("in")
+    assert len(clips) == 2 and all(c.text == f"I am {c.speaker}" and c.speaker in c.audio.parts for c in clips)
+    next(Path("in").rglob("ana/**/1.wav")).unlink()
+    assert sorted(clip.problem[0] if clip.problem else clip.text for clip in found_in("in")) == [
+        "I am ben",
+        "missing audio",
+    ]
+
+
+def test_existing_transcripts_are_neither_replaced_nor_misread():
+    audio("in/wavs/1.wav", 0)
+    write("in/metadata.csv", "1|Hello.")
+    assert "layout=untranscribed" in refusal("dataset", source="in/wavs", codec="builtin")
+    assert "split=" in refusal("dataset", source="in", codec="builtin", split="train")
+    write("in/wavs/1.txt", "0 46797 She had your suit.")
+    assert found_in("in/wavs")[0].problem == ("malformed row", "it holds times; keep only the words")
+
+
+def test_subsets_and_segments_of_parquet_files():
+    audio("in/a.wav", 0)
+    for name in ("german", "dutch"):
+        write_parquet(Path(f"in/{name}/train-0.parquet"), [{"file": "a.wav", "text": name, "start": 0.1, "end": 0.4}])
+    assert [(clip.text, clip.start, clip.end) for clip in found_in("in", subset="dutch")] == [("dutch", 0.1, 0.4)]

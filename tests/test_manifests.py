@@ -182,3 +182,24 @@ def test_no_content_crashes_a_reader(folder, content, opening):
         assert "anything.csv" in str(error)
     finally:
         path.unlink()
+
+
+def test_an_open_quote_never_swallows_rows_that_have_bare_ids(folder):
+    clips = read(folder, 'id,text\ntake.0,"I will go,\ntake.1,and return.\ntake.2,Goodbye."\n')
+    assert [clip.text for clip in clips] == ['"I will go,', "and return.", 'Goodbye."']
+
+
+def test_unquoted_commas_stay_as_typed_or_reject_the_row(folder):
+    assert read(folder, "file,text\ntake.0,It is 1,000, or so,\ntake.1,Hi\n")[0].text == "It is 1,000, or so,"
+    assert read(folder, "file,text,speaker\ntake.0,Hello, world,\ntake.1,Hi,a\n")[0].problem[0] == "malformed row"
+
+
+def test_a_pipe_file_that_a_spreadsheet_has_saved(folder):
+    clips = read(folder, 'take.0|Hello there.,,\ntake.1|One, two, three.\n"take.2|Say ""hi"".",,\n')
+    assert [clip.text for clip in clips] == ["Hello there.", "One, two, three.", 'Say "hi".']
+
+
+@pytest.mark.parametrize("row", ["take.{n}|你好吗{n}？|ni hao ma {n}", "take.{n}|Some words here {n}|3.25"])
+def test_only_names_are_taken_for_speakers(folder, row):
+    with pytest.raises(GepardError, match="columns="):
+        read(folder, "\n".join(row.format(n=n) for n in range(7)))

@@ -76,3 +76,16 @@ def test_an_adapter_finds_its_base_and_refuses_another(corpus, pretrained):
     assert "base=" in refusal("merge", checkpoint="there/run/adapter", out="x")
     cli("merge", checkpoint="there/run/checkpoint-2", base="elsewhere", out="x")
     assert largest_difference("x", "there/run/final") > 0
+
+
+def test_a_cast_that_loses_the_update_is_announced_and_other_files_stay(corpus, pretrained, capsys):
+    cli("finetune", STRONG | {"trainer.learning_rate": 1e-5}, checkpoint=pretrained, corpus=corpus, out="run")
+    cli("merge", checkpoint="run/adapter", out="merged")
+    assert "distorts" not in capsys.readouterr().err
+    Path("merged/README.md").write_text("mine")
+    cli("merge", checkpoint="run/adapter", out="merged", dtype="bfloat16", overwrite=True)
+    assert "distorts" in capsys.readouterr().err and Path("merged/README.md").read_text() == "mine"
+
+
+def test_training_never_starts_from_what_rotation_may_delete(corpus, pretrained):
+    assert "gepard-train merge" in refusal("finetune", checkpoint=pretrained / "checkpoint-80", corpus=corpus)

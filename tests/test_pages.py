@@ -9,7 +9,8 @@ from helpers import MICRO, ROOT, cli, make_corpus, missing, need, tokenised_rows
 pytestmark = pytest.mark.full
 HOSTILE = '</td><script>document.title = "broken"</script><img src=x onerror="document.title = 1">'
 PLAYABLE = """() => Promise.all([...document.querySelectorAll("audio")].map(audio => new Promise(done => {
-    audio.onloadedmetadata = () => done(audio.duration); audio.onerror = () => done(0); audio.preload = "auto"; audio.load();
+    audio.onloadedmetadata = () => done(audio.duration); audio.onerror = () => done(0);
+    audio.preload = "auto"; audio.load();
 })))"""
 
 

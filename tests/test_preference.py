@@ -9,7 +9,19 @@ from typing import ClassVar
 import numpy as np
 import pytest
 import torch
-from helpers import GOLDEN, cli, largest_difference, logits_of, metrics, need, random_codes, refusal, vowel, weights
+from helpers import (
+    ACCELERATOR,
+    GOLDEN,
+    cli,
+    largest_difference,
+    logits_of,
+    metrics,
+    need,
+    random_codes,
+    refusal,
+    vowel,
+    weights,
+)
 
 import gepard_train
 from gepard_train.model.gepard import Logits
@@ -172,6 +184,11 @@ def test_stages_resume_and_refuse_leftovers(keys):
     cli("dpo-pairs", keys | {"reward.overrun": 9}, out="run")
     assert lost.read_bytes() == content and (heard, len(HalfDeaf.heard)) == (24, 32)
     assert "gap under pairs.min_gap" in refusal("dpo-pairs", keys | {"pairs.min_gap": 99}, out="run")
+    cli("dpo-pairs", keys, out="run")
+    assert "reward.overrun was 0.5" in refusal("dpo-train", keys | {"reward.overrun": 9}, out="run")
+    workspace = Workspace(Path("run"))
+    workspace.write_scores(0, [Score("other words", None)] * 8)
+    assert "scores' fingerprint" in refusal("dpo-train", keys, out="run")
     assert "not from" in refusal("dpo", keys | {"checkpoint": GOLDEN / "checkpoint"}, out="run")
     assert "sample.rollouts was 4" in refusal("dpo", keys | {"sample.rollouts": 6}, out="run")
     assert "other judges" in refusal("dpo-score", keys | {"judges.recogniser": "other/model"}, out="run")
@@ -200,7 +217,7 @@ def test_the_speaker_judge_scores_cloned_rollouts(keys):
 
 @pytest.mark.full
 def test_dpo_on_two_ranks_equals_one(keys):
-    keys |= {"trainer.learning_rate": 1e-4, "trainer.batch_size": 3, "trainer.accelerator": "cpu"}
+    keys |= {"trainer.learning_rate": 1e-4, "trainer.batch_size": 3, "trainer.accelerator": ACCELERATOR}
     cli("dpo", keys, out="one")
     shutil.copytree("one", "two", ignore=shutil.ignore_patterns("checkpoint-*", "final", "adapter"))
     cli("dpo-train", keys | {"trainer.devices": 2, "trainer.frame_budget": 64}, out="two")

@@ -1,4 +1,4 @@
-"""Real FSDP2 on gloo ranks. `make test-gpu` makes the same checks on every visible GPU."""
+"""Real FSDP2 on gloo ranks. `make test-gpu` makes the same checks over NCCL."""
 
 import os
 import shutil
@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 from helpers import (
+    ACCELERATOR,
     COMMAND,
     MICRO,
     arguments,
@@ -29,6 +30,13 @@ from safetensors.torch import load_file
 # The published rate, and a budget that gives each number of ranks another number of passes.
 KEYS = MICRO | {"trainer.steps": 6, "trainer.learning_rate": 9e-4, "trainer.save_every": 3, "trainer.frame_budget": 100}
 FULL = pytest.mark.full
+
+
+@pytest.fixture(autouse=True)
+def _enough_gpus(request):
+    needed = 4 if "four" in request.node.name or "torchrun" in request.node.name else 2
+    if ACCELERATOR == "cuda" and (torch.cuda.device_count() < needed or "slurm" in request.node.name):
+        pytest.skip(f"needs {needed} GPUs, or as many machines")
 
 
 def assert_same_run(first, second):
@@ -134,7 +142,7 @@ def test_seven_uneven_clips_on_two_ranks_with_lora(pretrained, tmp_path):
         "trainer.batch_size": 2,
         "lora.dropout": 0,
         "trainer.precision": "fp32",
-        "trainer.accelerator": "cpu",
+        "trainer.accelerator": ACCELERATOR,
     }
     for devices in (1, 2):
         cli("finetune", keys | {"trainer.devices": devices}, checkpoint=pretrained, corpus=corpus, out=f"on-{devices}")
@@ -178,14 +186,13 @@ def test_ending_a_sharded_run(corpus, event):
         assert "Rank 1 ended with status -9" in said
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_every_gpu_together_equals_the_cpu(corpus, alone, precision):
-    keys = KEYS | {"trainer.accelerator": "cuda", "trainer.precision": precision, "trainer.previews": 2}
-    cli("pretrain", keys, corpus=corpus, out="run")
-    assert len(list(Path("run/checkpoint-6").glob("shard-*"))) == torch.cuda.device_count()
-    cli("pretrain", keys | {"trainer.devices": 1}, corpus=corpus, out=resumable_copy("run", "on-one"))
-    for run in ("run", "on-one"):
-        if precision == "fp32":
-            assert_same_run(alone, run)
-        assert metrics(Path(run))[-1]["loss"] == pytest.approx(metrics(alone)[-1]["loss"], rel=0.01)
+@FULL
+def test_muon_on_two_ranks_equals_one(corpus):
+    for devices in (1, 2):
+        cli(
+            "pretrain",
+            KEYS | {"trainer.optimiser": "muon", "trainer.devices": devices},
+            corpus=corpus,
+            out=f"on-{devices}",
+        )
+    assert_same_run("on-1", "on-2")

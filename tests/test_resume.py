@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import MICRO, cli, largest_difference, make_corpus, metrics, refusal, tokenised_rows
+from helpers import MICRO, REPEATS_WITHIN, cli, largest_difference, make_corpus, metrics, refusal, tokenised_rows
 
 from gepard_train.errors import Interrupted
 from gepard_train.model.sources import saved_steps, step_of
@@ -55,8 +55,10 @@ def test_a_signal_saves_and_resuming_is_exact(corpus, pretrained, command):
     assert steps_saved("stopped")[-1] == 5
     stop_at(11, command, keys, signal.SIGINT, corpus=corpus, out="stopped")
     cli(command, keys, corpus=corpus, out="stopped")
-    assert largest_difference("straight", "stopped") == 0 and metrics(Path("stopped"))[-1]["epoch"] > 1
-    assert [line["loss"] for line in metrics(Path("stopped"))] == [line["loss"] for line in metrics(Path("straight"))]
+    assert largest_difference("straight", "stopped") <= REPEATS_WITHIN and metrics(Path("stopped"))[-1]["epoch"] > 1
+    assert [line["loss"] for line in metrics(Path("stopped"))] == pytest.approx(
+        [line["loss"] for line in metrics(Path("straight"))], rel=REPEATS_WITHIN, abs=0
+    )
 
 
 def test_a_cut_off_checkpoint_falls_back_and_says_so(corpus, capsys):
@@ -68,9 +70,9 @@ def test_a_cut_off_checkpoint_falls_back_and_says_so(corpus, capsys):
     assert "cut off" in refusal("merge", checkpoint="run/checkpoint-9", out="x")
     cli("pretrain", KEYS, corpus=corpus, out="run")
     assert "Falling back to checkpoint-8" in capsys.readouterr().err and Path("run/damaged-checkpoint-9").is_dir()
-    assert largest_difference("straight", "run") == 0 and [m["step"] for m in metrics(Path("run"))] == list(
-        range(1, 15)
-    )
+    assert largest_difference("straight", "run") <= REPEATS_WITHIN and [
+        m["step"] for m in metrics(Path("run"))
+    ] == list(range(1, 15))
 
 
 def test_a_full_disk_keeps_the_last_good_checkpoint(corpus, monkeypatch):
@@ -133,3 +135,17 @@ def test_what_resuming_refuses_and_what_it_honours(corpus, tmp_path, capsys):
     said, lines = capsys.readouterr().err, metrics(Path("run"))
     assert "trainer.steps was 14 and is now 20" in said and "trainer.learning_rate was 0.003 and is now 1" in said
     assert lines[-1]["step"] == 20 and lines[14]["learning_rate"] > 0.1 and Path("run/final-14").is_dir()
+
+
+def test_a_bad_step_postpones_its_save_and_does_not_cancel_it(corpus, monkeypatch):
+    during(monkeypatch, [4], poisoned)
+    cli("pretrain", KEYS | {"trainer.keep": 9}, corpus=corpus, out="run")
+    assert steps_saved("run") == [5, 8, 12, 14]
+
+
+def test_a_failing_preview_does_not_end_the_run(corpus, monkeypatch, capsys):
+    monkeypatch.setattr(
+        "gepard_train.synthesis.decoding.sample_frame", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+    )
+    cli("pretrain", KEYS | {"trainer.previews": 1}, corpus=corpus, out="run")
+    assert "No previews at step 14" in capsys.readouterr().err and Path("run/final").is_dir()

@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ from gepard_train.corpus.store import Corpus
 from gepard_train.model.likelihood import likelihood
 from gepard_train.model.sequence import pack
 from gepard_train.training.config import FinetuneConfig, TrainerConfig
+from gepard_train.training.muon import muon_step
 from gepard_train.training.optimiser import schedule
 from gepard_train.training.ranks import Ranks
 from gepard_train.training.speaker_losses import contrastive_loss, diversity_losses, ramp
@@ -204,3 +206,19 @@ def test_previews_the_page_and_wandb_offline(corpus, capsys):
     assert b"validation_loss" in log.read_bytes()
     said = capsys.readouterr().err
     assert all(part in said for part in ("clips", "hours", "Steps:    6", "parameters", "GB of memory", "GB of disk"))
+
+
+def test_muon_follows_torchs():
+    torch.manual_seed(0)
+    ours = [torch.nn.Parameter(torch.randn(shape)) for shape in ((12, 40), (40, 12), (12, 40))]
+    theirs, start = [torch.nn.Parameter(p.detach().clone()) for p in ours], [p.detach().clone() for p in ours]
+    oracle = torch.optim.Muon(theirs, lr=0.1, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+    momenta, ranks = [torch.zeros_like(p) for p in ours], SimpleNamespace(first_row=lambda tensor: 0)
+    for _ in range(3):
+        for one, other in zip(ours, theirs, strict=True):
+            one.grad = torch.randn_like(one)
+            other.grad = one.grad.clone()
+        muon_step(ours, momenta, 0.1, 0.1, ranks)
+        oracle.step()
+    for one, other, first in zip(ours, theirs, start, strict=True):
+        assert (one - other).norm() < 0.04 * (other - first).norm()  # torch's is in bf16.

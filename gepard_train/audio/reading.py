@@ -117,9 +117,12 @@ def opened(audio: Path | bytes, start: float = 0.0) -> Iterator[tuple[int, Itera
 
 
 def mono(channels: np.ndarray) -> np.ndarray:
-    """The mean, unless it loses the voice: with one dead channel, or with the two in opposite phase."""
-    mean, energy = channels.mean(1), (channels**2).sum(0)
-    return mean if (mean**2).sum() >= 0.5 * energy.max() else channels[:, energy.argmax()]
+    """The mean of the channels that carry sound, unless they are in opposite phase and cancel."""
+    energy = (channels**2).sum(0)
+    live = energy >= 0.01 * energy.max()
+    mean = channels.mean(1) if live.all() else channels[:, live].mean(1)
+    # Two unrelated channels keep half their mean energy, and three a third.
+    return mean if (mean**2).sum() * live.sum() >= 0.4 * energy[live].mean() else channels[:, energy.argmax()]
 
 
 def to_recording(channels: np.ndarray, rate: int) -> Recording:

@@ -2,10 +2,12 @@
 
 import errno
 import importlib
+import os
 import sys
 import warnings
 from collections.abc import Sequence
 from types import ModuleType
+from typing import NoReturn
 
 import gepard_train
 from gepard_train import console
@@ -68,6 +70,14 @@ def _explained(error: OSError) -> str:
     return f"{where}{error.strerror or error}. {fix}, then give the command again."
 
 
+def _leave(status: int) -> NoReturn:
+    if "RANK" in os.environ:  # A rank's clean exit waits for the others, who may be waiting for it.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
 def main() -> None:
     console.quieten_libraries()
     if not sys.warnoptions:
@@ -76,7 +86,7 @@ def main() -> None:
         dispatch(sys.argv[1:])
     except (Interrupted, KeyboardInterrupt) as stop:
         console.say(str(stop) or "Interrupted. The same command continues from what was saved.")
-        sys.exit(130)
+        _leave(130)
     except (GepardError, OSError) as error:
         print(f"error: {_explained(error) if isinstance(error, OSError) else error}", file=sys.stderr)
-        sys.exit(1)
+        _leave(1)

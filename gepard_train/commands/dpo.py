@@ -38,15 +38,18 @@ def run(config: Config, stages: Collection[str] = ("sample", "score", "pairs", "
         require(config.checkpoint, "checkpoint= is missing. Name the model to improve, such as runs/finetune/final.")
         check_run_folder(config.out, (PLAN_FILE, "voices.parquet"))
         source = find_checkpoint(str(config.checkpoint))
-        source.check_outside(config.out)
+        source.check_can_start(config.out)
     else:
         source = workspace.source(config.checkpoint)
     if set(stages) != {"train"}:
         require(launch.world_size() == 1, "Only dpo-train runs under a launcher. Run the other stages without one.")
-        with files.exclusive(config.out):
+        from gepard_train.devices import memory_errors, release_memory
+
+        with files.exclusive(config.out), memory_errors("Lower batch_size or trainer.frame_budget"):
             _before_training(config, source, stages)
+        release_memory()  # The training ranks are other processes, and need the same GPU.
     if "train" in stages:
-        require(workspace.pairs_file.is_file(), f"out={config.out} holds no pairs. Run `gepard-train dpo-pairs` first.")
+        workspace.check_pairs_are_of(config)
         train_and_export(partial(_train, config, source), config.trainer, config.out)
     else:
         print(f"Done, in {config.out}.")

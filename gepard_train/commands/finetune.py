@@ -16,5 +16,5 @@ def run(config: Config) -> None:
     check_run_folder(config.out)
     source = find_checkpoint(config.checkpoint)
     corpus.check_codec(source.config.codec_id, config.checkpoint)
-    source.check_outside(config.out)
+    source.check_can_start(config.out)
     train_and_export(partial(_work, config, source), config.trainer, config.out)

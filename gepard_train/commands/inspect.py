@@ -5,13 +5,12 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from gepard_train import console, files, hub
 from gepard_train.audio.codecs import Codec, load_codec
-from gepard_train.corpus.config import CorpusConfig
+from gepard_train.corpus.config import CorpusConfig, ReaderConfig
 from gepard_train.corpus.store import CORPUS_FILE, Corpus
 from gepard_train.errors import GepardError, require
-from gepard_train.settings import Settings
 
 
-class Config(Settings):
+class Config(ReaderConfig):
     corpus: str
     """A corpus. With limit=, anything that `dataset` reads, a Hub dataset included."""
     out: Path | None = None
@@ -27,7 +26,7 @@ class Config(Settings):
     recogniser: str = "openai/whisper-small"
     """The Whisper or CTC model for that."""
     language: str | None = None
-    """The language it listens for. Unset: the corpus's tag, or what it detects."""
+    """The language that it listens for. Unset: the corpus's tag, or what it detects."""
     overwrite: bool = False
     """Replace out, if it exists and is not an earlier page of this command."""
 
@@ -79,9 +78,13 @@ def run(config: Config) -> None:
         )
         _inspect(Corpus(config.corpus), config, out)
         return
-    from gepard_train.corpus.building import build_corpus
+    from gepard_train.corpus.building import NothingKept, build_corpus
 
     with tempfile.TemporaryDirectory() as scratch:
         sample = Path(scratch, "corpus")
-        build_corpus(CorpusConfig(source=[config.corpus], limit=config.limit, codec=config.codec), sample)
+        reading = config.model_dump(include={*ReaderConfig.model_fields, "codec"} - {"language"})
+        try:
+            build_corpus(CorpusConfig(source=[config.corpus], **reading), sample)
+        except NothingKept as error:  # Its own message points into the scratch folder.
+            raise GepardError(f"Every row was rejected: {error.report.rejections()}.") from error
         _inspect(Corpus(sample), config, out)

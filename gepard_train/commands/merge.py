@@ -25,7 +25,11 @@ def run(config: Config) -> None:
     source = find_checkpoint(config.checkpoint)
     source.check_outside(config.out)
     if not files.is_vacant(config.out):
-        require((config.out / GEPARD_FILE).is_file(), f"out={config.out} holds other files. Choose a new folder.")
+        weights = [path.name for path in config.out.glob("*.safetensors")]
+        require(
+            weights == ["model.safetensors"] and (config.out / GEPARD_FILE).is_file(),
+            f"out={config.out} holds other files. Choose a new folder.",
+        )
         require(config.overwrite, f"{config.out} already exists. Choose another out=, or add overwrite=true.")
     from gepard_train.export.merge import merge
 

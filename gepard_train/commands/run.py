@@ -1,6 +1,5 @@
 """Recipes: several commands in a row, from one YAML file."""
 
-import gc
 import time
 from pathlib import Path
 from string import Template
@@ -74,4 +73,3 @@ def run(config: Config) -> None:
     for number, (name, module, stage) in enumerate(stages, 1):
         console.say(f"\n[{number}/{len(stages)}] {name} ({(time.monotonic() - started) / 60:.1f} minutes in)")
         module.run(stage)
-        gc.collect()

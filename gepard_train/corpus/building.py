@@ -2,11 +2,9 @@
 
 import hashlib
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
-from itertools import chain
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +19,16 @@ from gepard_train.corpus.report import Report
 from gepard_train.corpus.reuse import EncodedBefore
 from gepard_train.corpus.screening import Screening
 from gepard_train.corpus.store import Corpus, CorpusWriter, Entry
-from gepard_train.corpus.transcribing import MANIFEST, transcribe_source
+from gepard_train.corpus.transcribing import read_untranscribed
 from gepard_train.errors import GepardError, require, some
 
 MAX_ROWS = 100_000_000
+
+
+class NothingKept(GepardError):
+    def __init__(self, message: str, report: Report) -> None:
+        super().__init__(message)
+        self.report = report
 
 
 @dataclass(frozen=True)
@@ -95,19 +99,6 @@ def _codec_of(readings: dict[str, Reading | None], name: str | None) -> str:
     return codec_id
 
 
-def _transcribed(name: str, source: SourceConfig, config: CorpusConfig, out: Path) -> Reading:
-    clips = out.with_name(f"{out.name}-clips") / name
-    failed = transcribe_source(source, config.transcriber, clips)
-    if not (clips / MANIFEST).is_file():
-        return Reading("untranscribed", failed, len(failed))
-    reading = read_source(SourceConfig(path=str(clips / MANIFEST), speaker=source.speaker))
-    assert reading is not None
-    note = (
-        f"{config.transcriber} wrote the transcripts. Correct them in {clips / MANIFEST}, and give this command again."
-    )
-    return replace(reading, layout="untranscribed", clips=chain(failed, reading.clips), notes=[note])
-
-
 def _entries(sources: list[_Source], screening: Screening, share: float, report: Report, bar: Any) -> Iterator[Entry]:
     for source in sources:
         report.notes += source.reading.notes
@@ -126,12 +117,6 @@ def _entries(sources: list[_Source], screening: Screening, share: float, report:
             yield Entry(clip_id or "", clip.text, speaker, source.name, source.config.language, side, encoded)
 
 
-def _keep_users_files(out: Path, folder: Path) -> None:
-    for path in out.iterdir() if out.is_dir() else ():
-        if not store.owns(path.name):
-            (shutil.copytree if path.is_dir() else shutil.copy2)(path, folder / path.name)
-
-
 def _write(
     sources: list[_Source], screening: Screening, codec_id: str, share: float, out: Path, rows: int | None
 ) -> Report:
@@ -147,7 +132,7 @@ def _write(
             )
             path = out / ("rejected.json" if (out / store.CORPUS_FILE).exists() else store.REPORT_FILE)
             files.write_json(path, report.as_json(0))
-            raise GepardError(f"Every row was rejected: {report.rejections()}. {path} lists them all.")
+            raise NothingKept(f"Every row was rejected: {report.rejections()}. {path} lists them all.", report)
         if report.without_speaker:
             report.notes.append(
                 f"{report.without_speaker:,} clips have no speaker, so they will train the default voice and not "
@@ -155,7 +140,7 @@ def _write(
             )
         writer.finish()
         files.write_json(folder / store.REPORT_FILE, report.as_json(screening.newly_encoded))
-        _keep_users_files(out, folder)
+        files.carry_over(out, folder, store.owns)
     return report
 
 
@@ -176,7 +161,8 @@ def build_corpus(config: CorpusConfig, out: Path, overwrite: bool = False) -> Re
         if None in readings.values():
             codecs.check_available(codec_id)
         sources = [
-            _Source(n, named[n], reading or _transcribed(n, named[n], config, out)) for n, reading in readings.items()
+            _Source(n, named[n], reading or read_untranscribed(named[n], config.transcriber, Path(f"{out}-clips", n)))
+            for n, reading in readings.items()
         ]
         counts = [source.reading.count for source in sources]
         rows = None if None in counts else sum(filter(None, counts))

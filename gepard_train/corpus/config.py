@@ -31,7 +31,7 @@ class ReaderConfig(Settings):
     """Read only the first rows."""
     speaker: str | None = None
     """Give every clip this speaker."""
-    language: str | None = Field(None, pattern=r"^[A-Za-z]{2,3}([-_][A-Za-z0-9]{2,8})?$")
+    language: str | None = Field(default=None, pattern=r"^[A-Za-z]{2,3}([-_][A-Za-z0-9]{2,8})?$")
     """A tag such as ar, put before each text in training and at synthesis."""
 
     @field_validator("columns")
@@ -54,20 +54,20 @@ class ReaderConfig(Settings):
 class SourceConfig(ReaderConfig):
     path: str
     """A folder, a manifest, a recording, or a Hub dataset's name."""
-    share: float | None = Field(None, gt=0, lt=1)
+    share: float | None = Field(default=None, gt=0, lt=1)
     """This source's share of an epoch's clips. Unset: each of its clips once."""
 
 
 class AudioConfig(Settings):
     min_seconds: NonNegativeFloat = 0.15
     """Shorter clips are rejected."""
-    max_seconds: float = Field(40.0, gt=0, le=180)
+    max_seconds: float = Field(default=40.0, gt=0, le=180)
     """Longer clips are rejected."""
     max_clipped_share: Share = 0.01
     """A clip with more of its samples at full scale is rejected."""
     trim_silence: bool = False
     """Cut the silence before and after the speech."""
-    loudness: float | None = Field(None, ge=-50, le=-5)
+    loudness: float | None = Field(default=None, ge=-50, le=-5)
     """Bring each clip's speech to this level in dBFS, such as -23."""
 
 
@@ -79,7 +79,7 @@ class CorpusConfig(ReaderConfig):
     codec: str | None = None
     """nanocodec, builtin, a Hub name or a .nemo file. Unset: what tokenised rows say made them, or nanocodec."""
     audio: AudioConfig = AudioConfig()
-    validation_share: float | None = Field(None, ge=0, le=0.5)
+    validation_share: float | None = Field(default=None, ge=0, le=0.5)
     """The share of texts held out. Unset: 5%, less above 40,000 rows, and none under 20."""
     transcriber: str = "openai/whisper-large-v3-turbo"
     """The recogniser for recordings that have no transcripts."""

@@ -45,7 +45,7 @@ class Sampler:
             edges *= self.epoch_size / edges[-1]
             edges[-1] = self.epoch_size
             edges += rng.random() * 0.999
-            items = np.repeat(items, np.diff(edges.astype(np.int32), prepend=np.int32(0)))
+            items = np.repeat(items, np.ediff1d(edges.astype(np.int32), to_begin=np.int32(edges[0])))
             del edges
             rng.shuffle(items)
         return items if self._speakers is None else _in_runs(items, self._speakers, rng)

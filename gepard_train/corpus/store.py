@@ -120,7 +120,7 @@ class CorpusWriter:
         np.save(self._folder / "index.npy", index)
         fingerprint = self._fingerprint.hexdigest()[:16]
         state = {"_data_files": [{"filename": name} for name in self._shards], "_fingerprint": fingerprint}
-        unformatted = {
+        unformatted: dict[str, Any] = {
             "_format_columns": None,
             "_format_kwargs": {},
             "_format_type": None,

@@ -1,5 +1,6 @@
 """Recordings without transcripts become clips and a manifest that the user can correct and feed back."""
 
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -9,7 +10,8 @@ from gepard_train import console, files
 from gepard_train.audio.pauses import cut_in_pauses
 from gepard_train.audio.reading import BadAudio, write_wav
 from gepard_train.corpus.config import SourceConfig
-from gepard_train.corpus.readers.clip import Clip, clean
+from gepard_train.corpus.readers.clip import Clip, Reading, clean
+from gepard_train.corpus.readers.detect import read_source
 from gepard_train.corpus.readers.folder import Folder
 from gepard_train.corpus.readers.sidecars import speakers_by_folder
 from gepard_train.corpus.readers.text_files import read_lines
@@ -33,8 +35,8 @@ def _rows(recording: Path, name: str, speaker: str, clips: Path, recogniser: Any
         bar.update(len(batch))
 
 
-def transcribe_source(config: SourceConfig, transcriber: str, clips: Path) -> list[Clip]:
-    """Adds the recordings that `clips` has not seen, keeping every correction. Returns those that gave nothing."""
+def _transcribe_new(config: SourceConfig, transcriber: str, clips: Path) -> tuple[set[str], list[Clip]]:
+    """Returns the marks of today's recordings, and the recordings that gave no clip."""
     path = Path(config.path).expanduser()
     recordings = (
         [path] if path.is_file() else [p for p in Folder(path).audio if not p.resolve().is_relative_to(clips.resolve())]
@@ -43,10 +45,11 @@ def transcribe_source(config: SourceConfig, transcriber: str, clips: Path) -> li
     done = (
         files.read_json(clips / _DONE_FILE) if (clips / _DONE_FILE).is_file() and (clips / MANIFEST).is_file() else {}
     )
-    failed, recogniser = [], None
+    marks, failed, recogniser = set(), [], None
     with console.progress("transcribing", None, "clips") as bar:
         for recording, speaker in islice(zip(recordings, speakers, strict=True), config.limit):
             content = files.digest([recording])
+            marks.add(content[:6])
             if content in done:
                 continue
             if recogniser is None:
@@ -68,4 +71,18 @@ def transcribe_source(config: SourceConfig, transcriber: str, clips: Path) -> li
             files.write_text(clips / MANIFEST, "\n".join([*kept, *rows]) + "\n")
             done[content] = recording.name
             files.write_json(clips / _DONE_FILE, done)
-    return failed
+    return marks, failed
+
+
+def read_untranscribed(config: SourceConfig, transcriber: str, clips: Path) -> Reading:
+    """Transcribes the recordings that `clips` has not seen, and keeps every correction to the others."""
+    marks, failed = _transcribe_new(config, transcriber, clips)
+    manifest = clips / MANIFEST
+    reading = read_source(SourceConfig(path=str(manifest), speaker=config.speaker)) if manifest.is_file() else None
+    rows = failed
+    for clip in reading.clips if reading else ():
+        mark = re.search(r"-([0-9a-f]{6})-\d{8}$", clip.id)
+        is_stale = mark and mark[1] not in marks
+        rows.append(clip.rejected("missing audio", "its recording was removed or edited") if is_stale else clip)
+    note = f"{transcriber} wrote the transcripts. Correct them in {manifest}, and give this command again."
+    return Reading("untranscribed", rows, len(rows), [note])

@@ -4,19 +4,30 @@ import shutil
 from pathlib import Path
 
 from gepard_train import console, files
-from gepard_train.model import lora
+from gepard_train.model import lora, tokenizer
 from gepard_train.model.checkpoint import METADATA_FILE, read_metadata, write_checkpoint, write_tensors
-from gepard_train.model.loading import TRAINED_FILE, load_model, stored_tensors
+from gepard_train.model.loading import TRAINED_FILE, load_adapted, stored_tensors
 from gepard_train.model.sources import BASE_FILE, Source, saved_steps
+
+_NOTABLE_ROUNDING = 0.2
 
 
 def merge(source: Source, out: Path, base: str | None = None, dtype: str | None = None) -> None:
     """Adapters are added in fp32, and the sum is cast once."""
-    model = load_model(source, base)
+    model = load_adapted(source, base)
+    dtype = dtype or model.config.dtype
+    if lora.attached_config(model):
+        if (error := lora.rounding_error(model, dtype)) > _NOTABLE_ROUNDING:
+            console.say(
+                f"Saving in {dtype} distorts what the adapter learnt by {error:.0%}: its changes are near the weights' "
+                "precision. To keep them, merge with dtype=float32 and serve in float32, or train for longer."
+            )
+        lora.fold_in(model)
     with files.atomic_folder(out) as folder:
         write_checkpoint(model, folder, dtype)
         metadata = read_metadata(source.folder) or {"schema_version": 1}
         files.write_json(folder / METADATA_FILE, metadata | {"exported_from": source.fingerprint})
+        files.carry_over(out, folder, lambda name: (folder / name).exists() or name in tokenizer.FILES)
 
 
 def write_adapter(step: Source, out: Path) -> None:

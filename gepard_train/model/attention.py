@@ -22,7 +22,7 @@ def within_sequences(lengths: Sequence[int]) -> Attend:
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         parts = zip(*(tensor.split(list(lengths), 2) for tensor in (query, key, value)), strict=True)
-        outputs = [F.scaled_dot_product_attention(*part, is_causal=True, enable_gqa=True) for part in parts]
+        outputs = [F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True) for q, k, v in parts]
         return torch.cat([output.transpose(1, 2) for output in outputs], 1)
 
     return attend
@@ -34,4 +34,6 @@ def _dispatch(
     return attend(module.layer_idx, query.to(value.dtype), key.to(value.dtype), value), None
 
 
+# cuDNN's attention plans anew for each shape, and here nearly every call has a shape of its own.
+torch.backends.cuda.enable_cudnn_sdp(False)
 AttentionInterface.register(IMPLEMENTATION, _dispatch)

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -34,8 +34,8 @@ class Voices(NamedTuple):
 class Decoder(nn.Module):
     def __init__(self, config: GepardConfig) -> None:
         super().__init__()
-        backbone = Qwen3_5TextConfig(**config.backbone, attn_implementation=attention.IMPLEMENTATION)
-        self.backbone = Qwen3_5TextModel(backbone)
+        settings: dict[str, Any] = config.backbone | {"attn_implementation": attention.IMPLEMENTATION}
+        self.backbone = Qwen3_5TextModel(Qwen3_5TextConfig(**settings))
         self.frames = FrameEmbedding(config.audio_embed_dim, config.width)
         self.code_heads = nn.Linear(config.width, fsq.TOTAL_LEVELS)
         self.stop_head = nn.Linear(config.width, 1)
@@ -44,7 +44,8 @@ class Decoder(nn.Module):
         parts = [self.backbone.embed_tokens(packed.text_ids), self.frames(packed.codes)]
         if prefixes is not None:
             parts.insert(0, prefixes.flatten(0, 1))
-        inputs = torch.cat([part.to(self.stop_head.weight.dtype) for part in parts]).index_select(0, packed.order)
+        # The residual stream stays in fp32, also when sharding holds the weights in bf16.
+        inputs = torch.cat([part.float() for part in parts]).index_select(0, packed.order)
         hidden = self.backbone(
             inputs_embeds=inputs[None],
             position_ids=packed.positions[None],

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import peft
 import torch
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import Linear
 from torch import Tensor
 
 from gepard_train import files
@@ -48,11 +48,23 @@ def attached_config(model: Gepard) -> peft.LoraConfig | None:
 
 
 @torch.no_grad()
+def rounding_error(model: Gepard, dtype: str) -> float:
+    """How far the adapters' update is from what is left of it after a cast to `dtype`, as a share of its size."""
+    lost = total = 0.0
+    for module in model.decoder.backbone.modules():
+        if isinstance(module, Linear):
+            weight, update = module.weight, module.get_delta_weight("default")
+            after, before = (tensor.to(getattr(torch, dtype)).float() for tensor in (weight + update, weight))
+            lost, total = lost + (after - before - update).square().sum().item(), total + update.square().sum().item()
+    return (lost / total) ** 0.5 if total else 0.0
+
+
+@torch.no_grad()
 def fold_in(model: Gepard) -> None:
     """Adds each adapter to its weight, in the weight's fp32, and removes it."""
     backbone = model.decoder.backbone
     for name, module in list(backbone.named_modules()):
-        if isinstance(module, LoraLayer):
+        if isinstance(module, Linear):
             module.merge()
             backbone.set_submodule(name, module.get_base_layer())
     del backbone.peft_config

@@ -54,7 +54,7 @@ class LoraConfig(Settings):
     """The adapters' rank."""
     alpha: PositiveFloat = 32.0
     """An adapter's output is scaled by alpha / rank."""
-    dropout: float = Field(0.05, ge=0, lt=1)
+    dropout: float = Field(default=0.05, ge=0, lt=1)
     """Dropout on the adapters' input."""
-    targets: list[Projection] = Field(["q_proj", "k_proj", "v_proj", "o_proj"], min_length=1)
+    targets: list[Projection] = Field(default=["q_proj", "k_proj", "v_proj", "o_proj"], min_length=1)
     """The projections to adapt, in every layer. The MLP's are gate_proj, up_proj and down_proj."""

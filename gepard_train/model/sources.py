@@ -42,6 +42,15 @@ class Source:
             f"out={out} holds the checkpoint {self.name}, which writing there would replace. Choose another out=.",
         )
 
+    def check_can_start(self, out: Path) -> None:
+        """A run needs what it started from for as long as it lives, so that must not be something replaceable."""
+        self.check_outside(out)
+        require(
+            not (self.folder / BASE_FILE).is_file() and not (self.folder / "state.json").is_file(),
+            f"{self.name} is a step or an adapter, which its own run may delete or replace. Export it first, with "
+            f"`gepard-train merge checkpoint={self.name} out=...`, and start from that.",
+        )
+
     def as_base_of(self, folder: Path) -> dict[str, Any]:
         """What `folder` records, in order to find this checkpoint again even after both have moved together."""
         here = self.folder.resolve()

@@ -76,7 +76,7 @@ def train_tokenizer(texts: Iterable[str], size: int) -> tuple[TextTokenizer, Spe
     tokenizer.train_from_iterator(texts, trainer)
     markers = [f"<|{name}|>" for name in _MARKERS]
     tokenizer.add_special_tokens(markers)
-    ids = {name: tokenizer.token_to_id(marker) for name, marker in zip(_MARKERS, markers, strict=True)}
+    ids: dict[str, Any] = {name: tokenizer.token_to_id(marker) for name, marker in zip(_MARKERS, markers, strict=True)}
     config = {"backend": "tokenizers", "tokenizer_class": "TokenizersBackend", "extra_special_tokens": markers}
     contents = {"tokenizer.json": tokenizer.to_str().encode(), "tokenizer_config.json": json.dumps(config).encode()}
     return TextTokenizer(contents, "memory"), SpecialTokens(**ids, tokeniser_length=tokenizer.get_vocab_size())

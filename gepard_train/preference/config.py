@@ -30,7 +30,7 @@ class SampleConfig(Settings):
     """Use only this many of the prompts, drawn by the seed."""
     voices_per_text: PositiveInt = 5
     """Groups for each prompt, each with another voice."""
-    rollouts: int = Field(8, ge=2)
+    rollouts: int = Field(default=8, ge=2)
     """Rollouts in a group."""
     guided_share: Share = 0.5
     """The share of a group that is guided. The rest are single-pass, as in serving."""
@@ -44,7 +44,7 @@ class SampleConfig(Settings):
     """It applies to this many first frames."""
     min_cap: PositiveInt = 80
     """A rollout is cut off at four times its expected length, but at no fewer frames than this."""
-    max_cap: int = Field(300, ge=1, le=MAX_FRAMES)
+    max_cap: int = Field(default=300, ge=1, le=MAX_FRAMES)
     """And at no more than this."""
     max_voices: PositiveInt = 50
     """References to draw, when voices= is a corpus."""

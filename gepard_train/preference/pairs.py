@@ -16,7 +16,6 @@ from gepard_train.preference.config import DpoConfig, Duration
 from gepard_train.preference.objective import PairLikelihoods, pair_cost
 from gepard_train.preference.reward import judge, pair_up
 from gepard_train.preference.workspace import Pair, Workspace
-from gepard_train.settings import differences
 
 _PAIRS_AT_ONCE = 256
 
@@ -48,7 +47,7 @@ def _choose(config: DpoConfig, workspace: Workspace) -> tuple[list[Pair], dict[s
 def _with_references(pairs: list[Pair], config: DpoConfig, source: Source, workspace: Workspace) -> list[Pair]:
     device = choose_device(config.device)
     likelihoods, done = PairLikelihoods(load_model(source).to(device), workspace), list(pairs)
-    # In the precision that training will use, so that the policy starts exactly at the reference.
+    # In the precision that training will use, so that the policy starts at the reference.
     precision = torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(device, config.trainer.precision))
     with console.progress("pairs", len(pairs), "pairs") as bar, precision:
         for start in range(0, len(pairs), _PAIRS_AT_ONCE):
@@ -68,18 +67,12 @@ def _listed(counts: dict[str, int]) -> str:
 
 
 def make_pairs(config: DpoConfig, source: Source, workspace: Workspace) -> None:
-    report_file, settings = workspace.out / "pairs.json", config.model_dump(include={"reward", "pairs"})
     if saved_steps(workspace.out) and workspace.pairs_file.is_file():
-        changes = differences(files.read_json(report_file)["settings"], settings)
-        require(
-            not changes,
-            f"Training in {workspace.out} has begun on pairs of other settings: {'; '.join(changes)}. Restore that, or "
-            "copy dpo.json, voices.parquet, rollouts/ and scores/ to a new out=, where nothing is sampled again.",
-        )
+        workspace.check_pairs_are_of(config)
         return
     workspace.pairs_file.unlink(missing_ok=True)
     pairs, report = _choose(config, workspace)
-    files.write_json(report_file, report | {"settings": settings})
+    files.write_json(workspace.pairs_report, report | {"settings": workspace.pair_inputs(config)})
     account = " ".join(f"{name.capitalize()}: {_listed(report[name])}." for name in ("groups", "rollouts", "faults"))
     require(
         pairs,

@@ -40,7 +40,7 @@ def _from_corpus(corpus: Corpus, most: int, rng: np.random.Generator) -> list[np
     rows = rng.permutation(corpus.training_rows)[: 1_000 * most]
     rows = rows[np.argsort(corpus.index["frames"][rows] < 3 * fsq.FRAME_RATE, kind="stable")]
     turns: dict[int, int] = {}
-    ordered = []
+    ordered: list[tuple[int, int, int]] = []
     for row, speaker in zip(rows, corpus.index["speaker"][rows].tolist(), strict=True):
         turns[speaker] = turn = turns.get(speaker, -1) + 1
         ordered.append((0 if speaker == NO_SPEAKER else turn, len(ordered), row))

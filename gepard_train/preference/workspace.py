@@ -12,7 +12,9 @@ from pyarrow import parquet
 
 from gepard_train import files, fsq
 from gepard_train.errors import GepardError, first_line, require
-from gepard_train.model.sources import Source, find_checkpoint, recorded_source
+from gepard_train.model.sources import Source, find_checkpoint, recorded_source, saved_steps
+from gepard_train.preference.config import DpoConfig
+from gepard_train.settings import differences
 
 FORMAT_VERSION = 1
 PLAN_FILE = "dpo.json"
@@ -63,7 +65,7 @@ def _unfolded(tokens: list[int]) -> np.ndarray:
 
 
 def _rollout(row: dict[str, Any]) -> Rollout:
-    return Rollout(**row | {"codes": _unfolded(row["codes"])})
+    return Rollout(row["group"], row["guided"], row["stopped"], _unfolded(row["codes"]))
 
 
 def _write(rows: list[dict[str, Any]], path: Path) -> None:
@@ -82,7 +84,8 @@ def _read(path: Path, stage: str) -> list[dict[str, Any]]:
 class Workspace:
     def __init__(self, out: Path) -> None:
         self.out = out
-        self.pairs_file, self.judges_file = out / "pairs.parquet", out / "scores" / "judges.json"
+        self.pairs_file, self.pairs_report = out / "pairs.parquet", out / "pairs.json"
+        self.judges_file = out / "scores" / "judges.json"
 
     def create(self, source: Source, settings: dict[str, Any], groups: list[Group], voices: list[np.ndarray]) -> None:
         _write([{"codes": fsq.pack(codes).T.ravel()} for codes in voices], self.out / "voices.parquet")
@@ -152,6 +155,21 @@ class Workspace:
             for group in self.groups_in(chunk):
                 yield group, [(rollout, score) for rollout, score in scored if rollout.group == group]
 
+    def pair_inputs(self, config: DpoConfig) -> dict[str, Any]:
+        scores = [self.chunk_file("scores", chunk) for chunk in self.chunks]
+        fingerprint = files.digest(path for path in scores if path.is_file())
+        return config.model_dump(include={"reward", "pairs"}) | {"the scores' fingerprint": fingerprint}
+
+    def check_pairs_are_of(self, config: DpoConfig) -> None:
+        require(self.pairs_file.is_file(), f"out={self.out} holds no pairs. Run `gepard-train dpo-pairs` first.")
+        changes = differences(files.read_json(self.pairs_report)["settings"], self.pair_inputs(config))
+        fix = "run `gepard-train dpo-pairs` again"
+        if saved_steps(self.out):
+            fix = "(since training has begun) copy dpo.json, voices.parquet, rollouts/ and scores/ to a new out="
+        require(
+            not changes, f"The pairs in {self.out} were made otherwise: {'; '.join(changes)}. Restore that, or {fix}."
+        )
+
     def write_pairs(self, pairs: list[Pair]) -> None:
         _write(
             [vars(p) | {"chosen": _stored(p.chosen), "rejected": _stored(p.rejected)} for p in pairs], self.pairs_file
@@ -159,4 +177,4 @@ class Workspace:
 
     def pairs(self) -> list[Pair]:
         rows = _read(self.pairs_file, "dpo-pairs")
-        return [Pair(**row | {side: _rollout(row[side]) for side in ("chosen", "rejected")}) for row in rows]
+        return [Pair(chosen=_rollout(row.pop("chosen")), rejected=_rollout(row.pop("rejected")), **row) for row in rows]

@@ -96,12 +96,12 @@ class Synthesiser:
         return DecodeLoop(self.model, batch_size, bf16=device.type == "cuda" and uses_bf16(device))
 
     @overload
-    def generate(self, text: str, *args: Any, **kwargs: Any) -> Speech: ...  # type: ignore[overload-overlap]
+    def generate(self, text: str, *args: Any, **kwargs: Any) -> Speech: ...
 
     @overload
-    def generate(self, text: Sequence[str], *args: Any, **kwargs: Any) -> list[Speech]: ...
+    def generate(self, text: list[str] | tuple[str, ...], *args: Any, **kwargs: Any) -> list[Speech]: ...
 
-    def generate(  # type: ignore[misc]
+    def generate(
         self,
         text: str | Sequence[str],
         reference: Reference = None,

@@ -18,7 +18,7 @@ class Sampling(Settings):
     """Sample each channel from its most likely levels only."""
     repetition_penalty: PositiveFloat = 1.0
     """Above 1, discourages the levels that a channel used in the last 32 frames."""
-    max_frames: int | None = Field(None, ge=1, le=MAX_FRAMES)
+    max_frames: int | None = Field(default=None, ge=1, le=MAX_FRAMES)
     """The cap on an utterance, at 21.5 frames a second. Unset: it follows the text's length."""
 
     @property

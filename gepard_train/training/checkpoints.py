@@ -75,7 +75,6 @@ def save(job: Job, optimiser: Optimiser, ranks: Ranks, progress: Progress, metad
             )
             scratch.rename(folder)
             files.sync(job.out)
-            rotate(job.out, job.trainer.keep)
     except (OSError, GepardError) as error:
         shutil.rmtree(scratch, ignore_errors=True)
         raise GepardError(

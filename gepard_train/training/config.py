@@ -33,7 +33,7 @@ class TrainerConfig(Settings):
     """Passes over the data, when steps is unset."""
     batch_size: PositiveInt
     """Clips in a step (pairs, in DPO), over all devices."""
-    frame_budget: int = Field(8_192, ge=64)
+    frame_budget: int = Field(default=8_192, ge=64)
     """Frames in one packed pass on one device. It sets the memory needed, and not the result."""
     optimiser: Literal["adamw", "muon"] = "adamw"
     """muon takes over the backbone's own matrices from AdamW; a small model then learns in fewer steps."""
@@ -44,7 +44,7 @@ class TrainerConfig(Settings):
     """Steps of linear warm-up before the cosine, and at most a fifth of the run."""
     weight_decay: NonNegativeFloat = 0.0
     """On matrices only."""
-    beta2: float = Field(0.999, gt=0, lt=1)
+    beta2: float = Field(default=0.999, gt=0, lt=1)
     """AdamW's decay of the squared gradient."""
     clip_norm: PositiveFloat
     """The gradient's norm is cut to this."""
@@ -91,7 +91,7 @@ class LossConfig(Settings):
     """Steps over which its weight rises."""
     contrast_weight: NonNegativeFloat = 0.3
     """Draws one speaker's prefixes together."""
-    contrast_temperature: Share = Field(0.1, gt=0)
+    contrast_temperature: Share = Field(default=0.1, gt=0)
     """That loss's temperature."""
     contrast_ramp: NonNegativeInt = 500
     """Steps over which its weight rises."""

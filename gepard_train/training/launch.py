@@ -65,6 +65,19 @@ def _local_ranks(config: TrainerConfig) -> int:
     return config.devices or visible
 
 
+def _check_launcher(config: TrainerConfig) -> None:
+    import torch
+
+    unset = [name for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR") if name not in os.environ]
+    require(not unset, f"The launcher did not set {', '.join(unset)}. Use torchrun, accelerate launch or srun.")
+    here, visible = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+    require(
+        accelerator_of(config) == "cpu" or here <= visible,
+        f"{here} ranks were started on this machine, and each sees {visible} GPUs. Start one rank for each GPU, and "
+        "let every rank see them all (under SLURM, --gres=gpu:N and not --gpus-per-task).",
+    )
+
+
 def _rank_main(work: Callable[[], Any], environment: dict[str, str], errors: Connection) -> None:
     os.environ.update(environment)
     exit_with_parent()
@@ -122,13 +135,15 @@ def _spawn(work: Callable[[], Any], count: int) -> None:
     if errors.poll():
         raise errors.recv()
     if failed:
-        number, code = min(failed, key=lambda failure: failure[1] or 0)  # A signal is the cause, the rest its effects.
+        culprit, code = min(failed, key=lambda failure: failure[1] or 0)  # A signal is the cause, the rest its effects.
         cause = "It was killed, perhaps for want of memory: lower trainer.frame_budget. " if code == -9 else ""
-        raise GepardError(f"Rank {number} ended with status {code}. {cause}The same command resumes the run.")
+        raise GepardError(f"Rank {culprit} ended with status {code}. {cause}The same command resumes the run.")
 
 
 def on_every_rank(work: Callable[[], Any], config: TrainerConfig) -> None:
     """`work` must be picklable. It is called here, unless this process has to start the ranks."""
+    if world_size() > 1:
+        _check_launcher(config)
     count = 1 if "RANK" in os.environ else _local_ranks(config)
     total = max(count, world_size())
     require(

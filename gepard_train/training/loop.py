@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from gepard_train import console
-from gepard_train.errors import GepardError, Interrupted, require, some
+from gepard_train.devices import memory_errors
+from gepard_train.errors import Interrupted, require, some
 from gepard_train.model.config import read_config
-from gepard_train.model.sources import step_of
+from gepard_train.model.sources import RUN_FILE, step_of
 from gepard_train.model.tokenizer import TextTokenizer
 from gepard_train.training import checkpoints
 from gepard_train.training.interrupts import stop_requests
@@ -30,15 +31,11 @@ from gepard_train.training.run_folder import identity_of, open_run, training_met
 def train(job: Job) -> None:
     """Leaves the last step's checkpoint in `job.out`, resuming from an earlier one if it is there."""
     ranks = Ranks(job.trainer)
-    try:
+    with memory_errors(
+        f"Lower trainer.frame_budget (now {job.trainer.frame_budget}), or set trainer.activation_checkpointing=true "
+        "or trainer.previews=0; none of them changes the result. Failing those, lower trainer.batch_size"
+    ):
         _Training(job, ranks).run()
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
-            raise
-        raise GepardError(
-            f"The device ran out of memory. Lower trainer.frame_budget (now {job.trainer.frame_budget}), or set "
-            "trainer.activation_checkpointing=true. Neither changes the result, and the same out= resumes."
-        ) from error
     ranks.close()
 
 
@@ -49,6 +46,10 @@ class _Training:
         require(ranks.from_first(identity) == identity, f"Rank {ranks.rank} sees other data or weights than rank 0.")
         opened = (open_run(job), checkpoints.newest_sound(job.out)) if ranks.is_first else ("", None)
         self.run_id, saved = ranks.from_first(opened)
+        require(
+            all(ranks.gathered((job.out / RUN_FILE).is_file())),
+            f"Not every rank sees the files in out={job.out}. Put it on a file system that all machines share.",
+        )
         if saved:  # The run's own tokenizer, whatever training one would give today.
             model.config, model.tokenizer = read_config(saved), TextTokenizer.read(saved)
         self.objective = job.objective(model, ranks)
@@ -68,7 +69,7 @@ class _Training:
                 monitor = Monitor(job, plan, self.ranks, self.run_id, progress.step, self.first_text_rows)
                 stack.enter_context(closing(monitor))
             asked_to_stop = stack.enter_context(stop_requests())
-            skipped_in_a_row = 0
+            skipped_in_a_row, owes_save = 0, False
             while progress.step < plan.steps:
                 started = time.perf_counter()
                 record = self._step(asked_to_stop)
@@ -76,7 +77,8 @@ class _Training:
                 skipped_in_a_row = skipped_in_a_row + 1 if "skipped_clips" in record else 0
                 is_last = progress.step == plan.steps
                 # Weights that give non-finite steps must not push sound ones out of the rotation.
-                is_due = is_last or (progress.step % job.trainer.save_every == 0 and not skipped_in_a_row)
+                owes_save = owes_save or progress.step % job.trainer.save_every == 0
+                is_due = is_last or (owes_save and not skipped_in_a_row)
                 progress.validation_loss = None
                 if not must_stop and (is_last or progress.step % plan.validate_every == 0):
                     record |= self._validate() | self.previews.speak(progress.step)
@@ -85,9 +87,12 @@ class _Training:
                 if monitor:
                     monitor.record(record, seconds)
                 self._check_sound(record, skipped_in_a_row, is_last)
-                if is_due or (must_stop and not skipped_in_a_row):
+                if is_due or must_stop:
                     metadata = training_metadata(job, progress.step, record["epoch"], progress.validation_loss)
                     checkpoints.save(job, self.optimiser, self.ranks, progress, metadata)
+                    owes_save = False
+                    if self.ranks.is_first and not skipped_in_a_row:
+                        checkpoints.rotate(job.out, job.trainer.keep)
                 if must_stop and not is_last:
                     self.ranks.barrier()
                     raise Interrupted(f"Stopped at step {progress.step}. The same command resumes the run.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from gepard_train.errors import require
+from gepard_train.fsq import FRAME_RATE
 from gepard_train.model import lora
 from gepard_train.training.objective import Job, Objective
 from gepard_train.training.ranks import Ranks
@@ -34,6 +35,13 @@ def _activation_bytes(job: Job, bf16: bool) -> float:
     return kept * job.trainer.frame_budget
 
 
+def _voice_bytes(job: Job, ranks: Ranks) -> float:
+    """The Q-Former takes a rank's references for the whole step at once, each of up to 15 s."""
+    config = job.model.config
+    copies = 2 + 2 * config.compressor.num_layers if job.model.voice.null_prefix.requires_grad else 4
+    return job.trainer.batch_size / ranks.count * 15 * FRAME_RATE * config.width * copies * (2 if ranks.bf16 else 4)
+
+
 def make_plan(job: Job, objective: Objective, ranks: Ranks, done: int) -> Plan:
     trainer, parameters = job.trainer, dict(job.model.named_parameters())
     steps = trainer.steps or max(round(trainer.epochs * objective.steps_per_epoch), 1)
@@ -41,7 +49,9 @@ def make_plan(job: Job, objective: Objective, ranks: Ranks, done: int) -> Plan:
     total = sum(parameter.numel() for parameter in parameters.values())
     trained = sum(parameter.numel() for parameter in parameters.values() if parameter.requires_grad)
     # fp32 weights; for those that train, a gradient and two moments as well.
-    memory = (4 * total + 12 * trained) / ranks.shards + _activation_bytes(job, ranks.bf16)
+    memory = (4 * total + 12 * trained) / ranks.shards + _activation_bytes(job, ranks.bf16) + _voice_bytes(job, ranks)
+    if ranks.count > 1:  # The text table gathered, its whole gradient, and the copy that speaks the previews.
+        memory += 8 * job.model.decoder.backbone.embed_tokens.weight.numel() + 4 * total * bool(trainer.previews)
     checkpoint = 4 * (trained if lora.attached_config(job.model) else total) + 8 * trained
     # The kept ones, the best, and the one being written.
     disk = checkpoint * min(-(-steps // trainer.save_every), trainer.keep + 2) + total * 4

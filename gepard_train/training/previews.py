@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from gepard_train import console, files
-from gepard_train.audio.codecs import check_available
+from gepard_train.audio.codecs import Codec, load_codec
 from gepard_train.audio.reading import write_wav
-from gepard_train.errors import GepardError
+from gepard_train.errors import GepardError, first_line
 from gepard_train.fsq import FRAME_RATE
 from gepard_train.synthesis.api import Synthesiser, default_cap
 from gepard_train.synthesis.config import Sampling
@@ -30,11 +30,10 @@ class Previews:
         # Sharded ranks would have to decode in lockstep, so the first one speaks alone, with a whole copy.
         self._synthesiser = Synthesiser(job.model if ranks.count == 1 else copy.deepcopy(job.model).eval())
         files.write_json(job.out / FOLDER / PROMPTS_FILE, {"texts": [prompt.text for prompt in prompts]})
-        self._has_codec = True
+        self._codec: Codec | None = None
         try:
-            check_available(job.model.config.codec_id)
+            self._codec = load_codec(job.model.config.codec_id)  # On the CPU, to leave the GPU to training.
         except GepardError as error:
-            self._has_codec = False
             console.say(f"Previews will be measured but not saved as audio. {error}")
 
     @torch.no_grad()
@@ -51,6 +50,13 @@ class Previews:
             self._gather_weights()
         if not self._prompts or not self._ranks.is_first:
             return {}
+        try:
+            return self._speak(step)
+        except (GepardError, RuntimeError) as error:  # No preview is worth the run. Broken weights show in the loss.
+            console.say(f"No previews at step {step}: {first_line(error)}.")
+            return {}
+
+    def _speak(self, step: int) -> dict[str, Any]:
         voice = self._synthesiser
         voice.model.to(self._ranks.device)
         requests = [
@@ -63,12 +69,10 @@ class Previews:
             )
             for number, prompt in enumerate(self._prompts)
         ]
-        try:
-            list(voice.decode_loop().run(requests))
-        except GepardError:  # Broken weights are for the loop to report.
-            return {}
-        for number, request in enumerate(requests if self._has_codec else []):
-            write_wav(self._job.out / FOLDER / f"step-{step}-{number}.wav", voice.codec.decode(request.codes))
+        list(voice.decode_loop().run(requests))
+        if self._codec:
+            for number, request in enumerate(requests):
+                write_wav(self._job.out / FOLDER / f"step-{step}-{number}.wav", self._codec.decode(request.codes))
         return {
             "preview_seconds": float(np.mean([len(request.frames) for request in requests])) / FRAME_RATE,
             "preview_stop_rate": float(np.mean([request.stopped for request in requests])),

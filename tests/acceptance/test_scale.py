@@ -53,7 +53,8 @@ def test_a_three_hour_recording_is_cut_in_under_2_gb():
     with soundfile.SoundFile("long.wav", "w", 48_000, 1) as file:
         for _ in range(3 * 720):
             file.write(sentence)
-    script = "import pathlib, gepard_train.audio.pauses as p; print(sum(1 for _ in p.cut_in_pauses(pathlib.Path('long.wav'))))"
+    script = "import pathlib, gepard_train.audio.pauses as p\n"
+    script += "print(sum(1 for _ in p.cut_in_pauses(pathlib.Path('long.wav'))))"
     output, peak = peak_memory([sys.executable, "-c", script])
     Path("long.wav").unlink()
     print(f"Three hours: {output.strip()} clips, {peak:.2f} GB")

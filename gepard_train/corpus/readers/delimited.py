@@ -2,27 +2,27 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 DELIMITERS = "|\t,;"
 _LONGEST_CELL_LINES = 30
 
 
-def _strict(text: str, delimiter: str) -> list[str] | None:
+def _is_valid(text: str, delimiter: str) -> bool:
     try:
-        rows = list(csv.reader([text], delimiter=delimiter, strict=True, skipinitialspace=True))
+        return bool(list(csv.reader([text], delimiter=delimiter, strict=True, skipinitialspace=True)))
     except csv.Error:
-        return None
-    return rows[0] if len(rows) == 1 else None
+        return False
 
 
 def _cell_by_cell(line: str, delimiter: str) -> list[str]:
-    """For a line that is not valid CSV: cells that are properly quoted lose their quotes, the others keep them."""
-    cell = re.compile(rf' *"((?:[^"]|"")*)" *(?:{re.escape(delimiter)}|$)|([^{re.escape(delimiter)}]*).?')
+    """Cells that are properly quoted lose their quotes, and the others keep them."""
+    mark = re.escape(delimiter)
+    cell = re.compile(rf' *"((?:[^"]|"")*)" *(?={mark}|$)|([^{mark}]*)')
     cells, position = [], 0
-    while position < len(line) and (match := cell.match(line, position)):
+    while position <= len(line) and (match := cell.match(line, position)):
         cells.append(match[2] if match[1] is None else match[1].replace('""', '"'))
-        position = match.end()
+        position = match.end() + 1
     return cells
 
 
@@ -30,24 +30,37 @@ def cells_of(line: str, delimiter: str, literal: bool = False) -> list[str]:
     # A pipe file's quotes are the transcript's own, unless a program has quoted the file's name as well.
     if literal or '"' not in line or (delimiter == "|" and not line.lstrip().startswith('"')):
         return line.split(delimiter)
-    return _strict(line, delimiter) or _cell_by_cell(line, delimiter)
+    return _cell_by_cell(line, delimiter)
+
+
+def without_spreadsheet_padding(lines: list[str]) -> list[str]:
+    """A spreadsheet splits a pipe file at its commas, and saves it with every row padded to the widest."""
+    head = [line for line in lines[:500] if line.strip()]
+    for mark in ",;":
+        rows = [_cell_by_cell(line, mark) for line in head]
+        is_padded = len({len(row) for row in rows}) == 1 and sum(not row[-1] for row in rows) > len(rows) / 4
+        if is_padded and all("|" in row[0] for row in rows):
+            return [mark.join(_cell_by_cell(line, mark)).rstrip(mark) for line in lines]
+    return lines
 
 
 def rows_of(
-    lines: list[str], start: int, delimiter: str, literal: bool, is_row: "re.Pattern[str]"
+    lines: list[str], start: int, delimiter: str, literal: bool, names_audio: Callable[[str], object]
 ) -> Iterator[tuple[int, list[str]]]:
-    """Line numbers and cells. A quoted cell may run over several lines, but never over one that `is_row`."""
+    """Line numbers and cells. A quoted cell may run over several lines, but never over one that names a recording."""
     position = start
     while position < len(lines):
         line, first = lines[position], position
         position += 1
-        cells = cells_of(line, delimiter, literal)
-        if not literal and delimiter != "|" and line.count('"') % 2 and _strict(line, delimiter) is None:
+        if not literal and delimiter != "|" and line.count('"') % 2 and not _is_valid(line, delimiter):
+            # Where the recording's cell comes after the open one, the closing line rightly names it.
+            is_named = any(map(names_audio, line.split(delimiter)))
             for last in range(position, min(position + _LONGEST_CELL_LINES, len(lines))):
-                if is_row.search(lines[last]):
+                if is_named and any(map(names_audio, lines[last].split(delimiter))):
                     break
-                if joined := _strict(" ".join(lines[first : last + 1]), delimiter):
-                    cells, position = joined, last + 1
+                if _is_valid(joined := " ".join(lines[first : last + 1]), delimiter):
+                    line, position = joined, last + 1
                     break
+        cells = cells_of(line, delimiter, literal)
         if any(cell.strip() for cell in cells):
-            yield first + 1, [cell.strip() for cell in cells]
+            yield first + 1, cells

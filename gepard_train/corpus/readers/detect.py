@@ -9,9 +9,9 @@ from gepard_train import hub
 from gepard_train.corpus.config import ReaderConfig, SourceConfig
 from gepard_train.corpus.readers import huggingface, research, sidecars
 from gepard_train.corpus.readers.clip import Clip, Reading
-from gepard_train.corpus.readers.folder import Folder, is_audio
+from gepard_train.corpus.readers.folder import Folder, is_audio, is_notes
 from gepard_train.corpus.readers.manifests import is_manifest, read_manifest
-from gepard_train.errors import GepardError, require, some
+from gepard_train.errors import require, some
 
 _FOLDER_READERS: dict[str, tuple[Callable[[Folder], object], Callable[[Folder, ReaderConfig], Iterator[Clip]]]] = {
     "kaldi": (research.kaldi_folders, research.read_kaldi),
@@ -20,6 +20,7 @@ _FOLDER_READERS: dict[str, tuple[Callable[[Folder], object], Callable[[Folder, R
     "vctk": (sidecars.is_vctk, sidecars.read_vctk),
     "sidecar": (sidecars.transcript_files, sidecars.read_sidecars),
 }
+_TEXT_SUFFIXES = (".txt", ".lab", ".data", ".list", ".csv", ".tsv", ".jsonl", ".xlsx", ".xls", ".ods")
 
 
 def _manifests_in(folder: Folder, config: ReaderConfig, notes: list[str]) -> list[Path]:
@@ -48,6 +49,7 @@ def _manifests_in(folder: Folder, config: ReaderConfig, notes: list[str]) -> lis
 
 def _read_manifests(paths: list[Path], folder: Folder, config: ReaderConfig, notes: list[str]) -> list[Clip]:
     clips: list[Clip] = []
+    folder.manifest_folders = {path.parent for path in paths}
     for path in paths:
         rows = list(islice(read_manifest(path, folder, config), config.limit))
         # LJSpeech's and Piper's formats have no speaker column because they hold one voice.
@@ -74,10 +76,32 @@ def _read_folder(folder: Folder, config: ReaderConfig) -> Reading | None:
             )
             return None
         clips = list(islice(_FOLDER_READERS[layout][1](folder, config), config.limit))
+    if layout == "sidecar" and len(speakers := dict.fromkeys(clip.speaker for clip in clips if clip.speaker)) > 1:
+        notes.append(f"Took the folders {some(speakers)} for speakers. If it is one person, add speaker=NAME.")
     listed = {Path(clip.file) for clip in clips} | {clip.audio for clip in clips if isinstance(clip.audio, Path)}
     if not config.limit and (unlisted := [folder.relative(path) for path in folder.audio if path not in listed]):
         notes.append(f"{len(unlisted):,} audio files are in no usable row: {some(unlisted, 3)}.")
     return Reading(layout, clips, len(clips), notes)
+
+
+def _is_dataset(path: Path, folder: Folder, config: ReaderConfig) -> bool:
+    if path.is_file():
+        return path.suffix in (".parquet", ".arrow")
+    if config.layout != "auto":
+        return config.layout == "huggingface"
+    return huggingface.is_saved_dataset(path) or any(file.suffix == ".parquet" for file in folder.files)
+
+
+def _check_untranscribed(folder: Folder, config: ReaderConfig) -> None:
+    """Sooner an error now than hours of transcribing, to get worse transcripts than the user has."""
+    require(folder.audio, f"{folder.root} holds no recordings and no manifest. Name a folder of audio files.")
+    texts = [path for path in folder.files if path.suffix.lower() in _TEXT_SUFFIXES and not is_notes(path)]
+    texts += folder.root.resolve().parent.glob("metadata.*")
+    require(
+        not texts,
+        f"{some(texts, 2)} may hold transcripts, but not in a place or form that is known. Name the manifest itself as "
+        "source=, or add layout=untranscribed to have the recordings transcribed anew.",
+    )
 
 
 def _read(config: SourceConfig) -> Reading | None:
@@ -87,25 +111,25 @@ def _read(config: SourceConfig) -> Reading | None:
             hub.is_hub_name(config.path) and path.suffix.lower() not in (".csv", ".tsv", ".txt", ".jsonl", ".wav"),
             f"source={config.path} does not exist. Give a folder of recordings, a manifest or a Hub dataset's name.",
         )
-        return huggingface.read_hub(config.path, config)
+        downloaded = huggingface.loose_files(config.path)
+        if downloaded is None:
+            return huggingface.read_hub(config.path, config)
+        path = downloaded
     folder = Folder(path if path.is_dir() else path.parent)
+    if _is_dataset(path, folder, config):
+        return huggingface.read_local(path, folder, config)
+    require(
+        not config.split and not config.subset,
+        f"split= and subset= choose among tables, and {config.path} is files. Name that part's manifest or folder.",
+    )
     if config.layout == "untranscribed" or (path.is_file() and is_audio(path)):
         return None
-    if path.is_file() and path.suffix not in (".parquet", ".arrow"):
+    if path.is_file():
         clips = _read_manifests([path], folder, config, [])
         return Reading("manifest", clips, len(clips))
-    if path.is_file() or config.layout == "huggingface" or huggingface.is_saved_dataset(path):
-        return huggingface.read_local(path, folder, config)
-    if config.layout == "auto" and any(file.suffix == ".parquet" for file in folder.files):
-        return huggingface.read_local(path, folder, config)
     reading = _read_folder(folder, config)
-    if reading is None and not folder.audio:
-        raise GepardError(f"{path} holds no recordings and no manifest. Name a folder of WAV, FLAC, MP3 or Ogg files.")
-    sheets = [
-        file for file in folder.files if file.suffix.lower() in (".csv", ".tsv", ".jsonl", ".xlsx", ".xls", ".ods")
-    ]
-    if reading is None and sheets:  # Sooner its fault now than hours spent transcribing what has been transcribed.
-        read_manifest(sheets[0], folder, config)
+    if reading is None:
+        _check_untranscribed(folder, config)
     return reading
 
 

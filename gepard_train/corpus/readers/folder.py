@@ -1,6 +1,7 @@
 """The files under a source's folder, and finding the one that a manifest means."""
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from dataclasses import replace
@@ -19,6 +20,12 @@ def is_audio(path: Path | str) -> bool:
     return str(path).lower().endswith(EXTENSIONS)
 
 
+def is_notes(path: Path) -> bool:
+    return bool(
+        re.search(r"readme|licen[cs]e|copying|^notes|^report|^config|^speaker|^chapters|^books", path.name.lower())
+    )
+
+
 def stem_of(name: str) -> str:
     """Unlike `Path.stem`, it leaves the dots in `take.1` alone."""
     return name.rpartition(".")[0] if is_audio(name) else name
@@ -32,6 +39,7 @@ def _comparable(name: str) -> tuple[str, ...]:
 class Folder:
     def __init__(self, root: Path) -> None:
         self.root = root
+        self.manifest_folders: set[Path] = set()
 
     @cached_property
     def files(self) -> list[Path]:
@@ -71,15 +79,15 @@ class Folder:
             for ending in ("",) if is_audio(name) else (*EXTENSIONS, ""):
                 if os.path.isfile(path := beside / folder / (name + ending)):
                     return [path]
-        # A path from another machine. One must end with the other: `anna/1.wav` is never `ben/1.wav`.
-        matches = []
+        # A path from another machine. One must end with the other: `ana/1.wav` is never `ben/1.wav`. And a manifest
+        # never takes the recordings of its neighbour.
+        neighbours, matches = self.manifest_folders - {beside, *beside.parents}, []
         for path in self._by_stem.get(wanted[-1], []):
-            here = _comparable(self.relative(path))
-            if here[-len(wanted) :] == wanted or wanted[-len(here) :] == here:
+            here = _comparable(path.relative_to(beside if path.is_relative_to(beside) else self.root).as_posix())
+            if neighbours.isdisjoint(path.parents) and (here[-len(wanted) :] == wanted or wanted[-len(here) :] == here):
                 matches.append(path)
-        return (
-            matches or [path for path in (beside.parent / name, Path(name)) if "/" in name and os.path.isfile(path)][:1]
-        )
+        from_elsewhere = [path for path in (beside.parent / name, Path(name)) if "/" in name and os.path.isfile(path)]
+        return matches or from_elsewhere[:1]
 
     def attach_audio(self, clip: Clip, name: str, beside: Path) -> Clip:
         found = self.find(name, beside)

@@ -8,6 +8,7 @@ from rapidfuzz import fuzz
 
 from gepard_train.errors import GepardError
 
+_FEW_ROWS = 10
 _LANGUAGE = re.compile(r"[A-Za-z]{2,3}([-_][A-Za-z]{2,4})?|\d+")
 
 
@@ -18,10 +19,19 @@ def _mostly(flags: list[bool]) -> bool:
 def _looks_like_speakers(names: list[str], texts: list[str]) -> bool:
     if not _mostly([0 < len(name.split()) <= 3 and name[-1] not in ".!?,。" for name in names]):
         return False
+    if _mostly([bool(re.fullmatch(r"\d+[.,]\d+", name)) for name in names]):  # Durations.
+        return False
     if len(set(names)) < len(set(texts)) and len(set(names)) <= (len(names) + 1) // 2:
         return True
+    if len(names) > _FEW_ROWS:
+        return False
     # Too few rows to repeat: one word beside a sentence will do, unless it is a number that the other spells out.
-    return _mostly([" " not in n and not n.isdigit() and t.count(" ") >= 2 for n, t in zip(names, texts, strict=True)])
+    return _mostly(
+        [
+            n.isascii() and n[:1].isalpha() and " " not in n and t.count(" ") >= 2
+            for n, t in zip(names, texts, strict=True)
+        ]
+    )
 
 
 def _of_three(rows: list[list[str]]) -> list[str] | None:

@@ -12,8 +12,8 @@ from pyarrow import parquet
 from gepard_train import files, hub
 from gepard_train.corpus.config import ReaderConfig
 from gepard_train.corpus.readers.clip import Clip, Reading
-from gepard_train.corpus.readers.folder import Folder
-from gepard_train.corpus.readers.records import choose_columns, clip_of
+from gepard_train.corpus.readers.folder import Folder, is_audio
+from gepard_train.corpus.readers.records import TIMES, choose_columns, clip_of
 from gepard_train.corpus.store import CORPUS_FILE, LAYERS
 from gepard_train.errors import GepardError, first_line, require, some
 
@@ -36,7 +36,7 @@ def _clips(batches: Iterable[pa.RecordBatch], origin: str, folder: Folder, confi
     for batch in batches:
         names = batch.schema.names
         columns = choose_columns(names, config, origin)
-        wanted = {columns.text, columns.audio, columns.speaker, "id", "encoded_len", *LAYERS}
+        wanted = {columns.text, columns.audio, columns.speaker, "id", "encoded_len", *LAYERS, *TIMES}
         values = {name: _values(batch.column(name), name in LAYERS) for name in names if name in wanted}
         for row in zip(*values.values(), strict=True):
             number += 1
@@ -80,6 +80,9 @@ def _saved_files(root: Path, config: ReaderConfig, notes: list[str]) -> list[Pat
 
 def _parquet_files(folder: Folder, config: ReaderConfig, notes: list[str]) -> list[Path]:
     paths, split = [path for path in folder.files if path.suffix == ".parquet"], config.split or "train"
+    if config.subset:
+        paths = [path for path in paths if config.subset in Path(folder.relative(path)).parts[:-1]]
+        require(paths, f"{folder.root} has no folder of Parquet files for subset={config.subset}. Correct it.")
     chosen = [path for path in paths if re.search(rf"(^|/){re.escape(split)}[-_./]", folder.relative(path))]
     require(chosen or not config.split, f"No Parquet file in {folder.root} belongs to split={split}. Correct it.")
     if chosen and len(chosen) < len(paths):
@@ -103,6 +106,18 @@ def read_local(path: Path, folder: Folder, config: ReaderConfig) -> Reading:
     require(len(codecs) <= 1, f"{path} mixes the codecs {some(codecs)}. Keep one codec's files.")
     clips = (clip for table in paths for clip in _clips(_batches(table), str(table), folder, config))
     return Reading("huggingface", clips, sum(counts), notes, next(iter(codecs), None))
+
+
+def loose_files(name: str) -> Path | None:
+    """A Hub dataset of audio files and a manifest cannot be streamed. It is downloaded, and read as a folder."""
+    from huggingface_hub import list_repo_files, snapshot_download
+
+    repo, revision = hub.split_revision(name)
+    with hub.download_errors(name):
+        names = list_repo_files(repo, repo_type="dataset", revision=revision)
+        if any(file.endswith((".parquet", ".arrow", ".tar")) for file in names) or not any(map(is_audio, names)):
+            return None
+        return Path(snapshot_download(repo, repo_type="dataset", revision=revision))
 
 
 def read_hub(name: str, config: ReaderConfig) -> Reading:

@@ -11,7 +11,7 @@ from gepard_train.audio.reading import EXTENSIONS
 from gepard_train.corpus.config import ReaderConfig
 from gepard_train.corpus.readers import delimited, text_files
 from gepard_train.corpus.readers.clip import Clip
-from gepard_train.corpus.readers.folder import Folder, is_audio
+from gepard_train.corpus.readers.folder import Folder, is_audio, is_notes
 from gepard_train.corpus.readers.headerless import guess_columns
 from gepard_train.corpus.readers.records import USUAL_NAMES, Columns, choose_columns, clip_of, column_for
 from gepard_train.errors import GepardError
@@ -59,7 +59,7 @@ def _is_json(lines: list[str]) -> bool:
 
 def is_manifest(path: Path, folder: Folder, config: ReaderConfig) -> bool:
     """Whether a file that the user did not name lists recordings, as opposed to being notes or settings."""
-    if path.suffix.lower() not in SUFFIXES or re.match(r"readme|licen[cs]e|report|config", path.name, re.IGNORECASE):
+    if path.suffix.lower() not in SUFFIXES or is_notes(path):
         return False
     with path.open("rb") as file:
         raw = file.read(1 << 16)
@@ -102,12 +102,14 @@ def _read_json(lines: list[str], path: Path, folder: Folder, config: ReaderConfi
             yield Clip(str(path), number).rejected("malformed row", detail)
 
 
-def _fitted(cells: list[str], names: list[str], columns: Columns, delimiter: str) -> list[str] | None:
+def _fitted(cells: list[str], names: list[str], columns: Columns, delimiter: str, padded: bool) -> list[str] | None:
     """The cells under the names, or None where that cannot be told."""
-    while len(cells) > len(names) and not cells[-1]:
+    is_punctuation = delimiter in ",;"
+    while len(cells) > len(names) and not cells[-1].strip() and (padded or not is_punctuation):
         cells = cells[:-1]
-    if len(cells) > len(names) and names[-1] == columns.text and delimiter in ",;":
-        return [*cells[: len(names) - 1], f"{delimiter} ".join(cells[len(names) - 1 :])]  # Typed without quotes.
+    if len(cells) > len(names) and names[-1] == columns.text and is_punctuation:
+        cells = [*cells[: len(names) - 1], delimiter.join(cells[len(names) - 1 :])]  # Typed without quotes.
+    cells = [cell.strip() for cell in cells]
     needed = [names.index(name) for name in (columns.audio, "raw" if "raw" in names else columns.text) if name]
     return cells if max(needed) < len(cells) <= len(names) else None
 
@@ -118,12 +120,16 @@ def _read_table(lines: list[str], shape: _Shape, path: Path, folder: Folder, con
         [] if shape.header is None else [c.strip() for c in delimited.cells_of(lines[start - 1], delimiter)]
     )
     is_common_voice = delimiter == "\t" and "client_id" in map(str.lower, names) and '"' not in lines[start - 1]
-    rows = list(delimited.rows_of(lines, start, delimiter, is_common_voice, _NAMES_AUDIO))
+
+    def names_audio(cell: str) -> object:
+        return _NAMES_AUDIO.search(cell) or folder.find(cell.strip(' "'), path.parent)
+
+    rows = list(delimited.rows_of(lines, start, delimiter, is_common_voice, names_audio))
+    padded = not any(cells[-1].strip() for _, cells in rows[:50]) or header[-1:] == [""]
     if config.columns or not names:
-        sample = [
-            cells[:-1] if len(cells) > 2 and not any(r[-1] for _, r in rows[:50]) else cells
-            for _, cells in rows[:5_000]
-        ]
+        sample = [[cell.strip() for cell in cells] for _, cells in rows[:5_000]]
+        while sample and max(map(len, sample)) > 2 and not any(cells[-1] for cells in sample):
+            sample = [cells[:-1] or [""] for cells in sample]
         names = list(config.columns or guess_columns(sample, delimiter, path))
         columns = Columns("text", "audio", "speaker")
     else:
@@ -134,9 +140,9 @@ def _read_table(lines: list[str], shape: _Shape, path: Path, folder: Folder, con
             if names.count(name or "\0") > 1:
                 raise GepardError(f"{path}, line {start}: two columns are named '{name}'. Rename one.")
     for number, cells in rows:
-        if cells == header:
+        if [cell.strip() for cell in cells] == header:
             continue
-        fitted = _fitted(cells, names, columns, delimiter)
+        fitted = _fitted(cells, names, columns, delimiter, padded)
         if fitted is None:
             detail = f"{len(cells)} cells where {len(names)} are expected; check its quotes and separators"
             yield Clip(str(path), number, cells[0][:200]).rejected("malformed row", detail)
@@ -152,6 +158,7 @@ def read_manifest(path: Path, folder: Folder, config: ReaderConfig) -> Iterator[
     lines = text_files.read_lines(path, config.encoding)
     if _is_json(lines):
         return _read_json(lines, path, folder, config)
+    lines = delimited.without_spreadsheet_padding(lines)
     shape = _shape(lines, path, folder, config)
     if shape is None:
         raise GepardError(

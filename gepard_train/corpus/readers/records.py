@@ -24,6 +24,7 @@ USUAL_NAMES = {
     "sentence caption",
     "speaker": "speaker speaker_name speaker_id client_id spk_id spk reader",
 }
+TIMES = ("offset", "duration", "start", "start_time", "end", "end_time", "stop")
 
 
 def _plain(name: str) -> str:
@@ -79,14 +80,17 @@ def _with_tokens(clip: Clip, record: Mapping[str, Any]) -> Clip:
 
 
 def _with_segment(clip: Clip, record: Mapping[str, Any]) -> Clip:
-    """NeMo's manifests name a part of a recording by `offset` and `duration`."""
-    if record.get("offset") in (None, ""):
+    """A part of a recording: by `offset` and `duration` as in NeMo, or by `start` and `end`."""
+    times = {name.lower(): value for name, value in record.items() if name.lower() in TIMES and value not in (None, "")}
+    first = next((times[name] for name in ("offset", "start", "start_time") if name in times), None)
+    if first is None:
         return clip
     try:
-        start = float(record["offset"])
-        end = None if record.get("duration") in (None, "") else start + float(record["duration"])
+        start = float(first)
+        ends = [float(times[name]) for name in ("end", "end_time", "stop") if name in times]
+        end = ends[0] if ends else start + float(times["duration"]) if "duration" in times else None
     except (TypeError, ValueError):
-        return clip.rejected("malformed row", "offset and duration must be numbers of seconds")
+        return clip.rejected("malformed row", "a segment's times must be numbers of seconds, such as 1.5")
     return as_segment(replace(clip, id=f"{clip.id}@{start:g}"), start, end)
 
 
@@ -108,7 +112,7 @@ def clip_of(record: Mapping[str, Any], columns: Columns, file: str, line: int, f
     audio = record.get(columns.audio)
     if isinstance(audio, dict):  # The Audio feature of Hugging Face datasets.
         own_id, audio = str(record.get("id") or audio.get("path") or own_id), audio.get("bytes") or audio.get("path")
-    if isinstance(audio, bytes):
+    if isinstance(audio, bytes):  # Already cut: times beside it tell where it came from.
         return replace(clip, id=own_id, audio=audio)
     if not isinstance(audio, str | int) or audio == "":
         return replace(clip, id=own_id).rejected("missing audio", f"'{columns.audio}' names no file")

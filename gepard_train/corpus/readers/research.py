@@ -1,7 +1,9 @@
 """The layouts of speech research: LibriSpeech, Kaldi and AN4."""
 
 import re
+from collections import defaultdict, deque
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from gepard_train.corpus.config import ReaderConfig
@@ -77,19 +79,20 @@ def an4_lists(folder: Folder) -> list[Path]:
 
 def read_an4(folder: Folder, config: ReaderConfig) -> Iterator[Clip]:
     for listing in an4_lists(folder):
-        paths = {line.rpartition("/")[2]: (number, line) for number, line in numbered_lines(listing, config.encoding)}
-        unused, transcription = dict(paths), listing.with_suffix(".transcription")
+        # The two files run in the same order, which settles a name that two speakers share.
+        listed: dict[str, deque[tuple[int, str]]] = defaultdict(deque)
+        for number, path in numbered_lines(listing, config.encoding):
+            listed[path.rpartition("/")[2]].append((number, path))
+        transcription = listing.with_suffix(".transcription")
         for number, line in numbered_lines(transcription, config.encoding):
             text, _, name = line.removesuffix(")").rpartition("(")
-            unused.pop(name, None)
-            if name not in paths:
-                detail = f"it should end in (NAME), with a NAME that {listing.name} lists"
-                yield Clip(str(transcription), number, name[:200]).rejected("malformed row", detail)
+            clip = Clip(str(transcription), number, name[:200], clean(re.sub(r"</?s>", " ", text)))
+            if not (paths := listed[name.rpartition("/")[2]]):
+                yield clip.rejected("malformed row", f"it should end in (NAME), with a NAME that {listing.name} lists")
                 continue
-            path = paths[name][1]
-            clip = Clip(
-                str(transcription), number, name, clean(re.sub(r"</?s>", " ", text)), Path(path).parent.name or None
+            _, path = paths.popleft()
+            yield folder.attach_audio(
+                replace(clip, speaker=Path(path).parent.name or None), path, listing.parent.parent
             )
-            yield folder.attach_audio(clip, path, listing.parent.parent)
-        for name, (number, _) in unused.items():
-            yield Clip(str(listing), number, name).rejected("no transcript", f"{transcription.name} has no line for it")
+        for number, path in sorted(entry for paths in listed.values() for entry in paths):
+            yield Clip(str(listing), number, path).rejected("no transcript", f"{transcription.name} has no line for it")

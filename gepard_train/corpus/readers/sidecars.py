@@ -6,11 +6,14 @@ from pathlib import Path
 
 from gepard_train.corpus.config import ReaderConfig
 from gepard_train.corpus.readers.clip import Clip, clean
-from gepard_train.corpus.readers.folder import Folder, stem_of
-from gepard_train.corpus.readers.text_files import read_lines
+from gepard_train.corpus.readers.folder import Folder, is_notes, stem_of
+from gepard_train.corpus.readers.text_files import numbered_lines
 
 _ENDINGS = (".normalized.txt", ".txt", ".lab", ".original.txt")
 _LARGEST_TRANSCRIPT = 1 << 20
+_SPLIT = re.compile(r"(train|dev|test|eval|val|valid|validation)([-_].*)?", re.IGNORECASE)
+# A start and an end, in samples or seconds: TIMIT, HTS and Audacity labels.
+_TIMED = re.compile(r"\d+(\.\d+)?\s+(\d{5,}|\d+\.\d{3,})\s")
 
 
 def _transcripts(folder: Folder) -> dict[str, Path]:
@@ -31,12 +34,13 @@ def transcript_files(folder: Folder) -> set[Path]:
 
 
 def speakers_by_folder(paths: list[Path], default: str) -> list[str]:
-    """The first level of folders that tells the files apart."""
+    """The first level of folders that tells the files apart, other than a level of splits such as dev-clean."""
     parents = [path.parent.parts for path in paths]
-    level = next(
-        (n for n in range(max(map(len, parents), default=0)) if len({p[n : n + 1] for p in parents}) > 1), None
-    )
-    return [default if level is None or len(parts) <= level else parts[level] for parts in parents]
+    for level in range(max(map(len, parents), default=0)):
+        names = {parts[level] if level < len(parts) else default for parts in parents}
+        if len(names) > 1 and not all(map(_SPLIT.fullmatch, names)):
+            return [parts[level] if level < len(parts) else default for parts in parents]
+    return [default] * len(paths)
 
 
 def _clip(audio: Path, transcript: Path | None, speaker: str, folder: Folder, config: ReaderConfig) -> Clip:
@@ -45,12 +49,15 @@ def _clip(audio: Path, transcript: Path | None, speaker: str, folder: Folder, co
         return Clip(str(audio), None, name).rejected("no transcript", "write one in a .txt of the same name")
     if transcript.stat().st_size > _LARGEST_TRANSCRIPT:
         return Clip(str(transcript), None, name).rejected("text too long", "over 1 MB; cut the recording into clips")
-    return Clip(str(audio), None, name, clean(" ".join(read_lines(transcript, config.encoding))), speaker, audio)
+    lines = [line for _, line in numbered_lines(transcript, config.encoding)]
+    if lines and all(map(_TIMED.match, lines)):
+        return Clip(str(transcript), 1, name).rejected("malformed row", "it holds times; keep only the words")
+    return Clip(str(audio), None, name, clean(" ".join(lines)), speaker, audio)
 
 
 def _orphans(transcripts: dict[str, Path]) -> Iterator[Clip]:
     for path in transcripts.values():
-        if not re.search(r"readme|licen[cs]e|copying|notes|metadata|speakers|chapters|books", path.name, re.IGNORECASE):
+        if not is_notes(path):
             yield Clip(str(path), None, path.stem).rejected("missing audio", "no recording has this transcript's name")
 
 
@@ -71,10 +78,12 @@ def is_vctk(folder: Folder) -> bool:
 
 
 def read_vctk(folder: Folder, config: ReaderConfig) -> Iterator[Clip]:
-    transcripts = {p.stem: p for p in folder.files if p.parent.parent.name == "txt" and p.suffix == ".txt"}
-    unused, stems = dict(transcripts), {path.stem for path in folder.audio}
+    transcripts = {
+        f"{p.parent.name}/{p.stem}": p for p in folder.files if p.parent.parent.name == "txt" and p.suffix == ".txt"
+    }
+    unused, stems = dict(transcripts), {f"{path.parent.name}/{path.stem}" for path in folder.audio}
     for audio in folder.audio:
-        name = re.sub(r"_mic[12]$", "", audio.stem)
+        name = re.sub(r"_mic[12]$", "", f"{audio.parent.name}/{audio.stem}")
         unused.pop(name, None)
         clip = _clip(audio, transcripts.get(name), audio.parent.name, folder, config)
         is_second_take = audio.stem.endswith("_mic2") and f"{name}_mic1" in stems
