@@ -70,6 +70,7 @@ LAYOUTS = {
     "empty columns and rows": table().replace("\n", ",,\n") + ",,,,\n",
     "typed without quotes": lines("wavs/{name}.wav, {who}, {text}", "file_name, speaker, text\n"),
     "common voice": lines("{who}\t{name}.wav\t{text}\t2\ten", "client_id\tpath\tsentence\tup_votes\tlocale\n"),
+    "pipes from a csv writer": table(delimiter="|"),
     "piper": lines("{name}|{who}|{text}"),
     "coqui": lines("wavs/{name}.wav|{text}|{who}", "audio_file|text|speaker_name\n"),
     "coqui without a header": lines("wavs/{name}.wav|{text}|{who}"),

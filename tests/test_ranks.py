@@ -1,9 +1,8 @@
 """Real FSDP2 on gloo ranks. `make test-gpu` makes the same checks over NCCL."""
 
-import os
+import json
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +19,7 @@ from helpers import (
     largest_difference,
     make_corpus,
     metrics,
+    missing,
     refusal,
     start,
     tokenised_rows,
@@ -85,26 +85,20 @@ def test_four_ranks_equal_one_and_resume_on_two_and_on_one(corpus, alone):
         assert_same_run(alone, f"on-{devices}")
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def run_together(launches):
-    children = [subprocess.Popen(command, env=os.environ | environment) for command, environment in launches]
-    try:
-        assert [child.wait(300) for child in children] == [0] * len(children)
-    finally:
-        for child in children:
-            child.terminate()
+    """A launcher's store listens on every interface, so it runs in a network namespace that has only loopback."""
+    isolated = ["unshare", "--net", "--map-root-user"]
+    if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
+        missing("network namespaces are not available")
+    script = Path(__file__).with_name("on_loopback.py")
+    subprocess.run([*isolated, sys.executable, script, json.dumps(list(launches))], check=True)
 
 
 @FULL
 def test_two_torchrun_nodes_with_hybrid_sharding_equal_one_rank(corpus, alone):
     keys = arguments("pretrain", KEYS | {"trainer.shard_size": 2}, corpus=corpus, out="run")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
-    meeting = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}"]
+    meeting = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", "--master-port=29500"]
     run_together(([*torchrun, *meeting, f"--node-rank={node}", "-m", "gepard_train", *keys], {}) for node in (0, 1))
     assert_same_run(alone, "run")
     assert len(list(Path("run/checkpoint-6").glob("shard-*"))) == 2
@@ -115,11 +109,11 @@ def test_slurm_tasks_equal_one_rank(corpus, alone):
     job = {
         "SLURM_STEP_NUM_TASKS": "2",
         "SLURM_NTASKS": "2",
-        "SLURM_NNODES": "2",
+        "SLURM_STEP_NUM_NODES": "2",
         "SLURM_LOCALID": "0",
         "OMP_NUM_THREADS": "1",
     }
-    job |= {"SLURM_JOB_ID": "1", "SLURM_NODELIST": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job |= {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1"}
     command = [*COMMAND, *arguments("pretrain", KEYS, corpus=corpus, out="run")]
     run_together((command, job | {"SLURM_PROCID": task, "SLURM_NODEID": task}) for task in "01")
     assert_same_run(alone, "run")
@@ -129,7 +123,7 @@ def test_slurm_tasks_equal_one_rank(corpus, alone):
 def test_accelerate_launch_equals_one_rank(corpus, alone):
     # Its --multi_gpu launcher is the one that starts several processes without MPI, and it runs on CPUs too.
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
-    launch += ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}", "-m", "gepard_train"]
+    launch += ["--main_process_ip=127.0.0.1", "-m", "gepard_train"]
     run_together([([*launch, *arguments("pretrain", KEYS, corpus=corpus, out="run")], {})])
     assert_same_run(alone, "run")
 

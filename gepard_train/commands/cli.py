@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -80,6 +81,8 @@ def _leave(status: int) -> NoReturn:
 
 def main() -> None:
     console.quieten_libraries()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A path that the terminal cannot show must not fail a finished job.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
     try:

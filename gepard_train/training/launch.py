@@ -24,16 +24,19 @@ def adopt_slurm() -> None:
         return
     from lightning.fabric.plugins.environments import SLURMEnvironment
 
-    slurm = SLURMEnvironment(auto_requeue=False)
+    tasks, nodes = int(environment["SLURM_STEP_NUM_TASKS"]), int(environment["SLURM_STEP_NUM_NODES"])
+    require(tasks % nodes == 0, f"srun started {tasks} tasks on {nodes} nodes. Use --ntasks-per-node.")
     environment.update(
-        RANK=str(slurm.global_rank()),
-        LOCAL_RANK=str(slurm.local_rank()),
-        GROUP_RANK=str(slurm.node_rank()),
-        WORLD_SIZE=str(slurm.world_size()),
-        LOCAL_WORLD_SIZE=str(slurm.world_size() // int(environment["SLURM_NNODES"])),
-        MASTER_ADDR=slurm.main_address,
-        MASTER_PORT=str(slurm.main_port),
+        RANK=environment["SLURM_PROCID"],
+        LOCAL_RANK=environment["SLURM_LOCALID"],
+        GROUP_RANK=environment["SLURM_NODEID"],
+        WORLD_SIZE=str(tasks),
+        LOCAL_WORLD_SIZE=str(tasks // nodes),
     )
+    environment.setdefault(
+        "MASTER_ADDR", SLURMEnvironment.resolve_root_node_address(environment["SLURM_STEP_NODELIST"])
+    )
+    environment.setdefault("MASTER_PORT", str(15_000 + int(environment["SLURM_JOB_ID"]) % 10_000))
 
 
 def world_size() -> int:

@@ -1,11 +1,14 @@
 """What every reader yields."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+
+_INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\ufeff]")
 
 
 @dataclass(frozen=True)
@@ -37,5 +40,5 @@ class Reading:
 
 
 def clean(text: str) -> str:
-    """Only what no one can see changes: the kind and amount of white space, and how accents are composed."""
-    return " ".join(unicodedata.normalize("NFC", text).replace("\ufeff", "").split())
+    """Only what no one can see changes: white space, control codes, and how accents are composed."""
+    return " ".join(_INVISIBLE.sub("", unicodedata.normalize("NFC", text)).split())

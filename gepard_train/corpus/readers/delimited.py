@@ -27,8 +27,9 @@ def _cell_by_cell(line: str, delimiter: str) -> list[str]:
 
 
 def cells_of(line: str, delimiter: str, literal: bool = False) -> list[str]:
-    # A pipe file's quotes are the transcript's own, unless a program has quoted the file's name as well.
-    if literal or '"' not in line or (delimiter == "|" and not line.lstrip().startswith('"')):
+    # A pipe file's quotes are the transcript's own, unless a CSV writer has doubled them or quoted the file's name.
+    is_written = line.lstrip().startswith('"') or re.search(r'\|"[^"|]*(""[^"|]*)+"(\||$)', line)
+    if literal or '"' not in line or (delimiter == "|" and not is_written):
         return line.split(delimiter)
     return _cell_by_cell(line, delimiter)
 

@@ -92,7 +92,10 @@ class Folder:
     def attach_audio(self, clip: Clip, name: str, beside: Path) -> Clip:
         found = self.find(name, beside)
         if len(found) == 1:
-            return replace(clip, audio=found[0], id=clip.id or stem_of(self.relative(found[0])))
+            # Ids are stored, and a corpus may be published: of a path outside the source, keep only its end.
+            place = self.relative(found[0])
+            place = "/".join(found[0].parts[-2:]) if place.startswith("../") else place
+            return replace(clip, audio=found[0], id=clip.id or stem_of(place))
         clip = replace(clip, id=clip.id or name)
         if found:
             options = " or ".join(self.relative(path) for path in found[:2])
