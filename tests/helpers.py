@@ -79,13 +79,13 @@ def wait_for(condition, running, seconds=240):
         time.sleep(0.01)
 
 
-def peak_memory(command, **options):
+def peak_memory(command):
     """Runs it, and returns its output and the largest resident size of it or a child, in GB."""
-    child = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
-    output = child.stdout.read()
-    _, status, usage = os.wait4(child.pid, 0)
-    assert status == 0, output
-    return output, usage.ru_maxrss * 1024 / 1e9
+    # A process inherits its parent's peak, so a small one stands between it and pytest.
+    script = "import resource as r, subprocess as s, sys; s.check_call(sys.argv[1:]); "
+    script += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    output, _, peak = subprocess.check_output([sys.executable, "-c", script, *command], text=True)[:-1].rpartition("\n")
+    return output, int(peak) * 1_024 / 1e9
 
 
 def missing(what):
