@@ -8,6 +8,7 @@ RUN := $(BIN)/gepard-train
 # $(value ...) keeps make from expanding a $ in what the user typed.
 KEYS = $(if $(CHECKPOINT),checkpoint="$(CHECKPOINT)") $(value ARGS)
 WITH_EXTRAS := $(VENV)/.installed $(EXTRAS:%=$(VENV)/.extra-%)
+EVERYTHING := $(patsubst %,$(VENV)/.extra-%,test test-full nemo demo)
 COMMANDS := dataset inspect finetune dpo dpo-sample dpo-score dpo-pairs dpo-train speak
 unexport ARGS
 
@@ -49,12 +50,12 @@ lint: $(VENV)/.extra-test
 test: $(VENV)/.extra-test
 	$(BIN)/pytest $(value ARGS)
 
-test-full: $(VENV)/.extra-test-full
+test-full: $(EVERYTHING)
 	$(BIN)/pytest -m full $(value ARGS)
 
 test-gpu: $(VENV)/.extra-test
 	GEPARD_TEST_ACCELERATOR=cuda $(BIN)/pytest -m "" $(value ARGS) \
 		$(patsubst %,tests/test_%.py,training resume ranks preference merge full_size) tests/acceptance/test_kills.py
 
-acceptance: $(VENV)/.extra-test-full
+acceptance: $(EVERYTHING)
 	$(BIN)/pytest -m acceptance -s $(value ARGS)

@@ -53,4 +53,7 @@ def locate(name: str | Path, key: str, patterns: Sequence[str] = ("*.json", "*.t
 
     repo, revision = split_revision(name)
     with download_errors(name):
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=list(patterns)))
+        # The large Whisper repos hold their weights a second time, in fp32.
+        return Path(
+            snapshot_download(repo, revision=revision, allow_patterns=list(patterns), ignore_patterns="*.fp32*")
+        )

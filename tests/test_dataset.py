@@ -21,6 +21,8 @@ from helpers import (
     write_audio,
 )
 
+from gepard_train.audio import pauses
+from gepard_train.audio.reading import BadAudio
 from gepard_train.corpus.advice import advice
 from gepard_train.corpus.split import default_share, text_key
 from gepard_train.corpus.store import Corpus
@@ -194,3 +196,17 @@ def test_inspect_measures_advises_and_escapes():
     assert "<script" not in page and html.escape(texts[0]) in page and page.count("data:audio/mpeg") == 4
     cli("inspect", corpus="in", limit=2, codec="builtin", out="two.html")
     assert Path("two.html").read_text(encoding="utf-8").count("<audio") == 2
+
+
+def test_limits_refuse_before_any_work(tmp_path, monkeypatch):
+    with open("huge.csv", "wb") as file:
+        file.truncate(3 << 30)
+    assert "over 2 GB" in refusal("dataset", source="huge.csv", codec="builtin")
+    recordings(3)
+    monkeypatch.setattr("gepard_train.corpus.building.MAX_ROWS", 2)
+    assert "over the limit of 2" in refusal("dataset", source="in", codec="builtin")
+    monkeypatch.setattr("gepard_train.corpus.readers.folder.MAX_FILES", 5)
+    assert "over 5 files" in refusal("dataset", source="in", codec="builtin")
+    monkeypatch.setattr(pauses, "MAX_HOURS", 0)
+    with pytest.raises(BadAudio, match="too long"):
+        next(pauses.cut_in_pauses(Path("in/000.wav")))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 
@@ -31,8 +30,11 @@ def prepare(config: DpoConfig, source: Source) -> Workspace:
         if source.config.slots and not voices:
             console.say("No voices= were given, so DPO will improve the default voice alone.")
         return workspace
-    changes: list[Any] = differences(workspace.plan["settings"], settings)
-    if not changes and (groups != workspace.groups or not all(map(np.array_equal, voices, workspace.voices))):
+    changes = differences(workspace.plan["settings"], settings)
+    # The shipped prompts may grow between releases, and a run that began on them must still resume.
+    same_prompts = config.prompts is None or groups == workspace.groups
+    same_voices = len(voices) == len(workspace.voices) and all(map(np.array_equal, voices, workspace.voices))
+    if not changes and not (same_prompts and same_voices):
         changes = ["the prompts or the voices differ"]
     require(
         not changes,

@@ -47,13 +47,19 @@ def _manifests_in(folder: Folder, config: ReaderConfig, notes: list[str]) -> lis
     return chosen
 
 
+def _is_pipe_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        lines = [line for line in file.read(1 << 14).splitlines() if line.strip(b" \0")]
+    return sum(b"|" in line for line in lines) >= len(lines) / 2
+
+
 def _read_manifests(paths: list[Path], folder: Folder, config: ReaderConfig, notes: list[str]) -> list[Clip]:
     clips: list[Clip] = []
     folder.manifest_folders = {path.parent for path in paths}
     for path in paths:
         rows = list(islice(read_manifest(path, folder, config), config.limit))
         # LJSpeech's and Piper's formats have no speaker column because they hold one voice.
-        if not any(clip.speaker for clip in rows) and b"|" in path.read_bytes()[:4_096]:
+        if not any(clip.speaker for clip in rows) and _is_pipe_file(path):
             rows = [replace(clip, speaker=path.resolve().parent.name) for clip in rows]
         clips += rows
     return clips
