@@ -17,7 +17,7 @@ stages:
     corpus: $out/corpus
     out: $out/pretrain
     # With the published optimiser and little jitter, this much training leaves the digits in the wrong order.
-    trainer: {optimiser: muon, steps: 5400, batch_size: 16, learning_rate: 5e-3, validate_every: 500}
+    trainer: {optimiser: muon, steps: 5400, batch_size: 16, learning_rate: 5e-3, epsilon: 1e-8, validate_every: 500}
     data: {code_jitter: 0.5}
 
   recordings:
@@ -62,6 +62,6 @@ stages:
   samples:
     command: demo-samples
     checkpoint: $out/final
-    reference: $out/recordings/references/john.wav
+    reference: $out/recordings/references/ljspeech.wav
     recogniser: openai/whisper-base
     out: $out/samples

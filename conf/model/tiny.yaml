@@ -22,6 +22,8 @@ trainer:
   warmup_steps: 100
   weight_decay: 0.05
   beta2: 0.98
+  # At this rate, 1e-8 turns the rounding of near-zero gradients into steps that depend on the number of passes.
+  epsilon: 1.0e-5
   save_every: 500
 
 data:

@@ -46,6 +46,8 @@ class TrainerConfig(Settings):
     """On matrices only."""
     beta2: float = Field(default=0.999, gt=0, lt=1)
     """AdamW's decay of the squared gradient."""
+    epsilon: PositiveFloat = 1e-8
+    """AdamW's floor under a gradient's size."""
     clip_norm: PositiveFloat
     """The gradient's norm is cut to this."""
     seed: Seed = 0

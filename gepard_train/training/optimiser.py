@@ -65,6 +65,7 @@ class Optimiser:
                 for (group, is_matrix), parameters in groups.items()
             ],
             betas=(0.9, config.beta2),
+            eps=config.epsilon,
             fused=True,
         )
         # Made now, so that a lack of memory shows before the first step, and so that resuming can fill them.
