@@ -1,7 +1,7 @@
 """The one decode loop. Requests join as others finish, and a guided one has a second row while guidance lasts."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -58,19 +58,34 @@ class DecodeLoop:
     def _running(self) -> list[Request]:
         return [branch.request for branch in self._branches if branch.has_text]
 
+    def __len__(self) -> int:
+        """Requests that are running, or will join at the next step."""
+        return len(self._running) + len(self._waiting)
+
+    def add(self, request: Request) -> None:
+        self._waiting.append(request)
+
+    def cancel(self, request: Request) -> None:
+        """Frees its rows at once. A request that has already left is ignored."""
+        if request in self._waiting:
+            self._waiting.remove(request)
+        self._drop(lambda branch: branch.request is request)
+
     def run(self, requests: Iterable[Request]) -> Iterator[Request]:
         """Yields each request as it finishes, and reads `requests` only as room comes free."""
         upcoming = iter(requests)
         while True:
-            while len(self._running) + len(self._waiting) < self._batch_size and (request := next(upcoming, None)):
-                self._waiting.append(request)
-            if not self._branches and not self._waiting:
+            while len(self) < self._batch_size and (request := next(upcoming, None)):
+                self.add(request)
+            if not len(self):
                 return
-            yield from (request for request in self._step() if request.is_finished)
+            yield from (request for request in self.step() if request.is_finished)
 
     @torch.no_grad()
-    def _step(self) -> list[Request]:
-        """Gives every request one more frame, or its stop."""
+    def step(self) -> list[Request]:
+        """Gives every request one more frame, or its stop, and returns them all. The finished ones have left."""
+        if not len(self):
+            return []
         with torch.autocast(self._model.device.type, torch.bfloat16, enabled=self._bf16):
             parts = ([self._advance()] if self._branches else []) + ([self._admit()] if self._waiting else [])
         codes, stop = (torch.cat(tensors).cpu() for tensors in zip(*parts, strict=True))
@@ -80,7 +95,7 @@ class DecodeLoop:
         )
         self._choose(by_channel(codes).numpy(), stop.numpy())
         stepped = self._running
-        self._release()
+        self._drop(lambda one: one.request.is_finished or not (one.has_text or one.request.wants_guidance))
         return stepped
 
     def _advance(self) -> Logits:
@@ -118,10 +133,9 @@ class DecodeLoop:
                 scores = np.where(exists, guided, -np.inf)
             request.frames.append(sample_frame(scores, request.sampling, request.frames, request.rng))
 
-    def _release(self) -> None:
+    def _drop(self, is_done: Callable[[_Branch], bool]) -> None:
         for row in reversed(range(len(self._branches))):
-            branch = self._branches[row]
-            if branch.request.is_finished or not (branch.has_text or branch.request.wants_guidance):
+            if is_done(self._branches[row]):
                 self._cache.remove(row)
                 self._branches[row] = self._branches[-1]
                 self._branches.pop()
