@@ -9,17 +9,18 @@ RUN := $(BIN)/gepard-train
 KEYS = $(if $(CHECKPOINT),checkpoint="$(CHECKPOINT)") $(value ARGS)
 WITH_EXTRAS := $(VENV)/.installed $(EXTRAS:%=$(VENV)/.extra-%)
 EVERYTHING := $(patsubst %,$(VENV)/.extra-%,test test-full nemo demo)
-COMMANDS := dataset inspect finetune dpo dpo-sample dpo-score dpo-pairs dpo-train speak
+COMMANDS := dataset inspect finetune dpo dpo-sample dpo-score dpo-pairs dpo-train speak eval serve
 unexport ARGS
 
-.PHONY: help demo train merge lint test test-full test-gpu acceptance $(COMMANDS)
+.PHONY: help demo train merge dpo-sample-sharded bench lint test test-full test-gpu acceptance $(COMMANDS)
 .PRECIOUS: $(VENV)/.extra-%
 .NOTPARALLEL:
 
 help:
 	@echo 'make demo        every stage on the tiny model, ending in speech'
+	@echo 'make bench       our speed beside that of the published recipe'
 	@echo 'make test        the quick tests; also lint, test-full, test-gpu and acceptance'
-	@echo 'make COMMAND ARGS="key=value ..."   for train, merge, $(COMMANDS)'
+	@echo 'make COMMAND ARGS="key=value ..."   for train, merge, dpo-sample-sharded, $(COMMANDS)'
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -35,6 +36,15 @@ demo: $(VENV)/.extra-demo
 
 $(COMMANDS): $(WITH_EXTRAS)
 	$(RUN) $@ $(KEYS)
+
+eval: $(VENV)/.extra-eval
+serve: $(VENV)/.extra-serve
+
+dpo-sample-sharded: $(WITH_EXTRAS)
+	$(RUN) dpo-sample shards=$(or $(SHARDS),auto) $(KEYS)
+
+bench: $(VENV)/.installed
+	$(BIN)/python -m benchmarks $(value ARGS)
 
 train: $(WITH_EXTRAS)
 	$(RUN) pretrain $(KEYS)

@@ -24,8 +24,13 @@ COMMANDS = {
     "dpo-score": "DPO 2: have the judges listen to the rollouts.",
     "dpo-pairs": "DPO 3: choose pairs of a good and a bad rollout.",
     "dpo-train": "DPO 4: train on the pairs.",
+    "eval": "Say whether a checkpoint is better or worse than another, with the evidence.",
     "merge": "Write any checkpoint or adapter as one servable folder.",
+    "verify": "Check that vLLM will serve a checkpoint correctly.",
+    "upload": "Put a checkpoint or a corpus on the Hugging Face Hub.",
     "speak": "Say a text, into a WAV file.",
+    "serve": "Stream a checkpoint's speech to OpenAI and Cartesia clients.",
+    "loadtest": "Measure a speech server's latency and throughput.",
     "run": "Run a recipe of several stages, such as recipe=demo.",
 }
 _DEMO_STAGES = ("demo-voices", "demo-samples")
