@@ -40,6 +40,11 @@ class Repetition(Settings):
         return min(-(-self.target_text_tokens // text_tokens), self.max_repeats)
 
 
+def primary_language(tag: str) -> str:
+    """pt, for pt-BR."""
+    return tag.replace("_", "-").partition("-")[0].lower()
+
+
 def tagged(text: str, language: str | None) -> str:
     return f"{language}: {text}" if language else text
 

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
@@ -14,7 +14,25 @@ _SMALL = (
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _NUMBERS = {word: n for n, word in enumerate(_SMALL.split())} | {w: 20 + 10 * n for n, w in enumerate(_TENS.split())}
 _SCALES = {"hundred": 100, "thousand": 1_000, "million": 1_000_000, "billion": 1_000_000_000}
-_SPELLINGS = {"ok": "okay", "mr": "mister", "mrs": "missus"}
+_SPELLINGS = {"ok": "okay", "mr": "mister", "mrs": "missus", "dr": "doctor"}
+_ORDINALS = (
+    dict(
+        zip(
+            "first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth".split(),  # noqa: SIM905
+            _SMALL.split()[1:],
+            strict=False,
+        )
+    )
+    | {re.sub("y$", "ie", word) + "th": word for word, value in _NUMBERS.items() if value > 12}
+)
+# Symbols that a recogniser writes where the text may have words, and the other way round.
+_REWRITES = (
+    (re.compile(r"(?<=\d)(st|nd|rd|th)\b"), ""),
+    (re.compile(r"\$ ?(\d+(?:,\d{3})*)\b(?!\.\d)"), r"\1 dollars"),
+    (re.compile(r"\bdollar\b"), "dollars"),
+    (re.compile(r"(?<=\d) ?%"), " percent"),
+    (re.compile(r"(?<=\w) & (?=\w)"), " and "),
+)
 # Scripts written without spaces are scored by the character: Thai, Lao, Myanmar, Khmer, kana and Han.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _TOKEN = re.compile(rf"\d|[{_UNSPACED}]|[^\s\d{_UNSPACED}]+")
@@ -42,8 +60,11 @@ def _read_number(tokens: list[str], start: int) -> tuple[int, int]:
 def words(text: str) -> list[str]:
     """Lower-case words. Numbers become single digits, so "472", "4-7-2" and "four seven two" are the same."""
     text = re.sub(r"['\u2019]", "", unicodedata.normalize("NFKC", text).casefold())
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
     # Marks count as letters: many scripts write their vowels with them.
     tokens = _TOKEN.findall("".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in text))
+    tokens = [_ORDINALS.get(token, token) for token in tokens]
     result: list[str] = []
     position = 0
     while position < len(tokens):
@@ -57,8 +78,7 @@ def words(text: str) -> list[str]:
     return result
 
 
-@dataclass(frozen=True)
-class WordErrors:
+class WordErrors(NamedTuple):
     errors: int
     words: int
 
@@ -70,6 +90,23 @@ class WordErrors:
 def word_errors(reference: str, heard: str) -> WordErrors:
     expected = words(reference)
     return WordErrors(Levenshtein.distance(expected, words(heard)), len(expected))
+
+
+def character_errors(reference: str, heard: str) -> WordErrors:
+    """Spaces do not count, so that "Sunday" and "sun day" agree."""
+    expected = "".join(words(reference))
+    return WordErrors(Levenshtein.distance(expected, "".join(words(heard))), len(expected))
+
+
+def errors_by_kind(reference: str, heard: str) -> tuple[WordErrors, WordErrors]:
+    """The errors among words, and those among digits. A recogniser is least reliable in how it writes numbers."""
+    expected, found = words(reference), words(heard)
+
+    def among(digits: bool) -> WordErrors:
+        wanted, given = ([word for word in side if word.isdecimal() == digits] for side in (expected, found))
+        return WordErrors(Levenshtein.distance(wanted, given), len(wanted))
+
+    return among(digits=False), among(digits=True)
 
 
 def total_word_errors(pairs: Iterable[tuple[str, str]]) -> WordErrors:

@@ -40,7 +40,7 @@ stages:
     # The tiny tokenizer makes one token of a word, so only one- and two-word phrases count as short.
     repetition: {apply_below: 4, target_text_tokens: 6}
     data: {reference_min_seconds: 1.5, reference_max_seconds: 3, code_jitter: 0.5}
-    trainer: {steps: 120, batch_size: 16, learning_rate: 5e-4, validate_every: 40}
+    trainer: {steps: 120, batch_size: 16, learning_rate: 5e-4, validate_every: 40, precision: fp32}
 
   dpo:
     command: dpo
@@ -51,7 +51,7 @@ stages:
     sample: {voices_per_text: 2, rollouts: 4}
     # Not the recogniser that measures the result.
     judges: {recogniser: facebook/wav2vec2-base-960h, speaker: null}
-    trainer: {batch_size: 8, learning_rate: 2e-5}
+    trainer: {batch_size: 8, learning_rate: 2e-5, precision: fp32}
 
   merge:
     command: merge

@@ -28,12 +28,22 @@ def noise_level(samples: np.ndarray) -> float:
     return float(np.percentile(window_levels(samples), 5))
 
 
+def _loud_span(samples: np.ndarray, depth_db: float) -> tuple[int, int]:
+    levels = window_levels(samples)
+    threshold = min(max(levels.max() - depth_db, noise_level(samples) + 8), levels.max() - 20)
+    loud = np.flatnonzero(levels > threshold)
+    return int(loud[0]) * WINDOW, min(int(loud[-1] + 1) * WINDOW, len(samples))
+
+
+def speech_span(samples: np.ndarray) -> tuple[int, int]:
+    """The first sample that is plainly heard, and the one after the last. In silence, both are its end."""
+    return (len(samples), len(samples)) if is_silent(samples) else _loud_span(samples, 30)
+
+
 def trimmed(samples: np.ndarray, margin_seconds: float = 0.12) -> np.ndarray:
     """The margin keeps weak first and last consonants, which can lie under the threshold."""
-    levels = window_levels(samples)
-    threshold = min(max(levels.max() - 45, noise_level(samples) + 8), levels.max() - 20)
-    loud, margin = np.flatnonzero(levels > threshold), round(margin_seconds * SAMPLE_RATE)
-    return samples[max(loud[0] * WINDOW - margin, 0) : (loud[-1] + 1) * WINDOW + margin]
+    (start, end), margin = _loud_span(samples, 45), round(margin_seconds * SAMPLE_RATE)
+    return samples[max(start - margin, 0) : end + margin]
 
 
 def at_level(samples: np.ndarray, target_db: float) -> np.ndarray:

@@ -160,6 +160,13 @@ def wav_bytes(samples: np.ndarray) -> bytes:
     return buffer.getvalue()
 
 
+def mp3_bytes(samples: np.ndarray) -> bytes:
+    """For pages: every browser plays it, in a tenth of a WAV's size."""
+    buffer = io.BytesIO()
+    soundfile.write(buffer, np.clip(samples, -1, 1), SAMPLE_RATE, format="MP3")
+    return buffer.getvalue()
+
+
 def write_wav(path: Path, samples: np.ndarray) -> None:
     with files.atomic_file(path) as scratch:
         scratch.write_bytes(wav_bytes(samples))

@@ -1,6 +1,5 @@
 """Speech recognition through transformers: Whisper and its relatives, or a CTC model such as wav2vec2."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,8 +8,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCTC, AutoModelForSpeechSeq2Seq, AutoProcessor
 
 from gepard_train import hub
+from gepard_train.devices import uses_bf16
 from gepard_train.errors import GepardError, first_line, require
 from gepard_train.fsq import SAMPLE_RATE
+from gepard_train.prompt import primary_language
 
 _RATE = 16_000
 _WHISPER_WINDOW = 30 * _RATE
@@ -31,23 +32,30 @@ class Recogniser:
                 f"{name} is not a Whisper or CTC recogniser with safetensors weights ({first_line(error)}). "
                 "Try openai/whisper-small."
             ) from error
-        self._model.to(device).eval()
+        is_halved = self._is_whisper and uses_bf16(torch.device(device))
+        self._model.to(device, torch.bfloat16 if is_halved else torch.float32).eval()
+        self._name = name
         self._options: dict[str, str | None] = {}
-        if self._is_whisper:
-            self._choose_language(name, language and re.split("[-_]", language)[0].lower())
+        self.listen_for(language)
 
-    def _choose_language(self, name: str, language: str | None) -> None:
-        settings = self._model.generation_config
-        multilingual = getattr(settings, "is_multilingual", False)
+    def _knows_only_english(self) -> bool:
+        if not self._is_whisper:  # A CTC model does not say, but can write only the letters that it has.
+            return all(token.isascii() for token in self._processor.tokenizer.get_vocab())
         # The distilled models keep Whisper's language tokens, but were trained on English alone.
-        english_only = not multilingual or name.startswith("distil-whisper/")
+        return self._name.startswith("distil-whisper/") or not self._is_multilingual_whisper()
+
+    def _is_multilingual_whisper(self) -> bool:
+        return self._is_whisper and getattr(self._model.generation_config, "is_multilingual", False)
+
+    def listen_for(self, language: str | None) -> None:
+        name, language = self._name, language and primary_language(language)
         require(
-            language in ("en", None) or not english_only,
+            language in ("en", None) or not self._knows_only_english(),
             f"{name} knows only English, but the language is '{language}'. Use openai/whisper-large-v3-turbo.",
         )
-        if multilingual:
+        if self._is_multilingual_whisper():
             require(
-                language is None or f"<|{language}|>" in settings.lang_to_id,
+                language is None or f"<|{language}|>" in self._model.generation_config.lang_to_id,
                 f"{name} does not know the language '{language}'. Give a code such as en, es or ar.",
             )
             self._options = {"language": language, "task": "transcribe"}
@@ -73,7 +81,8 @@ class Recogniser:
         inputs = self._processor(batch, sampling_rate=_RATE, return_tensors="pt", return_attention_mask=True)
         # On noise Whisper can loop until its limit, so the limit follows the audio's length.
         limit = min(440, 24 + 14 * max(map(len, batch)) // _RATE)
-        tokens = self._model.generate(**inputs.to(self._model.device), max_new_tokens=limit, **self._options)
+        inputs = inputs.to(self._model.device, self._model.dtype)
+        tokens = self._model.generate(**inputs, max_new_tokens=limit, **self._options)
         return self._processor.batch_decode(tokens, skip_special_tokens=True)
 
     def _ctc(self, batch: list[np.ndarray]) -> list[str]:

@@ -1,12 +1,16 @@
 """Speaker embeddings, for telling whether two clips have the same voice."""
 
+import sys
+from types import ModuleType
+
 import numpy as np
 import soxr
 import torch
 from transformers import AutoFeatureExtractor, AutoModelForAudioXVector
 
 from gepard_train import hub
-from gepard_train.errors import GepardError, first_line
+from gepard_train.audio import levels
+from gepard_train.errors import GepardError, first_line, import_extra
 from gepard_train.fsq import SAMPLE_RATE
 
 _RATE = 16_000
@@ -16,9 +20,9 @@ class SpeakerEncoder:
     """An x-vector model, such as microsoft/wavlm-base-plus-sv."""
 
     def __init__(self, name: str, device: torch.device | str = "cpu") -> None:
-        folder = hub.locate(name, "speaker_judge")
+        folder = hub.locate(name, "judges.speaker")
         if not any(folder.glob("*.safetensors")):  # transformers reads this older format with weights_only.
-            folder = hub.locate(name, "speaker_judge", ("*.json", "pytorch_model.bin"))
+            folder = hub.locate(name, "judges.speaker", ("*.json", "pytorch_model.bin"))
         try:
             self._extractor = AutoFeatureExtractor.from_pretrained(folder)
             self._model, loading = AutoModelForAudioXVector.from_pretrained(folder, output_loading_info=True)
@@ -26,7 +30,8 @@ class SpeakerEncoder:
                 raise ValueError("it has no x-vector head")
         except (OSError, ValueError) as error:
             raise GepardError(
-                f"{name} is not a speaker verification model ({first_line(error)}). Use microsoft/wavlm-base-plus-sv."
+                f"{name} is not a speaker verification model ({first_line(error)}). Use microsoft/wavlm-base-plus-sv "
+                "or resemblyzer."
             ) from error
         self._model.to(device).eval()
 
@@ -37,3 +42,27 @@ class SpeakerEncoder:
         audio = np.resize(audio, max(len(audio), _RATE // 2))  # Its convolutions need a third of a second.
         inputs = self._extractor(audio, sampling_rate=_RATE, return_tensors="pt").to(self._model.device)
         return torch.nn.functional.normalize(self._model(inputs["input_values"]).embeddings[0], dim=0).cpu().numpy()
+
+
+class Resemblyzer:
+    """Weaker than WavLM, but its weights come in its package."""
+
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        # Its voice detector needs pkg_resources, which setuptools no longer has. Silence is trimmed here instead.
+        stand_in = sys.modules.setdefault("webrtcvad", ModuleType("webrtcvad"))
+        try:
+            self._library = import_extra("resemblyzer", "eval")
+        finally:
+            if not hasattr(stand_in, "Vad"):
+                del sys.modules["webrtcvad"]
+        self._model = self._library.VoiceEncoder(device, verbose=False)
+
+    def embed(self, samples: np.ndarray) -> np.ndarray:
+        audio = soxr.resample(levels.trimmed(samples), SAMPLE_RATE, _RATE)
+        # It reads power, not its logarithm, so loudness would count as voice. -30 dBFS is what it was trained on.
+        audio *= 10 ** (-30 / 20) / max(float(np.sqrt(np.mean(audio**2))), 1e-6)
+        return self._model.embed_utterance(audio)
+
+
+def speaker_encoder(name: str, device: torch.device | str = "cpu") -> SpeakerEncoder | Resemblyzer:
+    return Resemblyzer(device) if name.lower() == "resemblyzer" else SpeakerEncoder(name, device)

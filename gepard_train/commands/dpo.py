@@ -2,14 +2,21 @@
 
 from collections.abc import Collection
 from functools import partial
+from typing import TYPE_CHECKING
 
-from gepard_train import files
+from gepard_train import console, files
 from gepard_train.commands.training_run import check_run_folder, train_and_export
 from gepard_train.errors import require
+from gepard_train.evaluation.history import ROUNDS_FILE
 from gepard_train.model.sources import Source, find_checkpoint
 from gepard_train.preference.config import DpoConfig as Config
-from gepard_train.preference.workspace import PLAN_FILE, Workspace
+from gepard_train.preference.workspace import PLAN_FILE, NoPairs, Workspace
 from gepard_train.training import launch
+
+if TYPE_CHECKING:
+    from gepard_train.preference.planning import Material
+
+STAGES = ("sample", "score", "pairs", "train")
 
 
 def _train(config: Config, source: Source) -> None:
@@ -18,10 +25,12 @@ def _train(config: Config, source: Source) -> None:
     train_on_pairs(config, source)
 
 
-def _before_training(config: Config, source: Source, stages: Collection[str]) -> None:
-    from gepard_train.preference import pairs, rollouts, scoring
+def _before_training(config: Config, source: Source, stages: Collection[str], material: "Material | None") -> None:
+    from gepard_train.preference import pairs, planning, rollouts, scoring
 
-    workspace = rollouts.prepare(config, source) if "sample" in stages else Workspace(config.out)
+    workspace = Workspace(config.out)
+    if "sample" in stages:
+        workspace = planning.prepare(config, source, material or planning.read_material(config, source))
     # First, so that a judge that cannot be loaded shows before hours of sampling.
     scorer = scoring.Scorer(config, source, workspace) if "score" in stages else None
     if "sample" in stages:
@@ -32,24 +41,66 @@ def _before_training(config: Config, source: Source, stages: Collection[str]) ->
         pairs.make_pairs(config, source, workspace)
 
 
-def run(config: Config, stages: Collection[str] = ("sample", "score", "pairs", "train")) -> None:
+def _starting_point(config: Config, markers: tuple[str, ...]) -> Source:
+    require(config.checkpoint, "checkpoint= is missing. Name the model to improve, such as runs/finetune/final.")
+    check_run_folder(config.out, markers)
+    source = find_checkpoint(str(config.checkpoint))
+    source.check_can_start(config.out)
+    return source
+
+
+def _one_round(config: Config, stages: Collection[str], material: "Material | None" = None) -> None:
     workspace = Workspace(config.out)
     if "sample" in stages and not workspace.exists:
-        require(config.checkpoint, "checkpoint= is missing. Name the model to improve, such as runs/finetune/final.")
-        check_run_folder(config.out, (PLAN_FILE, "voices.parquet"))
-        source = find_checkpoint(str(config.checkpoint))
-        source.check_can_start(config.out)
+        source = _starting_point(config, (PLAN_FILE, "voices.parquet"))
     else:
         source = workspace.source(config.checkpoint)
     if set(stages) != {"train"}:
-        require(launch.world_size() == 1, "Only dpo-train runs under a launcher. Run the other stages without one.")
         from gepard_train.devices import memory_errors, release_memory
 
         with files.exclusive(config.out), memory_errors("Lower batch_size or trainer.frame_budget"):
-            _before_training(config, source, stages)
+            _before_training(config, source, stages, material)
         release_memory()  # The training ranks are other processes, and need the same GPU.
     if "train" in stages:
         workspace.check_pairs_are_of(config)
         train_and_export(partial(_train, config, source), config.trainer, config.out)
     else:
         print(f"Done, in {config.out}.")
+
+
+def _several_rounds(config: Config, count: int) -> None:
+    models = [_starting_point(config, (ROUNDS_FILE,))]
+    from gepard_train.preference.planning import read_material
+    from gepard_train.preference.rounds import Rounds
+
+    with files.exclusive(config.out):
+        rounds = Rounds(config, models[0], read_material(config, models[0]))
+        rounds.evaluate(0, models[0])
+        for number in range(1, count + 1):
+            console.say(f"Round {number} of {count}")
+            try:
+                _one_round(rounds.config(number, models[-1]), STAGES, rounds.training)
+            except NoPairs as ending:
+                if number == 1:
+                    raise
+                console.say(f"The rounds end here. {ending}")
+                break
+            models.append(find_checkpoint(rounds.folder(number) / "final"))
+            rounds.evaluate(number, models[-1])
+        best = rounds.keep_best(models)
+    kept = f"Round {best} was the best, and" if best else "No round did better than the starting model, so that"
+    print(f"{kept} is in {config.out / 'final'}.")
+
+
+def run(config: Config, stages: Collection[str] = STAGES) -> None:
+    is_plain = launch.world_size() == 1 or set(stages) == {"train"}
+    require(is_plain, "Only dpo-train runs under a launcher. Run the other stages without one.")
+    if config.rounds is None:
+        require(
+            not (config.out / ROUNDS_FILE).is_file(),
+            f"out={config.out} holds several rounds. Give rounds= again, or name one of its round-N folders.",
+        )
+        _one_round(config, stages)
+    else:
+        require(stages == STAGES, "rounds= chains all four stages. Give it to `gepard-train dpo`, or leave it out.")
+        _several_rounds(config, config.rounds)

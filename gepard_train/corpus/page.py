@@ -1,17 +1,16 @@
 """The `inspect` page: one file, with its charts and audio inside."""
 
-import io
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import soundfile
 
 from gepard_train.audio.codecs import Codec
+from gepard_train.audio.reading import mp3_bytes
 from gepard_train.corpus.advice import advice
 from gepard_train.corpus.store import Corpus
 from gepard_train.corpus.survey import Survey
-from gepard_train.fsq import FRAME_RATE, SAMPLE_RATE
+from gepard_train.fsq import FRAME_RATE
 from gepard_train.pages import charts, render
 
 if TYPE_CHECKING:
@@ -38,10 +37,7 @@ def sample_rows(survey: Survey, count: int) -> list[int]:
 
 
 def _player(corpus: Corpus, row: int, codec: Codec | None) -> dict[str, Any]:
-    url = None
-    if codec:
-        soundfile.write(buffer := io.BytesIO(), codec.decode(corpus.codes(row)), SAMPLE_RATE, format="MP3")
-        url = render.data_url("audio/mpeg", buffer.getvalue())
+    url = render.data_url("audio/mpeg", mp3_bytes(codec.decode(corpus.codes(row)))) if codec else None
     cells = {column: corpus.value(row, column) for column in ("id", "text", "speaker")}
     return cells | {"seconds": corpus.index["frames"][row] / FRAME_RATE, "url": url}
 

@@ -23,6 +23,17 @@ def short_phrases() -> list[str]:
     return list(_grammar()["short"])
 
 
+def fragments() -> list[str]:
+    """One or two words that training has only inside sentences. On these a model loses its text, as at full size."""
+    slots = _grammar()["slots"]
+    alone = [
+        word for slot in ("digit", "day", "time", "team", "parcel", "event", "things", "verb") for word in slots[slot]
+    ]
+    pairs = (("day", "time"), ("count", "things"), ("count", "units"), ("digit", "digit"))
+    joined = [f"{first} {second}" for before, after in pairs for first in slots[before] for second in slots[after]]
+    return [f"{text}." for text in dict.fromkeys(alone + joined)]
+
+
 def _sentences(seed: int, templates: list[str] | None = None) -> Iterator[str]:
     rng, templates = random.Random(seed), templates or _grammar()["sentences"]
     slots = {**_grammar()["slots"], "short": short_phrases()}

@@ -1,28 +1,16 @@
 """Settings for the four stages of DPO. They share one config, so that the same keys serve every stage."""
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from gepard_train.evaluation.config import Duration, Judges
 from gepard_train.fsq import FRAME_RATE
 from gepard_train.model.recipe import LoraConfig
 from gepard_train.settings import Seed, Settings, Share
 from gepard_train.synthesis.config import MAX_FRAMES
 from gepard_train.training.config import TrainerConfig
-
-_LETTERS_PER_WORD = 5
-
-
-class Duration(Settings):
-    base_seconds: NonNegativeFloat = 0.7
-    """A text is expected to take this long, plus its words."""
-    seconds_per_word: PositiveFloat = 0.4
-    """What each word adds."""
-
-    def expected(self, text: str) -> float:
-        # Without spaces to count, as in Chinese, a very long "word" stands for several.
-        words = sum(max(len(word.encode()) // (2 * _LETTERS_PER_WORD), 1) for word in text.split())
-        return self.base_seconds + self.seconds_per_word * words
 
 
 class SampleConfig(Settings):
@@ -55,15 +43,6 @@ class SampleConfig(Settings):
         return min(max(round(4 * expected_seconds * FRAME_RATE), self.min_cap), self.max_cap)
 
 
-class Judges(Settings):
-    recogniser: str = "distil-whisper/distil-large-v3"
-    """A Whisper or CTC model. The default knows only English."""
-    language: str | None = None
-    """The language it listens for. Unset: the checkpoint's tag, or en."""
-    speaker: str | None = "microsoft/wavlm-base-plus-sv"
-    """An x-vector model that compares a rollout with its reference. null leaves the voice unjudged."""
-
-
 class Reward(Settings):
     overrun: NonNegativeFloat = 0.5
     """Lost for each second past the longest acceptable length."""
@@ -88,6 +67,17 @@ class PairConfig(Settings):
     """At most this many pairs from a group."""
 
 
+class Validation(Settings):
+    prompts: str | None = None
+    """A file of prompts to compare the rounds on. Unset: a share of prompts is held out for it."""
+    prompt_share: float = Field(default=0.1, gt=0, le=0.5)
+    """That share, which comes to at most 200 prompts."""
+    voice_share: float = Field(default=0.2, ge=0, le=0.5)
+    """The share of speakers that no round trains on."""
+    repeats: PositiveInt = 4
+    """How often each of those prompts is spoken, with other seeds and voices."""
+
+
 class DpoConfig(Settings):
     checkpoint: str | None = None
     """The model to improve. After dpo-sample, the other stages know it from out."""
@@ -101,8 +91,15 @@ class DpoConfig(Settings):
     """Where to sample and score: cpu, cuda or cuda:N."""
     batch_size: PositiveInt = 64
     """Rollouts decoded together."""
+    shards: PositiveInt | Literal["auto"] = 1
+    """Processes that sample and score, spread over the visible GPUs. auto is one for each."""
+    rounds: int | None = Field(default=None, ge=1, le=20)
+    """Chain this many rounds, evaluate each and keep the best. Unset: one round, in out itself, unevaluated."""
+    validation: Validation = Validation()
     sample: SampleConfig = SampleConfig()
     duration: Duration = Duration()
+    fit_duration: str | None = None
+    """A corpus to fit the two duration keys on, in place of their values."""
     judges: Judges = Judges()
     reward: Reward = Reward()
     pairs: PairConfig = PairConfig()

@@ -9,19 +9,18 @@ import torch
 from gepard_train import console, files
 from gepard_train.corpus.sampler import divide
 from gepard_train.devices import choose_device, uses_bf16
-from gepard_train.errors import require
 from gepard_train.model.loading import load_model
 from gepard_train.model.sources import Source, saved_steps
-from gepard_train.preference.config import DpoConfig, Duration
+from gepard_train.preference.config import DpoConfig
 from gepard_train.preference.objective import PairLikelihoods, pair_cost
 from gepard_train.preference.reward import judge, pair_up
-from gepard_train.preference.workspace import Pair, Workspace
+from gepard_train.preference.workspace import NoPairs, Pair, Workspace
 
 _PAIRS_AT_ONCE = 256
 
 
 def _choose(config: DpoConfig, workspace: Workspace) -> tuple[list[Pair], dict[str, Any]]:
-    duration = Duration(**workspace.plan["settings"]["duration"])
+    duration = workspace.duration
     pairs: list[Pair] = []
     groups, faults, rollouts = Counter[str](), Counter[str](), Counter[str]()
     for group, scored in workspace.scored_groups():
@@ -74,10 +73,10 @@ def make_pairs(config: DpoConfig, source: Source, workspace: Workspace) -> None:
     pairs, report = _choose(config, workspace)
     files.write_json(workspace.pairs_report, report | {"settings": workspace.pair_inputs(config)})
     account = " ".join(f"{name.capitalize()}: {_listed(report[name])}." for name in ("groups", "rollouts", "faults"))
-    require(
-        pairs,
-        f"No pairs resulted. {account} If none failed, use harder prompts or voices; if none passed, fine-tune first "
-        "or raise pairs.max_wer.",
-    )
+    if not pairs:
+        raise NoPairs(
+            f"No pairs resulted. {account} If none failed, use harder prompts or voices; if none passed, fine-tune "
+            "first or raise pairs.max_wer."
+        )
     workspace.write_pairs(_with_references(pairs, config, source, workspace))
     console.say(f"{len(pairs):,} pairs. {account}")

@@ -1,71 +1,58 @@
-"""Which prompts are spoken in which voices."""
+"""Which prompts are spoken in which voices, and how long each should take."""
 
-from collections.abc import Callable
-from pathlib import Path
+from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 
-from gepard_train import fsq
-from gepard_train.audio.codecs import Codec
-from gepard_train.corpus.readers.clip import clean
-from gepard_train.corpus.readers.folder import Folder
-from gepard_train.corpus.readers.text_files import numbered_lines
-from gepard_train.corpus.split import text_key
-from gepard_train.corpus.store import CORPUS_FILE, NO_SPEAKER, Corpus
+from gepard_train import console
+from gepard_train.audio.codecs import load_codec
+from gepard_train.corpus.store import Corpus
 from gepard_train.errors import require
+from gepard_train.evaluation.config import Duration, spoken_words
+from gepard_train.evaluation.texts import read_prompts
+from gepard_train.evaluation.voices import Voice, read_voices
+from gepard_train.fsq import FRAME_RATE
 from gepard_train.model.sources import Source
-from gepard_train.preference.config import SampleConfig
-from gepard_train.preference.workspace import Group
+from gepard_train.preference.config import DpoConfig, SampleConfig
+from gepard_train.preference.workspace import Group, Workspace
 from gepard_train.resources import shipped
-from gepard_train.synthesis.inputs import MAX_CHARACTERS, REFERENCE_SECONDS, reference_audio
+from gepard_train.settings import differences
 
-MAX_PROMPTS, MAX_VOICE_FILES = 200_000, 5_000
-
-
-def read_prompts(name: str | None) -> list[str]:
-    path = Path(name).expanduser() if name else shipped("data", "dpo_prompts.txt")
-    require(path.is_file(), f"prompts={name} does not exist. Give a text file with one prompt on each line.")
-    lines = [(number, clean(line)) for number, line in numbered_lines(path) if not line.startswith("# ")]
-    require(0 < len(lines) <= MAX_PROMPTS, f"{path} has {len(lines):,} prompts. Give from 1 to {MAX_PROMPTS:,}.")
-    for number, text in lines:
-        require(
-            text_key(text) and len(text) <= MAX_CHARACTERS,
-            f"{path}, line {number}: a prompt needs a word, and at most {MAX_CHARACTERS:,} characters. Correct it.",
-        )
-    return list(dict.fromkeys(text for _, text in lines))
+_FITTED_CLIPS = 20_000
+# A corpus of long sentences says little about a single word, which still takes a moment to start and end.
+_LEAST_BASE_SECONDS = 0.3
 
 
-def _from_corpus(corpus: Corpus, most: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """Clips long enough to clone from, going round the speakers so that each is heard."""
-    rows = rng.permutation(corpus.training_rows)[: 1_000 * most]
-    rows = rows[np.argsort(corpus.index["frames"][rows] < 3 * fsq.FRAME_RATE, kind="stable")]
-    turns: dict[int, int] = {}
-    ordered: list[tuple[int, int, int]] = []
-    for row, speaker in zip(rows, corpus.index["speaker"][rows].tolist(), strict=True):
-        turns[speaker] = turn = turns.get(speaker, -1) + 1
-        ordered.append((0 if speaker == NO_SPEAKER else turn, len(ordered), row))
-    longest = round(REFERENCE_SECONDS * fsq.FRAME_RATE)
-    return [corpus.codes(row)[:longest] for _, _, row in sorted(ordered)[:most]]
+@dataclass(frozen=True)
+class Material:
+    prompts: list[str]
+    voices: list[Voice]
+    duration: Duration
 
 
-def read_voices(names: list[str], source: Source, config: SampleConfig, codec: Callable[[], Codec]) -> list[np.ndarray]:
-    require(source.config.slots or not names, f"{source.name} was trained without cloning. Leave voices= out.")
-    voices: list[np.ndarray] = []
-    for name in names:
-        path = Path(name).expanduser()
-        require(path.exists(), f"voices={name} does not exist. Give a recording, a folder of them, or a corpus.")
-        if (path / CORPUS_FILE).is_file():
-            corpus = Corpus(path)
-            corpus.check_codec(source.config.codec_id, source.name)
-            voices += _from_corpus(corpus, config.max_voices, np.random.default_rng(config.seed))
-            continue
-        recordings = Folder(path).audio if path.is_dir() else [path]
-        require(
-            0 < len(recordings) <= MAX_VOICE_FILES,
-            f"voices={name} holds {len(recordings):,} recordings. Give from 1 to {MAX_VOICE_FILES:,}, or a corpus.",
-        )
-        voices += [codec().encode(reference_audio(recording)) for recording in recordings]
-    return voices
+def fitted_duration(corpus: Corpus) -> Duration:
+    rows = np.random.default_rng(0).permutation(len(corpus))[:_FITTED_CLIPS]
+    words = np.array([spoken_words(corpus.value(row, "text")) for row in rows], float)
+    seconds = corpus.index["frames"][rows] / FRAME_RATE
+    unusable = f"fit_duration={corpus.folder}: its clips do not grow longer with their words. Use another corpus."
+    require(words.std() > 0, unusable)
+    base = max(np.polyfit(words, seconds, 1)[1], _LEAST_BASE_SECONDS)
+    per_word = round(float(words @ (seconds - base) / (words @ words)), 3)
+    require(per_word > 0, unusable)
+    return Duration(base_seconds=round(float(base), 3), seconds_per_word=per_word)
+
+
+def read_material(config: DpoConfig, source: Source) -> Material:
+    prompts = read_prompts(config.prompts or shipped("data", "dpo_prompts.txt"), "prompts")
+    codec, duration = cache(partial(load_codec, source.config.codec_id)), config.duration
+    voices = read_voices(config.voices, source, codec, config.sample.max_voices, config.sample.seed)
+    if config.fit_duration:
+        duration = fitted_duration(Corpus(config.fit_duration))
+        console.say(f"A text is expected to take {duration.base_seconds} s, and {duration.seconds_per_word} s a word.")
+    if source.config.slots and not voices:
+        console.say("No voices= were given, so DPO will improve the default voice alone.")
+    return Material(prompts, voices, duration)
 
 
 def plan_groups(prompts: list[str], voices: int, config: SampleConfig) -> list[Group]:
@@ -74,3 +61,24 @@ def plan_groups(prompts: list[str], voices: int, config: SampleConfig) -> list[G
         chosen = rng.permutation(voices)[: config.voices_per_text].tolist() or [None]
         groups += [Group(prompts[number], None if rng.random() < config.null_share else voice) for voice in chosen]
     return groups
+
+
+def prepare(config: DpoConfig, source: Source, material: Material) -> Workspace:
+    """Plans the groups, or checks that the plan in `out` is the one that these settings give."""
+    workspace, voices = Workspace(config.out), [voice.codes for voice in material.voices]
+    groups = plan_groups(material.prompts, len(voices), config.sample)
+    settings = {"sample": config.sample.model_dump(), "duration": material.duration.model_dump()}
+    if not workspace.exists:
+        workspace.create(source, settings, groups, voices)
+        return workspace
+    changes = differences(workspace.plan["settings"], settings)
+    # The shipped prompts may grow between releases, and a run that began on them must still resume.
+    same_prompts = config.prompts is None or groups == workspace.groups
+    same_voices = len(voices) == len(workspace.voices) and all(map(np.array_equal, voices, workspace.voices))
+    if not changes and not (same_prompts and same_voices):
+        changes = ["the prompts or the voices differ"]
+    require(
+        not changes,
+        f"{config.out} holds rollouts of other settings: {'; '.join(changes)}. Restore them, or choose another out=.",
+    )
+    return workspace

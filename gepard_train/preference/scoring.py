@@ -1,31 +1,59 @@
 """Stage 2: what the judges hear. Rewards come later, so that changing their weights transcribes nothing again."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-import numpy as np
+import torch
 
-from gepard_train import console, files
+from gepard_train import files
 from gepard_train.audio.codecs import load_codec
-from gepard_train.audio.recogniser import Recogniser
-from gepard_train.audio.similarity import SpeakerEncoder
-from gepard_train.devices import choose_device
 from gepard_train.errors import require
+from gepard_train.evaluation.listening import Listener, check_script
+from gepard_train.evaluation.voices import Voice
 from gepard_train.model.sources import Source
 from gepard_train.preference.config import DpoConfig
-from gepard_train.preference.workspace import Rollout, Score, Workspace
+from gepard_train.preference.shards import shard_devices, spread
+from gepard_train.preference.workspace import Score, Workspace
 from gepard_train.settings import differences
 
-_BATCH = 16
-_SHORTEST_TO_COMPARE = 0.2
+
+def _language(config: DpoConfig, source: Source) -> str:
+    return config.judges.language or source.config.language or "en"
+
+
+def load_listener(config: DpoConfig, source: Source, device: str, compares_voices: bool) -> Listener:
+    judges = config.judges if compares_voices else config.judges.model_copy(update={"speaker": None})
+    return Listener(judges, _language(config, source), load_codec(source.config.codec_id, device), torch.device(device))
+
+
+def _score_chunks(
+    config: DpoConfig,
+    source: Source,
+    listener: Listener | None,
+    chunks: list[int],
+    device: str,
+    advance: Callable[[int], Any],
+) -> None:
+    workspace = Workspace(config.out)
+    listener = listener or load_listener(config, source, device, bool(workspace.voices))
+    # With no file, a voice is heard through the codec like the rollouts, whose colouring then does not count.
+    voices = {number: Voice("", codes) for number, codes in enumerate(workspace.voices)} | {None: None}
+    for chunk in chunks:
+        rollouts, scores = workspace.rollouts(chunk), {}
+        compared_with = [voices[workspace.groups[rollout.group].voice] for rollout in rollouts]
+        for number, heard in listener.hear([rollout.codes for rollout in rollouts], compared_with):
+            scores[number] = Score(heard.text, heard.similarity)
+            advance(1)
+        workspace.write_scores(chunk, [scores[number] for number in range(len(rollouts))])
 
 
 class Scorer:
     """Making one loads the judges and the codec, so `dpo` makes it before it samples."""
 
     def __init__(self, config: DpoConfig, source: Source, workspace: Workspace) -> None:
-        judges, device = config.judges, choose_device(config.device)
-        language = judges.language or source.config.language or "en"
-        self._workspace, self._identity = workspace, {"judges": judges.model_dump() | {"language": language}}
+        self._config, self._source, self._workspace, self._devices = config, source, workspace, shard_devices(config)
+        self._identity = {"judges": config.judges.model_dump() | {"language": _language(config, source)}}
         if len(workspace.missing("scores")) < len(workspace.chunks):
             changes = differences(files.read_json(workspace.judges_file), self._identity)
             require(
@@ -33,39 +61,18 @@ class Scorer:
                 f"The scores in {workspace.out} come from other judges: {'; '.join(changes)}. Restore that, or "
                 f"delete {workspace.judges_file.parent} to score again.",
             )
+        self._listener = None
         if workspace.missing("scores"):
-            self._codec = load_codec(source.config.codec_id, str(device))
-            self._recogniser = Recogniser(judges.recogniser, language, device)
-            self._speakers = SpeakerEncoder(judges.speaker, device) if judges.speaker and workspace.voices else None
-            self._voice_embedding = cache(self._embed_voice)
-
-    def _embed_voice(self, voice: int) -> np.ndarray:
-        """Through the codec like the rollouts, so that its colouring is not counted against them."""
-        assert self._speakers is not None
-        return self._speakers.embed(self._codec.decode(self._workspace.voices[voice]))
-
-    def _similarity(self, rollout: Rollout, audio: np.ndarray) -> float | None:
-        voice = self._workspace.groups[rollout.group].voice
-        if self._speakers is None or voice is None or rollout.seconds < _SHORTEST_TO_COMPARE:
-            return None
-        return float(self._speakers.embed(audio) @ self._voice_embedding(voice))
-
-    def _scores(self, batch: list[Rollout]) -> list[Score]:
-        audio = [self._codec.decode(rollout.codes) for rollout in batch]
-        return list(map(Score, self._recogniser.transcribe(audio, _BATCH), map(self._similarity, batch, audio)))
+            check_script([group.text for group in workspace.groups], _language(config, source))
+            if len(self._devices) == 1:
+                self._listener = load_listener(config, source, self._devices[0], bool(workspace.voices))
+            else:  # Only to see that they load: each shard has its own.
+                load_listener(config, source, "cpu", bool(workspace.voices))
 
     def score(self) -> None:
-        workspace, size = self._workspace, self._workspace.plan["settings"]["sample"]["rollouts"]
-        chunks = workspace.missing("scores")
+        workspace = self._workspace
         require(not workspace.missing("rollouts"), f"Sampling in {workspace.out} is unfinished. Run dpo-sample again.")
-        if not chunks:
-            return
-        files.write_json(workspace.judges_file, self._identity)
-        total, left = len(workspace.groups) * size, sum(len(workspace.groups_in(chunk)) for chunk in chunks) * size
-        with console.progress("scoring", total, "rollouts", total - left) as bar:
-            for chunk in chunks:
-                rollouts, scores = workspace.rollouts(chunk), []
-                for start in range(0, len(rollouts), _BATCH):
-                    scores += self._scores(rollouts[start : start + _BATCH])
-                    bar.update(len(scores) - start)
-                workspace.write_scores(chunk, scores)
+        if chunks := workspace.missing("scores"):
+            files.write_json(workspace.judges_file, self._identity)
+            work = partial(_score_chunks, self._config, self._source, self._listener)
+            spread("scoring", work, chunks, self._devices, workspace)

@@ -12,6 +12,7 @@ from pyarrow import parquet
 
 from gepard_train import files, fsq
 from gepard_train.errors import GepardError, first_line, require
+from gepard_train.evaluation.config import Duration
 from gepard_train.model.sources import Source, find_checkpoint, recorded_source, saved_steps
 from gepard_train.preference.config import DpoConfig
 from gepard_train.settings import differences
@@ -19,6 +20,10 @@ from gepard_train.settings import differences
 FORMAT_VERSION = 1
 PLAN_FILE = "dpo.json"
 GROUPS_PER_CHUNK = 32
+
+
+class NoPairs(GepardError):
+    """The rollouts hold nothing to learn from."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,10 @@ class Workspace:
     def voices(self) -> list[np.ndarray]:
         return [_unfolded(row["codes"]) for row in _read(self.out / "voices.parquet", "dpo-sample")]
 
+    @cached_property
+    def duration(self) -> Duration:
+        return Duration(**self.plan["settings"]["duration"])
+
     def reference(self, group: int) -> np.ndarray | None:
         voice = self.groups[group].voice
         return None if voice is None else self.voices[voice]
@@ -137,6 +146,11 @@ class Workspace:
 
     def missing(self, kind: str) -> list[int]:
         return [chunk for chunk in self.chunks if not self.chunk_file(kind, chunk).is_file()]
+
+    def remove_scratch_files(self) -> None:
+        """What a killed process was writing. Call it only while holding the lock."""
+        for path in self.out.glob("*/.chunk-*.partial"):
+            path.unlink()
 
     def write_rollouts(self, chunk: int, rollouts: list[Rollout]) -> None:
         self.chunk_file("scores", chunk).unlink(missing_ok=True)

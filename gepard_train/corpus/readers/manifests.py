@@ -52,7 +52,7 @@ def _shape(lines: list[str], path: Path, folder: Folder, config: ReaderConfig) -
     return half_known
 
 
-def _is_json(lines: list[str]) -> bool:
+def is_json(lines: list[str]) -> bool:
     head = [line.lstrip() for line in lines[:2_000] if line.strip()][:5]
     return any(re.match(r'\[?\s*\{\s*("|$)', line) for line in head)
 
@@ -67,14 +67,14 @@ def is_manifest(path: Path, folder: Folder, config: ReaderConfig) -> bool:
         lines = text_files.split_lines(raw[: len(raw) // 4 * 4] if len(raw) == 1 << 16 else raw, path, "latin-1")
     except GepardError:
         return True  # Reading it will say what is wrong.
-    if _is_json(lines):
+    if is_json(lines):
         keys = re.findall(r'"([^"]+)"\s*:', " ".join(lines[:200]))
         return bool(column_for("text", keys, config) or _NAMES_AUDIO.search(" ".join(lines)) or "nano_layer_1" in keys)
     lines[0] = lines[0].removeprefix("ï»¿")
     return _shape(lines, path, folder, config) is not None
 
 
-def _json_records(lines: list[str]) -> Iterator[tuple[int, Any]]:
+def json_records(lines: list[str]) -> Iterator[tuple[int, Any]]:
     if next(line for line in lines if line.strip()).lstrip().startswith("["):
         try:
             yield from enumerate(json.loads("\n".join(lines)), 1)
@@ -90,11 +90,11 @@ def _json_records(lines: list[str]) -> Iterator[tuple[int, Any]]:
 
 
 def _read_json(lines: list[str], path: Path, folder: Folder, config: ReaderConfig) -> Iterator[Clip]:
-    names = {key: None for _, record in _json_records(lines) if isinstance(record, dict) for key in record}
+    names = {key: None for _, record in json_records(lines) if isinstance(record, dict) for key in record}
     if not names:
         raise GepardError(f"{path} holds no JSON object that can be read. Put one whole object on each line.")
     columns = choose_columns(list(names), config, str(path))
-    for number, record in _json_records(lines):
+    for number, record in json_records(lines):
         if isinstance(record, dict):
             yield clip_of(record, columns, str(path), number, folder, path.parent)
         else:
@@ -156,7 +156,7 @@ def read_manifest(path: Path, folder: Folder, config: ReaderConfig) -> Iterator[
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers", ".zip", ".gz", ".tar"):
         raise GepardError(f"{path} is a spreadsheet or an archive. Save it as CSV, or unpack it.")
     lines = text_files.read_lines(path, config.encoding)
-    if _is_json(lines):
+    if is_json(lines):
         return _read_json(lines, path, folder, config)
     lines = delimited.without_spreadsheet_padding(lines)
     shape = _shape(lines, path, folder, config)

@@ -1,0 +1,1 @@
+"""Did it work? Test sets, judges, paired comparisons and the report."""

@@ -1,0 +1,124 @@
+"""The four sets of cases: held-out text, general sentences, odd texts and short phrases."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import cycle
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from gepard_train.audio.codecs import Codec
+from gepard_train.audio.reading import BadAudio, read_recording
+from gepard_train.corpus.store import NO_SPEAKER, Corpus
+from gepard_train.errors import GepardError, require
+from gepard_train.evaluation.config import NONE, EvalConfig
+from gepard_train.evaluation.listening import check_script
+from gepard_train.evaluation.takes import Case
+from gepard_train.evaluation.texts import Item, read_items, read_prompts
+from gepard_train.evaluation.voices import Voice, corpus_voices, read_voices, voice_of_file, voice_of_row
+from gepard_train.fsq import FRAME_RATE
+from gepard_train.model.sources import Source
+from gepard_train.prompt import primary_language
+from gepard_train.resources import shipped
+from gepard_train.synthesis.inputs import MAX_CHARACTERS
+from gepard_train.wer import words
+
+HELD_OUT, GENERAL, EDGES, SHORT = "held-out text", "general text", "odd text", "short phrases"
+_MOST_VOICES, _OWN_PHRASES, _LONGEST_RECORDING = 50, 24, 120
+Thing = TypeVar("Thing")
+
+
+@dataclass(frozen=True)
+class CaseSet:
+    name: str
+    cases: list[Case]
+    is_shipped: bool = False  # And so in English, whatever the model was trained on.
+
+
+def _drawn(things: Sequence[Thing], config: EvalConfig) -> list[Thing]:
+    return [things[n] for n in sorted(np.random.default_rng(config.seed).permutation(len(things))[: config.limit])]
+
+
+def _check_recording(path: Path) -> None:
+    try:
+        read_recording(path, max_seconds=_LONGEST_RECORDING)
+    except BadAudio as error:
+        raise GepardError(f"The recording {path} cannot be used: {error}.") from error
+
+
+def _from_items(everything: list[Item], config: EvalConfig, voices: list[Voice], codec: Codec) -> list[Case]:
+    """A row's reference is its own, or else one of `voices`, or else another recording of its speaker."""
+    of_file, turns, cases = cache(lambda path, name: voice_of_file(path, codec, name)), cycle(voices or [None]), []
+    recordings: dict[str | None, list[Path]] = {}
+    for item in everything:
+        recordings.setdefault(item.speaker, []).extend(filter(None, [item.recording]))
+    # The largest file is likely the longest, and the best to clone from.
+    longest = cache(lambda speaker: sorted(recordings[speaker], key=lambda path: -path.stat().st_size)[:2])
+    for item in _drawn(everything, config):
+        voice = of_file(item.reference, item.speaker) if item.reference else next(turns)
+        if voice is None and item.speaker:
+            other = next((path for path in longest(item.speaker) if path != item.recording), None)
+            voice = of_file(other, item.speaker) if other else None
+        if item.recording:
+            _check_recording(item.recording)
+        cases.append(Case(item.text, voice, item.recording))
+    return cases
+
+
+def _from_corpus(corpus: Corpus, config: EvalConfig, voices: list[Voice]) -> list[Case]:
+    index, turns = corpus.index, cycle(voices or [None])
+    rows = [row for row in corpus.validation_rows if len(corpus.value(row, "text")) <= MAX_CHARACTERS]
+    training_speakers = index["speaker"][corpus.training_rows]
+
+    @cache
+    def voice_of(speaker: int) -> Voice | None:
+        own = corpus.training_rows[training_speakers == speaker]
+        if speaker == NO_SPEAKER or not len(own):
+            return None
+        return voice_of_row(corpus, own[np.abs(index["frames"][own] - 8 * FRAME_RATE).argmin()])
+
+    return [
+        Case(corpus.value(row, "text"), next(turns) or voice_of(int(index["speaker"][row])), corpus.codes(row))
+        for row in _drawn(rows, config)
+    ]
+
+
+def _openings(cases: list[Case], lengths: Sequence[int], count: int) -> list[str]:
+    """The first words of held-out sentences: short phrases in a language for which none ship."""
+    cut = (" ".join(case.text.split()[:length]) for case, length in zip(cases, cycle(lengths)))
+    return list(dict.fromkeys(text for text in cut if words(text)))[:count]
+
+
+def _listed(name: str | None, key: str) -> list[str]:
+    return [] if name == NONE else read_prompts(name or shipped("data", "eval", f"{key}.txt"), key)
+
+
+def case_sets(config: EvalConfig, source: Source, corpus: Corpus | None, codec: Codec, language: str) -> list[CaseSet]:
+    voices = read_voices(config.voices, source, lambda: codec, _MOST_VOICES, config.seed)
+    if config.texts:
+        from_corpus = corpus_voices(corpus, _MOST_VOICES, config.seed) if corpus and not voices else []
+        held_out = _from_items(read_items(config.texts, "texts"), config, voices or from_corpus, codec)
+    else:
+        held_out = _from_corpus(corpus, config, voices) if corpus else []
+    voices = voices or list(dict.fromkeys(case.voice for case in held_out if case.voice))
+
+    def in_turn(texts: Sequence[str], repeats: int = 1) -> list[Case]:
+        turns = cycle(voices or [None])
+        return [Case(text, next(turns)) for text in _drawn(texts, config) for _ in range(repeats)]
+
+    short = CaseSet(SHORT, in_turn(_listed(config.short, "short"), config.repeats), config.short is None)
+    if config.short is None and held_out and primary_language(language) != "en":
+        # A few longer ones too, so that the chart shows where the failures end.
+        phrases = _openings(held_out, (1, 2), _OWN_PHRASES) + _openings(held_out, (3, 4, 6), _OWN_PHRASES // 2)
+        short = CaseSet(SHORT, in_turn(list(dict.fromkeys(phrases)), config.repeats))
+    sets = [
+        CaseSet(HELD_OUT, held_out),
+        CaseSet(GENERAL, in_turn(_listed(config.general, "general")), config.general is None),
+        CaseSet(EDGES, in_turn(_listed(config.edges, "edges")), config.edges is None),
+        short,
+    ]
+    check_script([case.text for one in sets if not one.is_shipped for case in one.cases], language)
+    require(any(one.cases for one in sets), "There is nothing to speak. Give texts=, or leave out general=none.")
+    return [one for one in sets if one.cases]

@@ -1,0 +1,79 @@
+"""What a checkpoint was trained from and on, as far as the folders around it tell."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from gepard_train import console, files, hub
+from gepard_train.corpus.split import text_key
+from gepard_train.corpus.store import CORPUS_FILE, Corpus
+from gepard_train.errors import GepardError
+from gepard_train.model.sources import BASE_FILE, RUN_FILE, Source, find_checkpoint, recorded_source
+
+ROUNDS_FILE = "rounds.json"
+_DEEPEST = 16
+
+
+def _run_config(source: Source) -> dict[str, Any]:
+    path = source.folder.parent / RUN_FILE
+    return files.read_json(path).get("config", {}) if path.is_file() else {}
+
+
+def parent_of(source: Source) -> Source | None:
+    """None if it has no parent, or if that is no longer where it was. It may download one."""
+    if (source.folder / BASE_FILE).is_file():
+        return source.base()
+    if (rounds := source.folder.parent / ROUNDS_FILE).is_file():
+        return recorded_source(files.read_json(rounds)["checkpoint"], rounds.parent)
+    metadata = source.folder / "training_metadata.json"
+    recorded = str(files.read_json(metadata).get("finetuned_from") or "") if metadata.is_file() else ""
+    if hub.is_hub_name(recorded):
+        return find_checkpoint(recorded, "baseline")
+    adapter, named = source.folder.parent / "adapter", _run_config(source).get("checkpoint")
+    found: Source | None
+    try:
+        if (adapter / BASE_FILE).is_file():
+            found = Source(str(adapter), adapter).base()
+        else:
+            found = find_checkpoint(Path(named)) if named else None
+    except GepardError:
+        return None
+    return found if found and recorded.endswith(found.fingerprint) else None
+
+
+def _local_lineage(source: Source) -> Iterator[Source]:
+    current: Source | None = source
+    for _ in range(_DEEPEST):
+        if current is None or not (_run_config(current) or (current.folder.parent / ROUNDS_FILE).is_file()):
+            return
+        yield current
+        try:
+            current = parent_of(current)
+        except GepardError:
+            return
+
+
+def _trained_texts(source: Source, given: Corpus | None) -> Iterator[Iterable[str]]:
+    corpora = {given.folder.resolve(): given} if given else {}
+    for stage in _local_lineage(source):
+        if plans := [*stage.folder.parent.glob("dpo.json"), *stage.folder.parent.glob("round-*/dpo.json")]:
+            yield (group["text"] for plan in plans for group in files.read_json(plan)["groups"])
+        elif (folder := Path(_run_config(stage).get("corpus", "")).expanduser().resolve()) not in corpora:
+            corpora |= {folder: Corpus(folder)} if (folder / CORPUS_FILE).is_file() else {}
+    for corpus in corpora.values():
+        yield (text for text, split in corpus.columns("text", "split") if split == "train")
+
+
+def texts_in_training(texts: Iterable[str], source: Source, corpus: Corpus | None) -> set[str] | None:
+    """Those of `texts` that it or its parents trained on, or None if nothing that they trained on can be found."""
+    wanted, found, has_looked = {text: text_key(text) for text in texts}, set(), False
+    keys = set(wanted.values())
+    for trained in _trained_texts(source, corpus):
+        has_looked = True
+        with console.progress("looking for the texts in training", None, "rows") as bar:
+            bar.leave = False
+            for text in trained:
+                if (key := text_key(text)) in keys:
+                    found.add(key)
+                bar.update()
+    return {text for text, key in wanted.items() if key in found} if has_looked else None

@@ -1,0 +1,62 @@
+"""What is measured on a take. Each measure is a numerator and a denominator, so that it can be summed over takes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from gepard_train.evaluation.takes import CLEAN, Take
+from gepard_train.wer import WordErrors, character_errors, errors_by_kind, words
+
+Fraction = tuple[float, float] | None
+Unit = Literal["share", "cosine", "MOS", "seconds", "characters a second"]
+
+
+@dataclass(frozen=True)
+class Measure:
+    name: str
+    unit: Unit
+    of: Callable[[Take], Fraction]
+    # +1 if higher is better, -1 if lower is, and 0 if any change is a fault.
+    direction: int
+    # A smaller difference is nothing that a listener would notice, however sure it is. Relative, for direction 0.
+    notable: float
+    decides: bool = True
+
+    def shown(self, value: float, signed: bool = False) -> str:
+        sign = "+" if signed else ""
+        if self.unit == "share":
+            return f"{100 * value:{sign}.1f}" + ("" if signed else "%")
+        return f"{value:{sign}.{ {'cosine': 3, 'characters a second': 1}.get(self.unit, 2) }f}"
+
+
+def _mean(value: float | None) -> Fraction:
+    return None if value is None else (value, 1)
+
+
+def _errors(counted: WordErrors) -> Fraction:
+    """At most all of a clip is wrong. On babble Whisper loops, and one such clip would outweigh a hundred."""
+    return (min(counted), counted.words) if counted.words else None
+
+
+def _rate(take: Take) -> Fraction:
+    """A clip that says something else, or never ends, tells nothing about pace."""
+    is_telling = take.stopped and take.errors.rate <= 0.5 and take.heard.speech_seconds > 0
+    # A digit is said as a word of about four letters.
+    letters = sum(4 if word.isdecimal() else len(word) for word in words(take.case.text))
+    return (letters, take.heard.speech_seconds) if is_telling else None
+
+
+def _of_kind(digits: bool) -> Callable[[Take], Fraction]:
+    return lambda take: _errors(errors_by_kind(take.case.text, take.heard.text)[digits])
+
+
+WER = Measure("WER", "share", lambda take: _errors(take.errors), -1, 0.005)
+CER = Measure("CER", "share", lambda take: _errors(character_errors(take.case.text, take.heard.text)), -1, 0.005, False)
+WORDS_ALONE = Measure("WER without digits", "share", _of_kind(digits=False), -1, 0.005, False)
+DIGITS_ALONE = Measure("digit errors", "share", _of_kind(digits=True), -1, 0.005, False)
+FAILURES = Measure("failures", "share", lambda take: (take.outcome != CLEAN, 1), -1, 0.01)
+CAPPED = Measure("clips that never stop", "share", lambda take: (not take.stopped, 1), -1, 0.01)
+SIMILARITY = Measure("speaker similarity", "cosine", lambda take: _mean(take.heard.similarity), 1, 0.01)
+QUALITY = Measure("DNSMOS", "MOS", lambda take: _mean(take.heard.quality), 1, 0.1)
+RATE = Measure("speaking rate", "characters a second", _rate, 0, 0.1)
+SILENCE = Measure("leading silence", "seconds", lambda take: (take.heard.leading_silence, 1), -1, 0.15)

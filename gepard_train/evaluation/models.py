@@ -1,0 +1,31 @@
+"""Which models an evaluation compares. Finding them imports no torch, so a mistake shows at once."""
+
+from dataclasses import dataclass
+
+from gepard_train.errors import require
+from gepard_train.evaluation import history
+from gepard_train.evaluation.config import NONE, EvalConfig
+from gepard_train.model.sources import Source, find_checkpoint
+
+
+@dataclass(frozen=True)
+class Models:
+    candidate: Source
+    baseline: Source | None
+    base: Source | None
+
+
+def find_models(config: EvalConfig) -> Models:
+    candidate = find_checkpoint(config.checkpoint)
+    if config.baseline is None:
+        baseline = history.parent_of(candidate)
+    else:
+        baseline = None if config.baseline == NONE else find_checkpoint(config.baseline, "baseline")
+    base = find_checkpoint(config.base, "base") if config.base else baseline
+    for other in filter(None, (baseline, base)):
+        require(
+            other.config.codec_id == candidate.config.codec_id,
+            f"Codec mismatch: {candidate.name} speaks {candidate.config.codec_id}, and {other.name} "
+            f"{other.config.codec_id}. Compare models of one codec, or give baseline=none.",
+        )
+    return Models(candidate, baseline, base)

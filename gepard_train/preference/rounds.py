@@ -1,0 +1,151 @@
+"""Several rounds: what is held out from them, how each is judged, and which is kept."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+from gepard_train import console, files
+from gepard_train.corpus.split import text_key
+from gepard_train.devices import choose_device
+from gepard_train.errors import require
+from gepard_train.evaluation import measures
+from gepard_train.evaluation.comparisons import total
+from gepard_train.evaluation.history import ROUNDS_FILE
+from gepard_train.evaluation.takes import Case, Speaker, Studio
+from gepard_train.evaluation.texts import read_prompts
+from gepard_train.model.sources import Source
+from gepard_train.preference.config import DpoConfig
+from gepard_train.preference.planning import Material
+from gepard_train.preference.scoring import load_listener
+from gepard_train.settings import differences
+from gepard_train.synthesis.api import load
+from gepard_train.synthesis.config import Sampling
+
+FORMAT_VERSION = 1
+_MOST_PROMPTS = 200
+# Not `eval`'s default, so that the round is not chosen on the noise that it is later measured with.
+_VALIDATION_SEED = 2**32 - 1
+_FIXED = {"validation", "sample", "judges", "reward", "pairs"}
+
+
+def _lowest_hashes(names: Sequence[str], count: int) -> set[str]:
+    return set(sorted(set(names), key=lambda name: hashlib.blake2b(name.encode()).digest())[:count])
+
+
+def held_out(material: Material, config: DpoConfig) -> tuple[Material, Material]:
+    """What the rounds train on, and the prompts and voices that they never see."""
+    settings, keys = config.validation, [text_key(prompt) for prompt in material.prompts]
+    if settings.prompts:
+        prompts = read_prompts(settings.prompts, "validation.prompts")
+        held = set(map(text_key, prompts))
+    else:
+        held = _lowest_hashes(keys, min(max(round(settings.prompt_share * len(set(keys))), 1), _MOST_PROMPTS))
+        prompts = [prompt for prompt, key in zip(material.prompts, keys, strict=True) if key in held]
+    kept = [prompt for prompt, key in zip(material.prompts, keys, strict=True) if key not in held]
+    require(kept, "Every prompt is a validation prompt, so none is left to train on. Give more in prompts=.")
+    names = [voice.name for voice in material.voices]
+    speakers = _lowest_hashes(names, int(settings.voice_share * len(set(names))))
+    seen, unseen = ([voice for voice in material.voices if (voice.name in speakers) == side] for side in (False, True))
+    return replace(material, prompts=kept, voices=seen), replace(material, prompts=prompts, voices=unseen)
+
+
+class Rounds:
+    """The record in `rounds.json`. Round 0 is the checkpoint that they start from."""
+
+    def __init__(self, config: DpoConfig, start: Source, material: Material) -> None:
+        self._config, self._path = config, config.out / ROUNDS_FILE
+        self.training, self._validation = held_out(material, config)
+        voices = [voice.codes.tolist() for voice in material.voices]
+        content = json.dumps(
+            [config.prompts and material.prompts, config.validation.prompts and self._validation.prompts, voices]
+        )
+        identity = config.model_dump(include=_FIXED) | {
+            "duration": material.duration.model_dump(),
+            "the checkpoint's fingerprint": start.fingerprint,
+            "the fingerprint of the prompts and voices": hashlib.sha256(content.encode()).hexdigest()[:16],
+        }
+        self._record: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "checkpoint": start.as_base_of(config.out),
+            "identity": identity,
+            "validation_prompts": self._validation.prompts,
+            "held_out_voices": sorted({voice.name for voice in self._validation.voices}),
+            "rounds": [],
+        }
+        if self._path.is_file():
+            self._resume(identity, material)
+
+    def _resume(self, identity: dict[str, Any], material: Material) -> None:
+        self._record = files.read_stamped(self._path, FORMAT_VERSION)
+        changes = differences(self._record["identity"], identity)
+        require(
+            not changes,
+            f"{self._config.out} holds rounds of other settings: {'; '.join(changes)}. Restore them, or choose "
+            "another out=.",
+        )
+        # The shipped prompts may have grown since, which must not move a validation prompt into training.
+        prompts = self._record["validation_prompts"]
+        held = set(map(text_key, prompts))
+        self._validation = replace(self._validation, prompts=prompts)
+        self.training = replace(self.training, prompts=[p for p in material.prompts if text_key(p) not in held])
+
+    def folder(self, number: int) -> Path:
+        return self._config.out / f"round-{number}"
+
+    def config(self, number: int, source: Source) -> DpoConfig:
+        """Each round has other rollouts than the one before."""
+        sample = self._config.sample.model_copy(update={"seed": (self._config.sample.seed + number - 1) % 2**32})
+        changes = {"checkpoint": source.name, "out": self.folder(number), "sample": sample, "rounds": None}
+        return self._config.model_copy(update=changes)
+
+    def _cases(self) -> list[Case]:
+        """Voices that the rounds train on take turns with those that they do not."""
+        turns = cycle([cycle(voices) for voices in (self.training.voices, self._validation.voices) if voices])
+        repeats = range(self._config.validation.repeats)
+        texts = [prompt for prompt in self._validation.prompts for _ in repeats]
+        return [Case(text, next(next(turns)) if self.training.voices else None) for text in texts]
+
+    def evaluate(self, number: int, source: Source) -> None:
+        """In a single pass at the serving temperature, which is what DPO is for."""
+        config, rounds = self._config, self._record["rounds"]
+        if number >= len(rounds) or rounds[number]["fingerprint"] != source.fingerprint:
+            device = str(choose_device(config.device))
+            listener = load_listener(config, source, device, compares_voices=False)
+            studio = Studio(listener, self.training.duration, _VALIDATION_SEED, config.batch_size)
+            takes = studio.record(Speaker(f"round {number}", load(source.folder, device), Sampling()), self._cases())
+            unseen = [take for take in takes if take.case.voice in self._validation.voices]
+            rounds[number:] = [
+                {
+                    "round": number,
+                    "fingerprint": source.fingerprint,
+                    "clips": len(takes),
+                    "failures": total(measures.FAILURES, takes),
+                    "failures_in_held_out_voices": total(measures.FAILURES, unseen),
+                    "wer": total(measures.WER, takes),
+                }
+            ]
+            files.write_json(self._path, self._record)
+        found = rounds[number]
+        unseen_share = found["failures_in_held_out_voices"]
+        apart = "" if unseen_share is None else f" ({unseen_share:.1%} in held-out voices)"
+        console.say(
+            f"{f'After round {number}' if number else 'Before DPO'}, {found['failures']:.1%} of {found['clips']:,} "
+            f"validation clips fail{apart}; WER {found['wer']:.1%}."
+        )
+
+    def keep_best(self, models: Sequence[Source]) -> int:
+        """Copies the one with the fewest failures, then the lowest WER, then the earliest, to `final/`."""
+        rounds, final = self._record["rounds"], self._config.out / "final"
+        best = min(range(len(models)), key=lambda number: (rounds[number]["failures"], rounds[number]["wer"]))
+        if Source(str(final), final).fingerprint != models[best].fingerprint:
+            if final.exists():  # Adapters may have been trained on it, and they find it again under such a name.
+                kept = final.rename(files.unused_path(final.with_name("final-earlier")))
+                console.say(f"The earlier result is now {kept}.")
+            with files.atomic_folder(final) as folder:
+                files.carry_over(models[best].folder, folder, lambda name: name.startswith("."))
+        files.write_json(self._path, self._record | {"best": best})
+        return best

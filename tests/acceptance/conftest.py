@@ -1,0 +1,18 @@
+import os
+from pathlib import Path
+
+import pytest
+from helpers import COMMAND, peak_memory
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """The whole demo, run once: its folder, its output and its peak memory. GEPARD_DEMO_RUN names one to resume."""
+    out = Path(os.environ.get("GEPARD_DEMO_RUN") or tmp_path_factory.mktemp("demo") / "demo").resolve()
+    return out, *peak_memory([*COMMAND, "run", "recipe=demo", f"out={out}"])
+
+
+@pytest.fixture(scope="session")
+def demo_run(request):
+    named = os.environ.get("GEPARD_DEMO_RUN")
+    return Path(named).resolve() if named else request.getfixturevalue("demo")[0]
