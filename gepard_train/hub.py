@@ -7,13 +7,15 @@ from pathlib import Path
 
 from gepard_train.errors import GepardError, first_line
 
-_HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+(@[\w./-]+)?")
+HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+(@[\w./-]+)?")
+# In a model's repo, the folder with a run to resume. It is several times the model's size, and no part of it.
+SNAPSHOT_FOLDER = "resume"
 
 
 def is_hub_name(name: str) -> bool:
     """`owner/name[@revision]`, unless `owner` is a folder here, or `runs`: then it is a mistyped path."""
     owner = name.partition("/")[0]
-    return bool(_HUB_NAME.fullmatch(name)) and owner != "runs" and not Path(owner).exists()
+    return bool(HUB_NAME.fullmatch(name)) and owner != "runs" and not Path(owner).exists()
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
@@ -54,6 +56,5 @@ def locate(name: str | Path, key: str, patterns: Sequence[str] = ("*.json", "*.t
     repo, revision = split_revision(name)
     with download_errors(name):
         # The large Whisper repos hold their weights a second time, in fp32.
-        return Path(
-            snapshot_download(repo, revision=revision, allow_patterns=list(patterns), ignore_patterns="*.fp32*")
-        )
+        unwanted = ["*.fp32*", f"{SNAPSHOT_FOLDER}/*"]
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=list(patterns), ignore_patterns=unwanted))

@@ -1,33 +1,110 @@
 """Turning any checkpoint into the published format, with its adapters folded in."""
 
 import shutil
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+from peft.tuners.lora import Linear
+from torch import Tensor
 
 from gepard_train import console, files
+from gepard_train.export import agreement, verify
+from gepard_train.export.contents import Contents
 from gepard_train.model import lora, tokenizer
-from gepard_train.model.checkpoint import METADATA_FILE, read_metadata, write_checkpoint, write_tensors
-from gepard_train.model.loading import TRAINED_FILE, load_adapted, stored_tensors
+from gepard_train.model.checkpoint import write_checkpoint, write_tensors
+from gepard_train.model.config import METADATA_FILE, read_metadata
+from gepard_train.model.default_voice import DefaultVoice, record_voice, voice_of
+from gepard_train.model.gepard import Gepard
+from gepard_train.model.loading import TRAINED_FILE, bake, load_adapted, load_model, stored_tensors
+from gepard_train.model.sequence import Row
 from gepard_train.model.sources import BASE_FILE, Source, saved_steps
+from gepard_train.scrubbing import scrubbed
 
 _NOTABLE_ROUNDING = 0.2
 
 
-def merge(source: Source, out: Path, base: str | None = None, dtype: str | None = None) -> None:
-    """Adapters are added in fp32, and the sum is cast once."""
-    model = load_adapted(source, base)
-    dtype = dtype or model.config.dtype
+@dataclass(frozen=True)
+class Options:
+    base: str | None = None
+    dtype: str | None = None
+    voice: DefaultVoice | None = None
+    # Whether that is another default voice than the source speaks with.
+    changes_voice: bool = False
+    codec_id: str | None = None
+
+
+def _without_adapters(model: Gepard, rows: list[Row]) -> Tensor:
+    layers = [module for module in model.modules() if isinstance(module, Linear)]
+    for layer in layers:
+        layer.enable_adapters(False)
+    logits = agreement.logits_on(model, rows)
+    for layer in layers:
+        layer.enable_adapters(True)
+    return logits
+
+
+def _write(source: Source, folder: Path, options: Options) -> tuple[list[Row], Tensor, dict[str, Any]]:
+    """Returns some speech, the adapted model's logits on it, and what there is to record."""
+    model = load_adapted(source, options.base)
+    model.config = replace(model.config, codec_id=options.codec_id or model.config.codec_id)
+    dtype = options.dtype or model.config.dtype
+    if options.voice:
+        bake(model, options.voice)
+    rows = agreement.sampled_rows(model)
+    logits, record = agreement.logits_on(model, rows), dict[str, Any](dtype=dtype)
     if lora.attached_config(model):
+        record["adapter_effect"] = (logits - _without_adapters(model, rows)).abs().max().item()
         if (error := lora.rounding_error(model, dtype)) > _NOTABLE_ROUNDING:
             console.say(
                 f"Saving in {dtype} distorts what the adapter learnt by {error:.0%}: its changes are near the weights' "
                 "precision. To keep them, merge with dtype=float32 and serve in float32, or train for longer."
             )
         lora.fold_in(model)
+    write_checkpoint(model, folder, dtype)
+    return rows, logits, record
+
+
+def _description(voice: DefaultVoice | None) -> dict[str, Any] | None:
+    return scrubbed(voice.description()) if voice else None
+
+
+def _metadata(source: Source, voice: DefaultVoice | None, record: dict[str, Any]) -> dict[str, Any]:
+    earlier = scrubbed(read_metadata(source.folder)) or {"schema_version": 1}
+    return earlier | {
+        "voice": _description(voice) or earlier.get("voice"),
+        "exported_from": source.fingerprint,
+        "export": record | {"voice": _description(voice)},
+    }
+
+
+def _report(metadata: dict[str, Any]) -> None:
+    record = metadata["export"]
+    line = f"The logits of the {record['dtype']} export are within {record['logit_difference']:.2g} of the "
+    if "adapter_effect" in record:
+        console.say(f"{line}adapted model's; the adapters alone move them by up to {record['adapter_effect']:.2g}.")
+    else:
+        console.say(f"{line}original's.")
+    if isinstance(voice := metadata["voice"], dict):
+        console.say(f"Its default voice is '{voice.get('name')}'.")
+
+
+def merge(source: Source, out: Path, options: Options, must_pass: bool = True) -> None:
+    """Adapters are added in fp32, and the sum is cast once. What was written is read back, verified and measured."""
     with files.atomic_folder(out) as folder:
-        write_checkpoint(model, folder, dtype)
-        metadata = read_metadata(source.folder) or {"schema_version": 1}
-        files.write_json(folder / METADATA_FILE, metadata | {"exported_from": source.fingerprint})
+        rows, logits, record = _write(source, folder, options)  # That model is freed before the export is loaded.
+        export = Source(str(folder), folder)
+        found = Contents.of_folder(export)
+        if must_pass:
+            verify.check(found, f"Nothing was written, since the export of {source.name}")
+        elif broken := verify.failures(found):
+            console.say(f"{out} fails verification, so do not serve it with vLLM. {' '.join(map(str, broken))}")
+        record["logit_difference"] = (agreement.logits_on(load_model(export), rows) - logits).abs().max().item()
+        record["changed_voice"] = options.changes_voice
+        metadata = _metadata(source, options.voice, record)
+        files.write_json(folder / METADATA_FILE, metadata)
         files.carry_over(out, folder, lambda name: (folder / name).exists() or name in tokenizer.FILES)
+    _report(metadata)
 
 
 def write_adapter(step: Source, out: Path) -> None:
@@ -38,6 +115,7 @@ def write_adapter(step: Source, out: Path) -> None:
         for path in step.folder.iterdir():
             if path.suffix != ".safetensors" and path.name != "state.json":
                 shutil.copyfile(path, folder / path.name)
+        record_voice(folder, voice_of(step))
         write_tensors(lora.to_peft_names(adapters), folder / lora.WEIGHTS_FILE)
         write_tensors({name: t for name, t in tensors.items() if name not in adapters}, folder / TRAINED_FILE)
 
@@ -46,8 +124,9 @@ def finish_run(run: Path) -> Path:
     """Exports the last step as `final/`, and as `adapter/` if it is one. Does nothing if that is done already."""
     last = saved_steps(run)[-1]
     step, final = Source(str(last), last), run / "final"
-    earlier = read_metadata(final)
-    if earlier.get("exported_from") == step.fingerprint:
+    earlier, voice = read_metadata(final), voice_of(step)
+    same_voice = earlier.get("export", {}).get("voice") == _description(voice)
+    if earlier.get("exported_from") == step.fingerprint and same_voice:
         return final
     if final.exists():
         # Adapters may have been trained on it, and they find it again under this name.
@@ -55,5 +134,6 @@ def finish_run(run: Path) -> Path:
         console.say(f"The run's earlier result is now {kept}.")
     if (last / BASE_FILE).is_file():
         write_adapter(step, run / "adapter")
-    merge(step, final)
+    # A run's result is kept even if vLLM cannot serve it: `speak` and `serve` still can.
+    merge(step, final, Options(voice=voice), must_pass=False)
     return final

@@ -3,21 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from gepard_train import files, fsq
+from gepard_train import fsq
 from gepard_train.errors import GepardError, first_line, require, some
-from gepard_train.model.config import GepardConfig, write_config
+from gepard_train.model.config import LEFTOVERS, WEIGHTS_FILE, GepardConfig, write_config
+from gepard_train.model.config import METADATA_FILE as METADATA_FILE
+from gepard_train.model.config import read_metadata as read_metadata
 from gepard_train.model.gepard import Gepard
 from gepard_train.model.tokenizer import TextTokenizer
-
-WEIGHTS_FILE, METADATA_FILE = "model.safetensors", "training_metadata.json"
-LEFTOVERS = ("aligner.", "mtp.")
 
 _RENAMED = {
     "decoder.backbone.": "model.",
@@ -103,10 +101,6 @@ def from_published(
         state[name] = torch.cat(parts).float() if len(parts) > 1 else parts[0].to(torch.float32, copy=True)
     model.load_state_dict(state, assign=True)
     return model.eval()
-
-
-def read_metadata(folder: Path) -> dict[str, Any]:
-    return files.read_json(folder / METADATA_FILE) if (folder / METADATA_FILE).is_file() else {}
 
 
 def write_description(model: Gepard, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""What a checkpoint says about itself: `config.json` and `gepard_config.json`."""
+"""What a checkpoint says about itself: `config.json`, `gepard_config.json` and its metadata."""
 
 import copy
 from dataclasses import dataclass, field
@@ -10,10 +10,14 @@ from pydantic import NonNegativeInt, PositiveInt, ValidationError
 from gepard_train import files, fsq
 from gepard_train.errors import GepardError, first_line, require
 from gepard_train.prompt import Repetition, SpecialTokens
+from gepard_train.scrubbing import scrubbed
 from gepard_train.settings import Settings, Share
 
 FORMAT_VERSION = 1
 BACKBONE_FILE, GEPARD_FILE = "config.json", "gepard_config.json"
+WEIGHTS_FILE, METADATA_FILE = "model.safetensors", "training_metadata.json"
+# Tensors that published checkpoints may hold, and nothing reads.
+LEFTOVERS = ("aligner.", "mtp.")
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
 
@@ -66,8 +70,10 @@ def servable_backbone(backbone: dict[str, Any]) -> dict[str, Any]:
     return backbone
 
 
-def known_keys(kind: type[AnySettings], section: dict[str, Any]) -> AnySettings:
-    return kind(**{key: value for key, value in section.items() if key in kind.model_fields})
+def known_keys(kind: type[AnySettings], section: dict[str, Any], strict: bool = False) -> AnySettings:
+    """With `strict`, "16" is not 16: vLLM converts nothing."""
+    known = {key: value for key, value in section.items() if key in kind.model_fields}
+    return kind.model_validate(known, strict=strict)
 
 
 def _parse(raw: dict[str, Any], backbone: dict[str, Any], path: Path) -> GepardConfig:
@@ -107,6 +113,18 @@ def read_config(folder: Path) -> GepardConfig:
         raise GepardError(f"{path}: '{problem['loc'][0]}': {problem['msg']}. Correct it.") from error
     except (TypeError, ValueError, AttributeError) as error:
         raise GepardError(f"{path} is malformed ({first_line(error)}). Restore it from the source.") from error
+
+
+def read_metadata(folder: Path) -> dict[str, Any]:
+    return files.read_json(folder / METADATA_FILE) if (folder / METADATA_FILE).is_file() else {}
+
+
+def lineage_of(metadata: dict[str, Any]) -> list[dict[str, Any]]:
+    """The stages that made a checkpoint, oldest first. Upstream's metadata tells only of the last."""
+    if isinstance(stages := metadata.get("lineage"), list):
+        return [stage for stage in stages if isinstance(stage, dict)]
+    last = {key: metadata.get(key) for key in ("stage", "global_step", "finetuned_from")}
+    return [scrubbed(last)] if last["stage"] else []
 
 
 def _overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

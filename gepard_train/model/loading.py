@@ -1,10 +1,17 @@
 """From a checkpoint of any kind to a model in memory."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import peft
 import torch
 from torch import Tensor
 
-from gepard_train.model import lora, shards
-from gepard_train.model.checkpoint import WEIGHTS_FILE, checked, from_published, read_tensors, to_published
+from gepard_train.errors import require, some
+from gepard_train.model import lora, shards, upstream
+from gepard_train.model.checkpoint import checked, from_published, read_tensors, to_published
+from gepard_train.model.config import WEIGHTS_FILE
+from gepard_train.model.default_voice import DefaultVoice, voice_of
 from gepard_train.model.gepard import Gepard
 from gepard_train.model.sources import BASE_FILE, Source
 from gepard_train.model.tokenizer import TextTokenizer
@@ -24,25 +31,68 @@ def stored_tensors(source: Source) -> dict[str, Tensor]:
     return read_tensors(folder / WEIGHTS_FILE)
 
 
+@torch.no_grad()
+def _fill_adapters(model: Gepard, tensors: Mapping[str, Tensor], source: Source) -> Gepard:
+    own = to_published(model.state_dict())  # These share the model's memory; fused tensors are never trained here.
+    expected = {name: tensor for name, tensor in own.items() if ".lora_" in name or name in tensors}
+    for name, tensor in checked(tensors, expected, source.folder).items():
+        expected[name].copy_(tensor)
+    return model.eval()
+
+
+def _load_upstream(source: Source, parent: Source) -> Gepard:
+    settings, parents = upstream.read_settings(source.folder), stored_tensors(parent)
+    whole, adapters, modules = upstream.split(stored_tensors(source))
+    for name in (f"{module}.weight" for module in modules):
+        require(name in whole, f"{source.folder / WEIGHTS_FILE} lacks the frozen {name}. Copy the checkpoint again.")
+        # Training may have held the weights in bf16, whatever the parent was saved in.
+        require(
+            name in parents and torch.equal(whole[name].bfloat16(), parents[name].bfloat16()),
+            f"{source.name} was not trained on {parent.name}: their frozen {name} differ. Run `gepard-train merge` "
+            "with base= naming the checkpoint that it was trained on, with its @revision if it is on the Hub.",
+        )
+    ranks = {len(tensor) for name, tensor in adapters.items() if ".lora_A." in name and tensor.ndim}
+    require(
+        ranks == {settings.rank},
+        f"The adapters in {source.name} have rank {some(sorted(ranks))}, but its metadata says {settings.rank}, so "
+        "its alpha cannot be trusted either. Restore the training_metadata.json that was saved with the weights.",
+    )
+    model = from_published(source.config_on(parent), TextTokenizer.read(parent.folder), whole, source.folder)
+    targets = [module.removeprefix("model.") for module in modules]
+    linears = {name for name, module in model.decoder.backbone.named_modules() if isinstance(module, torch.nn.Linear)}
+    require(
+        linears.issuperset(targets),
+        f"{source.name} adapts {some(sorted(set(targets) - linears))}. Only the backbone's projections are supported.",
+    )
+    alpha: Any = settings.alpha
+    lora.attach(model, peft.LoraConfig(r=settings.rank, lora_alpha=alpha, target_modules=targets))
+    return _fill_adapters(model, adapters, source)
+
+
 def load_adapted(source: Source, base: str | None = None) -> Gepard:
     """The model as training had it: adapters, if any, are attached and not yet folded in."""
+    if source.is_upstream_lora:
+        return _load_upstream(source, source.base(base))
     tensors = stored_tensors(source)
-    if not (source.folder / BASE_FILE).is_file():
+    if not source.is_adapter:
         return from_published(source.config, TextTokenizer.read(source.folder), tensors, source.folder)
     model = load_model(source.base(base))
     model.config = source.config
     lora.attach(model, lora.read_peft_config(source.folder))
-    own = to_published(model.state_dict())  # These share the model's memory; fused tensors are never trained here.
-    expected = {name: tensor for name, tensor in own.items() if ".lora_" in name or name in tensors}
-    with torch.no_grad():
-        for name, tensor in checked(tensors, expected, source.folder).items():
-            expected[name].copy_(tensor)
-    return model.eval()
+    return _fill_adapters(model, tensors, source)
+
+
+@torch.no_grad()
+def bake(model: Gepard, voice: DefaultVoice) -> None:
+    """Makes it the voice that speaks when no reference is given."""
+    model.voice.null_prefix.copy_(model.voice([voice.codes]).prefixes[0])
 
 
 def load_model(source: Source, base: str | None = None) -> Gepard:
-    """In fp32 on the CPU, with any adapter folded in."""
+    """In fp32 on the CPU, as its export would be: with any adapter folded in, and its run's voice as the default."""
     model = load_adapted(source, base)
+    if voice := voice_of(source):
+        bake(model, voice)
     if lora.attached_config(model):
         lora.fold_in(model)
     return model

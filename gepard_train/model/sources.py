@@ -1,20 +1,21 @@
 """Whatever `checkpoint=` may name: a servable folder or Hub repo, a run, one of its steps, or an adapter."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from gepard_train import files, hub
 from gepard_train.errors import GepardError, require
-from gepard_train.model.config import GEPARD_FILE, GepardConfig, read_config
+from gepard_train.model import upstream
+from gepard_train.model.config import GEPARD_FILE, WEIGHTS_FILE, GepardConfig, read_config
 
 FORMAT_VERSION = 1
 # In a folder that holds only what training changed, this says what it was changed from.
 BASE_FILE = "base.json"
 RUN_FILE = "run.json"
-_PATTERNS = ("*.json", "*.txt", "*.jinja", "*.safetensors")
+DESCRIPTIONS = ("*.json", "*.txt", "*.jinja")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,23 @@ class Source:
 
     @cached_property
     def config(self) -> GepardConfig:
-        return read_config(self.folder)
+        return self.config_on(self.base()) if self.is_upstream_lora else read_config(self.folder)
+
+    def config_on(self, parent: "Source") -> GepardConfig:
+        """An upstream LoRA checkpoint has its parent's config, but for the repetition that it was trained with."""
+        return replace(parent.config, repetition=upstream.read_settings(self.folder).repetition)
+
+    @cached_property
+    def is_upstream_lora(self) -> bool:
+        return upstream.holds_adapters(self.folder / WEIGHTS_FILE)
+
+    @property
+    def is_adapter(self) -> bool:
+        return (self.folder / BASE_FILE).is_file() or self.is_upstream_lora
+
+    @property
+    def is_merged(self) -> bool:
+        return not self.is_adapter and not (self.folder / "state.json").is_file()
 
     @cached_property
     def fingerprint(self) -> str:
@@ -46,7 +63,7 @@ class Source:
         """A run needs what it started from for as long as it lives, so that must not be something replaceable."""
         self.check_outside(out)
         require(
-            not (self.folder / BASE_FILE).is_file() and not (self.folder / "state.json").is_file(),
+            self.is_merged,
             f"{self.name} is a step or an adapter, which its own run may delete or replace. Export it first, with "
             f"`gepard-train merge checkpoint={self.name} out=...`, and start from that.",
         )
@@ -67,6 +84,10 @@ class Source:
         }
 
     def base(self, given: str | None = None) -> "Source":
+        if self.is_upstream_lora:  # It records no fingerprint: loading compares the frozen weights instead.
+            parent = find_checkpoint(given or upstream.parent_name(self.folder), "base")
+            require(parent.is_merged, f"{parent.name} is itself unmerged. Merge it, and name the result with base=.")
+            return parent
         record = files.read_stamped(self.folder / BASE_FILE, FORMAT_VERSION)
         base = find_checkpoint(given, "base") if given else recorded_source(record, self.folder)
         if base is None or base.fingerprint != record["fingerprint"]:
@@ -99,7 +120,7 @@ def step_of(folder: Path) -> int:
     return int(folder.name.removeprefix("checkpoint-"))
 
 
-def _within_run(source: Source) -> Source:
+def within_run(source: Source) -> Source:
     """A run stands for its result or, until it has one, for its newest step."""
     if not (source.folder / RUN_FILE).is_file():
         return source
@@ -109,10 +130,10 @@ def _within_run(source: Source) -> Source:
 
 
 def find_checkpoint(name: str | Path, key: str = "checkpoint") -> Source:
-    source = _within_run(Source(str(name), hub.locate(name, key, _PATTERNS)))
+    source = within_run(Source(str(name), hub.locate(name, key, (*DESCRIPTIONS, "*.safetensors"))))
     require(source.folder.is_dir(), f"{key}={name} is a file. Give the folder that holds it.")
     require(
-        (source.folder / GEPARD_FILE).is_file(),
+        (source.folder / GEPARD_FILE).is_file() or source.is_upstream_lora,
         f"{key}={name} is not a Gepard checkpoint: it has no {GEPARD_FILE}. Give a run's final/ folder, one of its "
         "checkpoint-N/ folders, or a Hub name such as nineninesix/gepard-1.0.",
     )

@@ -12,8 +12,9 @@ import yaml
 import gepard_train
 from gepard_train import console, files
 from gepard_train.errors import require
-from gepard_train.model.checkpoint import read_metadata
+from gepard_train.model.config import lineage_of, read_metadata
 from gepard_train.model.sources import RUN_FILE, saved_steps
+from gepard_train.scrubbing import scrubbed
 from gepard_train.settings import differences
 from gepard_train.training.objective import Job
 
@@ -57,20 +58,10 @@ def open_run(job: Job) -> str:
     return str(run["id"])
 
 
-def _without_paths(config: Any) -> Any:
-    """Metadata is published with the model, and a path tells of its owner's machine."""
-    if isinstance(config, dict):
-        return {key: _without_paths(value) for key, value in config.items() if key not in ("out", "wandb")}
-    if isinstance(config, list):
-        return [_without_paths(value) for value in config]
-    is_path = isinstance(config, str) and "/" in config and (config[0] in "/~." or Path(config.split("/")[0]).exists())
-    return Path(config).name if is_path else config
-
-
 def training_metadata(job: Job, step: int, epoch: float, validation_loss: float | None) -> dict[str, Any]:
     earlier = read_metadata(job.parent.folder) if job.parent else {}
     parent = job.parent and (job.parent.hub_name or f"local checkpoint {job.parent.fingerprint}")
-    config = _without_paths(job.config)
+    config = scrubbed(job.config, without=("out", "wandb"))
     this = {"stage": job.stage, "global_step": step, "validation_loss": validation_loss, "data": job.data}
     return {
         "schema_version": 1,
@@ -79,7 +70,9 @@ def training_metadata(job: Job, step: int, epoch: float, validation_loss: float 
         "epoch": round(epoch, 4),
         "base_model": earlier.get("base_model") or config.get("model", {}).get("backbone"),
         "finetuned_from": parent,
-        "lineage": [*earlier.get("lineage", []), this | {"finetuned_from": parent}],
+        "lineage": [*lineage_of(earlier), this | {"finetuned_from": parent}],
+        # DPO trains the default voice on its own rollouts. Fine-tuning trains it on other people's speech.
+        "voice": earlier.get("voice") if job.stage == "dpo" else None,
         "environment": {"python": platform.python_version(), "gepard_train": gepard_train.__version__}
         | {package: version(package) for package in ("torch", "transformers", "peft")},
         "config": config,

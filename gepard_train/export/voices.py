@@ -1,0 +1,67 @@
+"""Choosing the default voice. vLLM-Omni cannot clone, so it is the only voice that it serves."""
+
+from pathlib import Path
+
+import numpy as np
+
+from gepard_train import console, files, fsq
+from gepard_train.audio.codecs import load_codec
+from gepard_train.corpus.config import ExampleConfig
+from gepard_train.corpus.references import FEWEST_CLIPS
+from gepard_train.corpus.store import NO_SPEAKER, Corpus
+from gepard_train.errors import require
+from gepard_train.model.config import GepardConfig, read_metadata
+from gepard_train.model.default_voice import DefaultVoice, voice_of
+from gepard_train.model.sources import RUN_FILE, Source, saved_steps
+from gepard_train.synthesis.inputs import reference_audio
+
+
+def is_none(key: str) -> bool:
+    return key.lower() in ("none", "null")
+
+
+def from_recording(path: str, config: GepardConfig) -> DefaultVoice:
+    require(config.slots, f"voice={path} cannot be used: the checkpoint was trained without cloning. Leave voice= out.")
+    audio = reference_audio(path)
+    name = Path(path).name.encode(errors="replace").decode()
+    return DefaultVoice(name, load_codec(config.codec_id).encode(audio))
+
+
+def _only_speaker(corpus: Corpus, settings: ExampleConfig) -> DefaultVoice | None:
+    """From the clip nearest in length to the longest reference that training takes."""
+    rows = corpus.training_rows
+    speakers, frames = (corpus.index[column][rows].astype(int) for column in ("speaker", "frames"))
+    # Rows that never get a reference train the null prefix itself, and that is then the voice to keep.
+    trains_references = speakers[0] != NO_SPEAKER and len(rows) >= FEWEST_CLIPS and settings.null_share < 1
+    if not trains_references or (speakers != speakers[0]).any():
+        return None
+    longest = max(round(settings.reference_max_seconds * fsq.FRAME_RATE), 1)
+    row = rows[np.argmin(np.abs(frames - longest))]
+    return DefaultVoice(corpus.value(row, "speaker"), corpus.codes(row)[:longest])
+
+
+def _has_chosen(run: Path) -> bool:
+    """Resuming must not change the result, also of a run that began before there was a `voice` key."""
+    if not saved_steps(run) or not (run / RUN_FILE).is_file():
+        return False
+    return files.read_json(run / RUN_FILE).get("config", {}).get("voice", "auto") == "auto"
+
+
+def for_finetuning(key: str, corpus: Corpus, source: Source, settings: ExampleConfig, run: Path) -> DefaultVoice | None:
+    if key != "auto":
+        voice = None if is_none(key) else from_recording(key, source.config)
+    elif _has_chosen(run):
+        voice = voice_of(Source(str(run), saved_steps(run)[-1]))
+    else:
+        voice = _only_speaker(corpus, settings) if source.config.slots else None
+    if voice:
+        reason = "The corpus has one speaker, so the" if key == "auto" else "The"
+        console.say(f"{reason} result's default voice will be '{voice.name}'. voice=none leaves it as it is.")
+    elif key == "auto" and source.config.slots and corpus.description["speakers"] > 1:
+        console.say("The corpus has several speakers. To make one the default voice, add voice=RECORDING.")
+    if not voice and read_metadata(source.folder).get("voice"):
+        console.say(
+            f"The default voice of {source.name} is one person's. Rows without a reference will draw it towards this "
+            "corpus; voice=RECORDING sets it again afterwards."
+        )
+    return voice

@@ -1,0 +1,62 @@
+"""The speaker that a run's exports take as their default voice.
+
+A run keeps the reference and not its prefix, since a full fine-tune changes the Q-Former from step to step.
+"""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gepard_train import files, fsq
+from gepard_train.errors import GepardError
+from gepard_train.model.sources import RUN_FILE, Source
+
+FORMAT_VERSION = 1
+VOICE_FILE = "voice.json"
+
+
+@dataclass(frozen=True, eq=False)
+class DefaultVoice:
+    name: str
+    codes: np.ndarray  # [T, 32]
+
+    def description(self) -> dict[str, Any]:
+        """What an export's metadata records. The codes would give the recording away."""
+        return {
+            "name": self.name,
+            "seconds": round(len(self.codes) / fsq.FRAME_RATE, 1),
+            "fingerprint": hashlib.sha256(self.codes.astype(np.uint8).tobytes()).hexdigest()[:16],
+        }
+
+
+def record_voice(folder: Path, voice: DefaultVoice | None) -> None:
+    if voice is None:
+        (folder / VOICE_FILE).unlink(missing_ok=True)
+        return
+    frames = ["".join(map(str, frame)) for frame in voice.codes.tolist()]
+    files.write_json(folder / VOICE_FILE, {"format_version": FORMAT_VERSION, "name": voice.name, "frames": frames})
+
+
+def voice_file(source: Source) -> Path | None:
+    """An adapter has its own. A step has its run's, which a later command may change."""
+    run = source.folder.resolve().parent
+    is_step = (source.folder / "state.json").is_file() and (run / RUN_FILE).is_file()
+    path = (run if is_step else source.folder) / VOICE_FILE
+    return path if path.is_file() and not source.is_merged else None
+
+
+def voice_of(source: Source) -> DefaultVoice | None:
+    """What is still to be written into the null prefix of a step or an adapter."""
+    if not (path := voice_file(source)):
+        return None
+    record = files.read_stamped(path, FORMAT_VERSION)
+    try:
+        codes = np.array([[int(digit) for digit in frame] for frame in record["frames"]])
+        if not fsq.are_codes(codes):
+            raise ValueError
+        return DefaultVoice(str(record["name"]), codes.astype(np.uint8))
+    except (KeyError, TypeError, ValueError) as error:
+        raise GepardError(f"{path} is damaged. Restore it, or merge with voice= naming a recording.") from error
