@@ -111,3 +111,12 @@ def test_the_builtin_codec_keeps_the_pitch_and_level_of_speech(speed):
     voiced = before[:, vocoder.PERIODICITY] > 0.8
     assert np.median(np.abs(before - after)[voiced, vocoder.LOG_PITCH]) < 0.04
     assert abs(levels.speech_level(audio) - levels.speech_level(decoded)) < 3 and levels.is_silent(decoded[:6_000])
+
+
+@given(st.lists(st.integers(1, 12), min_size=1, max_size=20))
+def test_the_builtin_codec_streams_without_seams(chunks):
+    codec, codes = load_codec(BUILTIN_ID), STORED["codes"][: sum(chunks)]
+    stream, whole = codec.stream(), codec.decode(codes)
+    parts = [stream.push(part) for part in np.split(codes, np.cumsum(chunks)) if len(part)]
+    streamed = np.concatenate([*parts, stream.finish()])
+    assert streamed.dtype == np.float32 and len(streamed) == len(whole) and np.abs(streamed - whole).max() < 2e-3

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import GOLDEN, cli, need, refusal, vowel, write_audio
+from helpers import GOLDEN, cli, need, random_codes, refusal, vowel, write_audio
 from omegaconf import OmegaConf
+from servers import floats, serving
 
 import gepard_train
 from gepard_train import fsq
@@ -101,3 +102,21 @@ def test_training_parts_are_not_built_and_faults_are_named(archive):
     )
     other = rewritten(archive, "model_config.yaml", lambda text: text.replace(b"num_groups: 8", b"num_groups: 4"))
     assert "is another codec" in refusal("dataset", source="in", out="x", codec=other)
+
+
+def test_streamed_audio_equals_whole_clips(archive, monkeypatch):
+    monkeypatch.setenv("GEPARD_CODEC_FILE", str(archive))
+    with serving(GOLDEN / "checkpoint", trim_silence=False) as server:
+        codec, codes = server.service.synthesiser.codec, random_codes(np.random.default_rng(0), 36)
+        whole, streams = codec.decode(codes), [codec.stream(), codec.stream()]
+        parts = []
+        for part in np.split(codes, [1, 2, 4, 11, 30]):
+            parts.append(streams[0].push(part))
+            streams[1].push(part[:1] // 2)  # Another stream in between must leave no trace.
+        error = np.abs(np.concatenate(parts) - whole).max()
+        without_past = np.abs(codec.decode(codes[30:]) - whole[30 * 1_024 :]).max()
+        print(f"Streamed NanoCodec differs by {error:.1e}; a chunk decoded alone by {without_past:.1e}")
+        assert error < 1e-5 and without_past > 1e-3
+        speech = server.service.synthesiser.generate("Your order is on its way.", seed=0, max_frames=9)
+        heard = floats(server.speak(speech.text, seed=0, max_frames=9).content)
+        assert len(heard) == len(speech.audio) and np.abs(heard - speech.audio).max() < 1e-5

@@ -10,6 +10,7 @@ from gepard_train.audio import vocoder
 
 # Stored codes depend on these weights. A better codec gets a new id and a new file; this one never changes.
 WEIGHTS = Path(__file__).with_name("builtin_v1.safetensors")
+_PAST = 2  # The frames before its own that the decoder sees.
 
 
 def _with_neighbours(frames: np.ndarray, before: int, after: int) -> np.ndarray:
@@ -40,6 +41,26 @@ class BuiltinCodec:
         latent = np.tanh(self._network("encoder", _with_neighbours(frames, 1, 1)))
         return np.rint((latent + 1) / 2 * (np.array(fsq.LEVELS) - 1)).astype(np.uint8)
 
+    def parameters(self, codes: np.ndarray) -> np.ndarray:
+        steps = self._network("decoder", _with_neighbours(fsq.values(codes), _PAST, 0)).reshape(-1, vocoder.PARAMETERS)
+        return steps * self._weights["spread"] + self._weights["centre"]
+
     def decode(self, codes: np.ndarray) -> np.ndarray:
-        steps = self._network("decoder", _with_neighbours(fsq.values(codes), 2, 0)).reshape(-1, vocoder.PARAMETERS)
-        return vocoder.synthesise(steps * self._weights["spread"] + self._weights["centre"])
+        return vocoder.synthesise(self.parameters(codes))
+
+    def stream(self) -> "BuiltinStream":
+        return BuiltinStream(self)
+
+
+class BuiltinStream:
+    def __init__(self, codec: BuiltinCodec) -> None:
+        self._codec, self._vocoder = codec, vocoder.Stream()
+        self._past = np.zeros((0, fsq.CHANNELS), np.uint8)
+
+    def push(self, codes: np.ndarray) -> np.ndarray:
+        seen = np.concatenate([self._past, codes])
+        self._past = seen[-_PAST:]
+        return self._vocoder.push(self._codec.parameters(seen)[-len(codes) * vocoder.STEPS_PER_FRAME :])
+
+    def finish(self) -> np.ndarray:
+        return self._vocoder.finish()

@@ -17,12 +17,24 @@ FILE_VARIABLE = "GEPARD_CODEC_FILE"
 _SHORT_NAMES = {"nanocodec": NANOCODEC_ID, "builtin": BUILTIN_ID}
 
 
+class CodecStream(Protocol):
+    """Decodes one clip as its frames arrive. End to end, the parts are what `decode` gives."""
+
+    def push(self, codes: np.ndarray) -> np.ndarray:
+        """One or more further frames [T, 32], to the samples that are now final."""
+
+    def finish(self) -> np.ndarray:
+        """The samples that were still held back."""
+
+
 class Codec(Protocol):
     def encode(self, audio: np.ndarray) -> np.ndarray:
         """Mono float32 at 22,050 Hz to codes [ceil(samples / 1024), 32]."""
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
         """Codes [T, 32] to 1024 * T samples."""
+
+    def stream(self) -> CodecStream: ...
 
 
 def codec_id(name: str) -> str:

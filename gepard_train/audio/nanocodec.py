@@ -4,6 +4,7 @@ import logging
 import pickle
 import tarfile
 import warnings
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from omegaconf import OmegaConf
 
 from gepard_train import fsq
+from gepard_train.audio.nanocodec_stream import NanoStream, causal_kernels
 from gepard_train.errors import GepardError, first_line, import_extra, require, some
 
 # Building these parts would download other models or open training data, and inference uses none of them.
@@ -68,3 +70,10 @@ class NanoCodec:
         tokens = torch.from_numpy(fsq.pack(codes).astype(np.int32)).to(self._device)[None]
         audio, _ = self._model.decode(tokens=tokens, tokens_len=torch.tensor([len(codes)], device=self._device))
         return audio[0].cpu().numpy()
+
+    @cached_property
+    def _kernels(self) -> dict[torch.nn.Module, torch.Tensor]:
+        return causal_kernels(self._model.audio_decoder)
+
+    def stream(self) -> NanoStream:
+        return NanoStream(self._model.audio_decoder, self._kernels, self._device)

@@ -97,9 +97,9 @@ def analyse(audio: np.ndarray) -> np.ndarray:
     return np.column_stack([np.log(bands + POWER_FLOOR), np.log(pitch), periodicity]).astype(np.float32)
 
 
-def _pulse_train(pitch: np.ndarray) -> np.ndarray:
+def _pulse_train(pitch: np.ndarray, cycles: np.ndarray) -> np.ndarray:
     """Every harmonic below Nyquist at equal strength, with unit power."""
-    half_phase = np.pi * (np.cumsum(pitch / SAMPLE_RATE) % 1) + 1e-9
+    half_phase = np.pi * (cycles % 1) + 1e-9
     harmonics = np.floor(SAMPLE_RATE / 2 / pitch)
     total = np.sin((2 * harmonics + 1) * half_phase) / (2 * np.sin(half_phase)) - 0.5
     return (total * np.sqrt(2 / harmonics)).astype(np.float32)
@@ -112,16 +112,19 @@ def _minimum_phase(log_power: np.ndarray) -> np.ndarray:
     return np.exp(fft.rfft(cepstrum))
 
 
-def synthesise(parameters: np.ndarray) -> np.ndarray:
-    """[steps, PARAMETERS] to 256 * steps samples. The same parameters always give the same audio."""
+def _log_pitch(parameters: np.ndarray) -> np.ndarray:
+    return np.clip(parameters[:, LOG_PITCH], *np.log(_PITCHES[[0, -1]]))
+
+
+def _noise(rng: np.random.RandomState, count: int) -> np.ndarray:
+    return (rng.random_sample(count) - 0.5).astype(np.float32) * np.float32(12**0.5)
+
+
+def _filtered(parameters: np.ndarray, pulse_train: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """The sources are one hop longer than the steps, and the result rings on for four."""
     steps = len(parameters)
-    log_pitch = np.clip(parameters[:, LOG_PITCH], *np.log(_PITCHES[[0, -1]]))
-    # Each step's pitch is reached within that step, so that no sample depends on a much later one.
-    pitch = np.exp(np.interp(np.arange((steps + 1) * HOP), (np.arange(steps) + 2) * HOP, log_pitch))
-    noise = (np.random.RandomState(0).random_sample(len(pitch)) - 0.5).astype(np.float32) * np.float32(12**0.5)
     pulses, hiss = (
-        fft.rfft(sliding_window_view(source, 2 * HOP)[::HOP] * _hann(2 * HOP), _FFT)
-        for source in (_pulse_train(pitch), noise)
+        fft.rfft(sliding_window_view(source, 2 * HOP)[::HOP] * _hann(2 * HOP), _FFT) for source in (pulse_train, noise)
     )
     voicing = np.clip((parameters[:, PERIODICITY, None] - 0.25) / 0.35, 0, 1)
     harmonic_share = (voicing / (1 + (_HERTZ / (1_000 + 4_500 * voicing)) ** 4)).astype(np.float32)
@@ -130,4 +133,40 @@ def synthesise(parameters: np.ndarray) -> np.ndarray:
     audio = np.zeros((steps + pieces.shape[1], HOP), np.float32)
     for delay in range(pieces.shape[1]):
         audio[delay : delay + steps] += pieces[:, delay]
-    return np.clip(audio.ravel()[HOP // 2 : HOP // 2 + steps * HOP], -1, 1)
+    return audio.ravel()
+
+
+def synthesise(parameters: np.ndarray) -> np.ndarray:
+    """[steps, PARAMETERS] to 256 * steps samples. The same parameters always give the same audio."""
+    steps = len(parameters)
+    # Each step's pitch is reached within that step, so that no sample depends on a much later one.
+    pitch = np.exp(np.interp(np.arange((steps + 1) * HOP), (np.arange(steps) + 2) * HOP, _log_pitch(parameters)))
+    pulses = _pulse_train(pitch, np.cumsum(pitch / SAMPLE_RATE))
+    audio = _filtered(parameters, pulses, _noise(np.random.RandomState(0), len(pitch)))
+    return np.clip(audio[HOP // 2 : HOP // 2 + steps * HOP], -1, 1)
+
+
+class Stream:
+    """`synthesise`, a few steps at a time. It carries the phase, the noise and the ringing, and lags half a hop."""
+
+    def __init__(self) -> None:
+        self._rng, self._cycles = np.random.RandomState(0), 0.0
+        self._last_pitch: np.ndarray | None = None
+        self._sources = np.zeros((2, 0), np.float32)
+        self._ringing = np.zeros(_FFT, np.float32)
+
+    def push(self, parameters: np.ndarray) -> np.ndarray:
+        log_pitch, end = _log_pitch(parameters), len(parameters) * HOP
+        before, start = (log_pitch[[0, 0]], HOP // 2) if self._last_pitch is None else (self._last_pitch, 0)
+        knots = np.concatenate([before, log_pitch])
+        pitch = np.exp(np.interp(np.arange((len(knots) - 1) * HOP), np.arange(len(knots)) * HOP, knots))
+        cycles = self._cycles + np.cumsum(pitch / SAMPLE_RATE)
+        sources = np.hstack([self._sources, [_pulse_train(pitch, cycles), _noise(self._rng, len(pitch))]])
+        audio = _filtered(parameters, sources[0], sources[1])
+        audio[:_FFT] += self._ringing
+        self._last_pitch, self._cycles = log_pitch[-1:], cycles[-1]
+        self._sources, self._ringing = sources[:, -HOP:], audio[end:]
+        return np.clip(audio[start:end], -1, 1)
+
+    def finish(self) -> np.ndarray:
+        return np.clip(self._ringing[: HOP // 2], -1, 1)

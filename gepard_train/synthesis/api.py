@@ -147,7 +147,8 @@ class Synthesiser:
             )
             for number, one in enumerate(texts)
         ]
-        for _ in self.decode_loop().run(requests):
+        # Longest first: rows of like length share the batch, and no long one is left to finish alone.
+        for _ in self.decode_loop().run(sorted(requests, key=lambda request: -len(request.prompt))):
             pass
         speeches = [
             Speech(one, torch.from_numpy(request.codes).long(), request.stopped, lambda codes: self.codec.decode(codes))

@@ -1,45 +1,90 @@
 """Checking what a caller asks to hear, before any model loads."""
 
+import codecs
 import os
+import re
 import unicodedata
 from pathlib import Path
 
 import numpy as np
 
 from gepard_train.audio import levels
-from gepard_train.audio.reading import BadAudio, read_recording
+from gepard_train.audio.reading import BadAudio, opened, to_recording
+from gepard_train.corpus.readers.text_files import read_lines
 from gepard_train.errors import GepardError, require
 from gepard_train.fsq import SAMPLE_RATE
 
 MAX_CHARACTERS = 1_000
+# Of a text that is split into utterances: about nine hours, which a WAV file can still hold.
+MAX_LONG_CHARACTERS = 500_000
+MAX_FILE_BYTES = 20_000_000
 # Training crops references to 15 s, so more is of no use to the model.
 REFERENCE_SECONDS = 15
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1b]")
+# Read as lines, these would be spoken with their ids, quotes and markup.
+_NOT_PLAIN = (".csv", ".tsv", ".json", ".jsonl", ".xlsx", ".docx", ".pdf", ".rtf", ".html", ".srt", ".vtt")
 
 
-def checked_text(text: object) -> str:
+def checked_text(text: object, most: int = MAX_CHARACTERS) -> str:
     if not isinstance(text, str) or not text.strip():
         raise GepardError(f"There is nothing to say: the text is {text!r}. Give some words.")
     require(
-        len(text) <= MAX_CHARACTERS,
-        f"The text has {len(text):,} characters, and one utterance takes at most {MAX_CHARACTERS:,}. "
-        "Split it into sentences.",
+        len(text) <= most,
+        f"The text has {len(text):,} characters, and one call takes at most {most:,}. Split it into parts.",
     )
-    require(
-        all(unicodedata.category(character) != "Cs" for character in text),
-        "The text is not valid Unicode. Check the terminal's or the file's encoding.",
-    )
+    require(not _SURROGATE.search(text), "The text is not valid Unicode. Check the terminal's or the file's encoding.")
     return text
+
+
+def text_lines(name: Path, key: str, encoding: str | None = None) -> list[str]:
+    """A plain text file's lines, blank ones included."""
+    require(name.is_file(), f"{key}={name} does not exist. Give the path of a text file.")
+    require(name.stat().st_size <= MAX_FILE_BYTES, f"{key}={name} is over 20 MB. Split it.")
+    try:
+        codecs.lookup(encoding or "utf-8")
+    except LookupError:
+        raise GepardError(f"encoding={encoding} is not known. Give a name such as utf-8, cp1251 or gbk.") from None
+    not_plain = f"{key}={name} is not plain text. Save only the words to speak, as a .txt file."
+    require(name.suffix.lower() not in _NOT_PLAIN, not_plain)
+    lines = [unicodedata.normalize("NFC", line) for line in read_lines(name, encoding)]
+    require(not any(_CONTROL.search(line) for line in lines), not_plain)
+    require(any(line.strip() for line in lines), f"{key}={name} is empty. Write some words in it.")
+    return lines
+
+
+def read_texts(name: Path, key: str, encoding: str | None = None) -> list[str]:
+    """One text a line, without the blank ones."""
+    texts = []
+    for number, line in enumerate(text_lines(name, key, encoding), 1):
+        try:
+            texts += [" ".join(checked_text(line, MAX_LONG_CHARACTERS).split())] if line.strip() else []
+        except GepardError as error:
+            raise GepardError(f"{name}, line {number}: {error}") from None
+    return texts
+
+
+def reference_samples(audio: Path | bytes, name: object) -> np.ndarray:
+    """Reads no more than is used, however long the recording is."""
+    try:
+        with opened(audio) as (rate, blocks):
+            parts, wanted = [], REFERENCE_SECONDS * rate + rate // 10  # The resampler looks a little ahead.
+            for block in blocks:
+                parts.append(block[:wanted])
+                if (wanted := wanted - len(block)) <= 0:
+                    break
+        recording = to_recording(np.concatenate(parts) if parts else np.zeros((0, 1), np.float32), rate)
+    except BadAudio as error:
+        raise GepardError(f"The reference {name} cannot be used: {error}.") from error
+    samples = recording.samples[: REFERENCE_SECONDS * SAMPLE_RATE]
+    require(
+        len(samples) >= SAMPLE_RATE // 4 and not levels.is_silent(samples),
+        f"The reference {name} is silent or under a quarter of a second. Give 3 to 15 seconds of speech.",
+    )
+    return samples
 
 
 def reference_audio(path: str | os.PathLike[str]) -> np.ndarray:
     file = Path(path).expanduser()
     require(file.is_file(), f"The reference {path} does not exist. Give the path of an audio file.")
-    try:
-        samples = read_recording(file, max_seconds=3_600).samples[: REFERENCE_SECONDS * SAMPLE_RATE]
-    except BadAudio as error:
-        raise GepardError(f"The reference {path} cannot be used: {error}.") from error
-    require(
-        not levels.is_silent(samples) and len(samples) >= SAMPLE_RATE // 4,
-        f"The reference {path} is silent or under a quarter of a second. Give 3 to 15 seconds of speech.",
-    )
-    return samples
+    return reference_samples(file, path)

@@ -1,0 +1,1 @@
+"""Streaming speech over HTTP and WebSockets, and measuring such a server."""

@@ -1,0 +1,104 @@
+"""The server's settings and limits."""
+
+import ipaddress
+import json
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from gepard_train.errors import require
+from gepard_train.synthesis.config import MAX_FRAMES, Sampling
+from gepard_train.synthesis.inputs import MAX_LONG_CHARACTERS
+
+KEY_VARIABLE = "GEPARD_API_KEY"
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def json_key(key: str, text: str, example: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    require(isinstance(value, dict), f"{key}={text} is not a JSON object. Write it like {key}='{example}'.")
+    return value
+
+
+class ServerConfig(Sampling):
+    """The sampling keys are defaults, which a request may replace."""
+
+    checkpoint: str = "nineninesix/gepard-1.0"
+    """A folder, a run, an adapter or a Hub name. engine=vllm needs a merged one."""
+    engine: Literal["torch", "vllm"] = "torch"
+    """What generates the frames."""
+    voices: Path | None = None
+    """A folder of recordings, 3 to 15 seconds each. A file's name, less its ending, is the voice's."""
+    host: str = "127.0.0.1"
+    """The address to listen on. Any but loopback needs an API key."""
+    port: int = Field(default=8000, ge=0, le=65_535)
+    """0 takes a free one."""
+    api_key: str | None = Field(default=None, repr=False)
+    """What clients must send. The variable GEPARD_API_KEY keeps it out of the process list."""
+    tls_certificate: Path | None = None
+    """A PEM certificate, for https and wss."""
+    tls_key: Path | None = None
+    """Its private key, unless the same file holds it."""
+    device: str = "auto"
+    """cpu, cuda or cuda:N. With engine=vllm, for the codec only."""
+    threads: PositiveInt | None = None
+    """torch's CPU threads. Unset: one for a small model, otherwise all cores."""
+    trim_silence: bool = True
+    """Drop the silence before a stream's first sound."""
+    first_chunk_frames: int = Field(default=2, ge=1, le=64)
+    """Frames of 46 ms in the first chunk. More start later, and ride out longer hiccups."""
+    max_streams: PositiveInt = 64
+    """Utterances that are generated at once."""
+    max_queue: NonNegativeInt = 192
+    """Further streams that may be open. Beyond them the answer is 429."""
+    max_characters: int = Field(default=20_000, ge=1, le=MAX_LONG_CHARACTERS)
+    """In a request, or waiting in a WebSocket context."""
+    max_upload_mb: PositiveFloat = 25
+    """The size of an uploaded recording."""
+    max_voices: NonNegativeInt = 1_000
+    """Uploaded voices that are kept. 0 turns uploads off."""
+    idle_seconds: PositiveFloat = 60
+    """A client that neither reads nor sends for this long loses its stream."""
+    vllm_handles: int | None = Field(default=None, ge=1, le=2**22)
+    """Frames that vLLM's requests may hold at once. Unset: 512 for each of max_streams, and at least 4,000."""
+    vllm_args: str = "{}"
+    """vLLM's own engine arguments as JSON, such as {"gpu_memory_utilization": 0.5}."""
+
+    @property
+    def key(self) -> str | None:
+        return self.api_key or os.environ.get(KEY_VARIABLE) or None
+
+    @property
+    def handles(self) -> int:
+        return self.vllm_handles or max(512 * self.max_streams, MAX_FRAMES)
+
+    @property
+    def max_json_bytes(self) -> int:
+        """JSON can spend 12 bytes on one character."""
+        return 12 * self.max_characters + 16_384
+
+    def engine_arguments(self) -> dict[str, Any]:
+        return json_key("vllm_args", self.vllm_args, '{"gpu_memory_utilization": 0.5}')
+
+    def check(self) -> None:
+        require(
+            is_loopback(self.host) or self.key,
+            f"host={self.host} lets other machines in, so it needs an API key. Set {KEY_VARIABLE}, or add api_key=.",
+        )
+        require(self.tls_certificate or not self.tls_key, "tls_key= needs its certificate. Add tls_certificate=.")
+        require(
+            self.engine == "vllm" or not (self.engine_arguments() or self.vllm_handles),
+            "vllm_args= and vllm_handles= do nothing with engine=torch. Add engine=vllm.",
+        )
+        self.engine_arguments()

@@ -1,0 +1,88 @@
+"""From a config to a running server."""
+
+import asyncio
+import gc
+import socket
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import uvicorn
+from threadpoolctl import threadpool_limits
+
+from gepard_train.devices import choose_device
+from gepard_train.model.checkpoint import read_metadata
+from gepard_train.model.loading import load_model
+from gepard_train.model.sources import Source
+from gepard_train.serving.app import create_app
+from gepard_train.serving.config import ServerConfig
+from gepard_train.serving.engine import Engine, TorchEngine
+from gepard_train.serving.service import Service
+from gepard_train.serving.voices import Voices
+from gepard_train.synthesis.api import Synthesiser
+
+# A narrower model's matrices are too small to share between cores, and waiting threads would spin.
+_WIDTH_FOR_THREADS = 512
+_SHUTDOWN_SECONDS = 10
+
+
+def load_service(config: ServerConfig, source: Source, recordings: dict[str, np.ndarray]) -> Service:
+    device, model = choose_device(config.device), load_model(source)
+    engine: Engine
+    if config.engine == "vllm":
+        from gepard_train.serving.on_vllm.engine import VllmEngine
+
+        # Loading it has checked every tensor, which vLLM does not. From here on, only vLLM's copy is needed.
+        del model.decoder.backbone
+        engine = VllmEngine(source, config.max_streams, config.handles, config.engine_arguments())
+    synthesiser = Synthesiser(model.to(device))
+    if config.engine == "torch":
+        engine = TorchEngine(synthesiser)
+    engine.check(config)
+    tags = [source.config.language, *(read_metadata(source.folder).get("data") or {}).get("languages", [])]
+    voices = Voices(synthesiser, recordings, config.max_voices)
+    return Service(config, synthesiser, engine, voices, [tag for tag in tags if tag])
+
+
+def http_server(service: Service) -> uvicorn.Server:
+    config = service.config
+    settings = uvicorn.Config(
+        create_app(service),
+        ws="websockets-sansio",
+        ws_max_size=config.max_json_bytes,
+        ws_per_message_deflate=False,  # Audio hardly compresses, and trying costs more than generating it.
+        lifespan="off",
+        log_level="warning",
+        access_log=False,  # A WebSocket's address can hold the key.
+        ssl_certfile=config.tls_certificate,
+        ssl_keyfile=config.tls_key,
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+    )
+    return uvicorn.Server(settings)
+
+
+async def run(service: Service, server: uvicorn.Server, listener: socket.socket, announce: Callable[[], None]) -> None:
+    service.scheduler.start()
+    try:
+        await service.warm_up()
+        listener.listen()
+        announce()
+        await server.serve([listener])
+    finally:
+        service.scheduler.stop()
+
+
+def serve(
+    config: ServerConfig, source: Source, recordings: dict[str, np.ndarray], listener: socket.socket, url: str
+) -> None:
+    def announce() -> None:
+        # A full collection of what torch and transformers import would silence every stream for 0.2 s.
+        gc.collect()
+        gc.freeze()
+        print(f"Serving {source.name} at {url}", flush=True)
+
+    if config.threads or source.config.width < _WIDTH_FOR_THREADS:
+        torch.set_num_threads(config.threads or 1)
+    service = load_service(config, source, recordings)
+    with threadpool_limits(1, "blas"):  # For the built-in codec, whose matrices are small too.
+        asyncio.run(run(service, http_server(service), listener, announce))

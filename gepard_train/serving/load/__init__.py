@@ -1,0 +1,1 @@
+"""The load test, for any server with OpenAI's speech route."""

@@ -1,0 +1,47 @@
+"""From one utterance's frames to samples at the client's rate: decoded, trimmed, joined and resampled."""
+
+import numpy as np
+import soxr
+
+from gepard_train.audio.codecs import CodecStream
+from gepard_train.fsq import SAMPLE_RATE
+from gepard_train.serving.audible import first_audible
+from gepard_train.synthesis import joins
+
+# A longer silence is the model's doing, and its listener should hear that.
+_LONGEST_TRIM = 2 * SAMPLE_RATE
+_NOTHING = np.zeros(0, np.float32)
+
+
+class Renderer:
+    def __init__(self, codec: CodecStream, rate: int, trims: bool, follows_another: bool) -> None:
+        self._codec, self._needs_lead_in = codec, follows_another
+        self._silence = _NOTHING if trims else None
+        self._last_sample = 0.0
+        self._resampler = None if rate == SAMPLE_RATE else soxr.ResampleStream(SAMPLE_RATE, rate, 1)
+
+    def _trimmed(self, samples: np.ndarray, is_end: bool) -> np.ndarray:
+        if self._silence is None:
+            return samples
+        samples = np.concatenate([self._silence, samples])
+        onset = first_audible(samples)
+        if onset is None and not is_end and len(samples) < _LONGEST_TRIM:
+            self._silence = samples
+            return _NOTHING
+        self._silence = None
+        if onset is not None and onset > len(joins.RISE):
+            samples = samples[onset - len(joins.RISE) :]
+            samples[: len(joins.RISE)] *= joins.RISE
+        return samples
+
+    def render(self, frames: list[np.ndarray], is_end: bool, more_may_follow: bool) -> np.ndarray:
+        parts = ([self._codec.push(np.stack(frames))] if frames else []) + ([self._codec.finish()] if is_end else [])
+        decoded = np.concatenate(parts)
+        if len(decoded):
+            self._last_sample = decoded[-1]
+        samples = self._trimmed(decoded, is_end)
+        if self._needs_lead_in:
+            samples, self._needs_lead_in = np.concatenate([joins.lead_in(samples[0]), samples]), False
+        if is_end and more_may_follow:
+            samples = np.concatenate([samples, joins.lead_out(self._last_sample)])
+        return self._resampler.resample_chunk(samples, last=is_end) if self._resampler else samples

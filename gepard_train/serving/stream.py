@@ -1,0 +1,175 @@
+"""One listener's speech, as the scheduler's thread sees it: what is left to say, and when it will run dry."""
+
+import enum
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+from torch import Tensor
+
+from gepard_train import fsq
+from gepard_train.serving.formats import Format
+from gepard_train.serving.refusals import Refusal
+from gepard_train.serving.rendering import Renderer
+from gepard_train.synthesis.api import Synthesiser, default_cap
+from gepard_train.synthesis.config import Sampling
+from gepard_train.synthesis.decoding import Request
+
+LARGEST_CHUNK = 32
+# With less than this left to play, a stream takes what frames there are, and does not wait for a full chunk.
+PRESSING_SECONDS = 0.25
+# A stream rests while this much of its audio waits for a slow reader.
+UNREAD_SECONDS = 10.0
+# Of a long text's utterances, this many may be under way or waiting to be decoded.
+LOOKAHEAD = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Order:
+    prefix: Tensor
+    sampling: Sampling
+    format: Format
+    seed: int | None = None
+    language: str | None = None
+    trim_silence: bool = True
+
+
+class Mark(enum.Enum):
+    FLUSH = enum.auto()
+    END = enum.auto()
+
+
+@dataclass(frozen=True)
+class Chunk:
+    data: bytes
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Done:
+    frames: int
+    capped: bool
+
+
+Event = Chunk | Mark | Done | Refusal
+
+
+@dataclass(eq=False)
+class _Utterance:
+    text: str
+    number: int
+    request: Request | None = None
+    is_admitted: bool = False
+    decoded: int = 0
+
+
+class Stream:
+    def __init__(self, voice: Synthesiser, order: Order, first_chunk: int, deliver: Callable[[Event], None]) -> None:
+        self._voice, self._order, self._first_chunk, self.deliver = voice, order, first_chunk, deliver
+        self._items: deque[_Utterance | Mark] = deque()
+        self._encoder = order.format.encoder()
+        self._renderer: Renderer | None = None
+        self._held = np.zeros(0, np.float32)
+        self._chunk, self._utterances, self._frames, self._capped = first_chunk, 0, 0, False
+        self.has_begun = self.is_over = False
+        # When a player that began with the first chunk will have played all it was sent. Until then, the arrival.
+        self.dry_at = time.monotonic()
+        # Each has one writer: the reader's thread for `read_seconds`, the scheduler's for the others.
+        self.made_seconds = self.read_seconds = 0.0
+        self.spoken_characters = 0
+
+    def extend(self, items: Iterable[str | Mark]) -> None:
+        for item in items:
+            self._items.append(_Utterance(item, self._utterances) if isinstance(item, str) else item)
+            self._utterances += isinstance(item, str)
+
+    @property
+    def is_resting(self) -> bool:
+        return self.made_seconds - self.read_seconds > UNREAD_SECONDS
+
+    @property
+    def _upcoming(self) -> list[_Utterance]:
+        return [item for item in islice(self._items, LOOKAHEAD) if isinstance(item, _Utterance)]
+
+    @property
+    def running(self) -> list[Request]:
+        admitted = (one.request for one in self._upcoming if one.is_admitted)
+        return [request for request in admitted if request and not request.is_finished]
+
+    @property
+    def is_queued(self) -> bool:
+        return bool(self._items) and isinstance(self._items[0], _Utterance) and not self._items[0].is_admitted
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._items) and not self.is_resting
+
+    def admit_next(self, admit: Callable[[Request], bool]) -> bool:
+        """Offers the next utterance to the engine. False if there is one and the engine turned it down."""
+        one, order = next((one for one in self._upcoming if not one.is_admitted), None), self._order
+        if one is None:
+            return True
+        one.request = one.request or Request(
+            self._voice.prompt(one.text, order.language),
+            order.prefix,
+            order.sampling,
+            order.sampling.max_frames or default_cap(one.text),
+            np.random.default_rng(None if order.seed is None else order.seed + one.number),
+        )
+        one.is_admitted = admit(one.request)
+        return one.is_admitted
+
+    def is_pressing(self, now: float) -> bool:
+        return self.dry_at - now < PRESSING_SECONDS
+
+    def is_ready(self, now: float) -> bool:
+        head = self._items[0]
+        if isinstance(head, Mark) or head.request is None:
+            return isinstance(head, Mark)
+        wanted = self._first_chunk if self.is_pressing(now) else self._chunk
+        return head.request.is_finished or len(head.request.frames) - head.decoded >= wanted
+
+    def advance(self) -> None:
+        """Delivers the next chunk or mark. Call it only when `is_ready`."""
+        head = self._items[0]
+        if isinstance(head, _Utterance):
+            self._decode(head)
+            return
+        self._items.popleft()
+        self.spoken_characters += 1
+        if head is Mark.END:
+            self.is_over = True
+            self.deliver(Chunk(self._encoder.finish(), 0))
+        self.deliver(Done(self._frames, self._capped) if self.is_over else head)
+
+    def _decode(self, one: _Utterance) -> None:
+        request, order, rate = one.request, self._order, self._order.format.rate
+        assert request is not None
+        if self._renderer is None:
+            trims = order.trim_silence and not one.number
+            self._renderer = Renderer(self._voice.codec.stream(), rate, trims, follows_another=one.number > 0)
+        frames = request.frames[one.decoded : one.decoded + self._chunk]
+        one.decoded += len(frames)
+        is_end = request.is_finished and one.decoded == len(request.frames)
+        is_last = len(self._items) > 1 and self._items[1] is Mark.END
+        samples = np.concatenate([self._held, self._renderer.render(frames, is_end, not is_last)])
+        if is_end:
+            self._items.popleft()
+            self._renderer, self._capped = None, self._capped or not request.stopped
+            self._frames += one.decoded
+            self.spoken_characters += len(one.text)
+        # Trimming and resampling can leave a sliver of the first chunk, which would run dry before the second came.
+        is_sliver = not self.has_begun and len(samples) / rate < (self._first_chunk - 0.5) / fsq.FRAME_RATE
+        self._held = samples if is_sliver and not is_end else samples[:0].copy()
+        if len(samples) > len(self._held):
+            self._send(samples, len(samples) / rate)
+            self._chunk = max(self._chunk, min(2 * len(frames), LARGEST_CHUNK))
+
+    def _send(self, samples: np.ndarray, seconds: float) -> None:
+        data = self._encoder.push(samples)
+        self.has_begun, self.dry_at = True, max(self.dry_at, time.monotonic()) + seconds
+        self.made_seconds += seconds
+        self.deliver(Chunk(data, seconds))

@@ -1,0 +1,101 @@
+"""Listing, uploading and deleting voices, in both protocols."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, TypeVar
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+from starlette.datastructures import UploadFile
+
+from gepard_train.serving.bodies import Body, Language, Name, parse
+from gepard_train.serving.refusals import Refusal
+from gepard_train.serving.service import Service
+from gepard_train.serving.voices import Voice
+
+UPLOAD_PATHS = ("/voices/clone", "/v1/audio/voices")
+
+
+class CartesiaUpload(Body):
+    name: Name
+    language: Language | None = None
+    description: Annotated[str, Field(max_length=2_000)] = ""
+
+
+class OpenAIUpload(Body):
+    name: Name
+    consent: Name | None = None  # The client must send one. It names a record at OpenAI, which nothing here can check.
+    type: Literal["audio_sample"] = "audio_sample"
+
+
+class Listing(Body):
+    limit: int | None = Field(default=None, ge=1)
+    starting_after: str | None = None
+    q: str = ""
+
+
+Upload = TypeVar("Upload", bound=Body)
+
+
+async def _read_upload(request: Request, kind: type[Upload], field: str) -> tuple[Upload, bytes]:
+    async with request.form(max_files=1, max_fields=16) as form:
+        file = form.get(field)
+        if not isinstance(file, UploadFile):
+            raise Refusal(400, f"{field}: send the recording itself, as a file in a multipart form.", field)
+        return parse(kind, {key: value for key, value in form.items() if key != field}), await file.read()
+
+
+def _for_cartesia(voice: Voice) -> dict[str, Any]:
+    return {
+        "id": voice.id,
+        "name": voice.name,
+        "description": voice.description,
+        "language": voice.language,
+        "created_at": datetime.fromtimestamp(voice.created_at, UTC).isoformat(),
+        "is_owner": voice.is_uploaded,
+        "access": "private",
+        "visibility": "all",
+        "tagline": "",
+        "locales": [],
+        "user_id": "",
+    }
+
+
+def router(service: Service) -> APIRouter:
+    routes, voices = APIRouter(), service.voices
+
+    @routes.get("/voices")
+    async def listing(request: Request) -> dict[str, Any]:
+        asked, found = parse(Listing, dict(request.query_params)), voices.all()
+        if asked.starting_after:
+            found = found[found.index(voices.find(asked.starting_after)) + 1 :]
+        found = [voice for voice in found if asked.q.casefold() in f"{voice.id} {voice.name}".casefold()]
+        page = found[: asked.limit]
+        return {"data": [_for_cartesia(voice) for voice in page], "has_more": len(page) < len(found)}
+
+    @routes.post("/voices/clone")
+    async def clone(request: Request) -> dict[str, Any]:
+        form, audio = await _read_upload(request, CartesiaUpload, "clip")
+        return _for_cartesia(await service.upload(audio, form.name, form.description, form.language))
+
+    @routes.get("/voices/{name}")
+    async def one(name: str) -> dict[str, Any]:
+        return _for_cartesia(voices.find(name))
+
+    @routes.delete("/voices/{name}")
+    async def delete(name: str) -> Response:
+        voices.delete(name)
+        return Response(status_code=204)
+
+    @routes.post("/v1/audio/voices")
+    async def create(request: Request) -> dict[str, Any]:
+        form, audio = await _read_upload(request, OpenAIUpload, "audio_sample")
+        voice = await service.upload(audio, form.name)
+        created = int(voice.created_at)
+        return {"id": voice.id, "name": voice.name, "created_at": created, "object": "audio.voice", "type": form.type}
+
+    @routes.delete("/v1/audio/voices/{name}")
+    async def remove(name: str) -> dict[str, Any]:
+        voices.delete(name)
+        return {"id": name, "deleted": True, "object": "audio.voice.deleted"}
+
+    return routes

@@ -1,0 +1,139 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+from helpers import cli, refusal
+from hypothesis import given
+from hypothesis import strategies as st
+from servers import spoken_whole
+
+import gepard_train
+from gepard_train.synthesis import joins, long_text
+from gepard_train.synthesis.sentences import LONGEST, SHORTEST, SentenceBuffer, split_text
+
+LONG = "Please hold one two three. Thanks, order ready Monday yes no one!\n\nCode two. Yes please hold three one."
+PIECES = [
+    "word",
+    "Another",
+    "Dr.",
+    "3.5",
+    "end.",
+    "Really?",
+    '"',
+    "a" * 90,
+    "é",
+    "好的。",
+    "，",
+    ",",
+    " ",
+    " ",
+    "\n",
+    "\t",
+]
+texts = st.lists(st.sampled_from(PIECES) | st.text(max_size=4), max_size=150).map("".join)
+
+
+@pytest.mark.parametrize(
+    "utterances",
+    [
+        ["Got it. Your order is on its way.", "It should be there by noon. Bye."],
+        ["We asked for a meeting with Dr. J. Smith of the U.S. Navy.", "It cost $3.50, i.e. not much at all."],
+        ['"Are you really coming?" she asked him.', '"I am not so sure of that."', "Then he left for good."],
+        [
+            "Please wait at gate No. 5 for the next one.",
+            "It leaves at 9 a.m. on Monday or at 10.",
+            "Do not be late for it.",
+        ],
+        ["¿Dónde está la estación?", "¡Está muy cerca de aquí!"],
+        ["هل وصل الطلب إلى البيت؟", "نعم، وصل صباح اليوم."],
+    ],
+)
+def test_sentences(utterances):
+    assert split_text(" ".join(utterances)) == utterances
+
+
+def test_paragraphs_wrapped_lines_and_scripts_without_spaces():
+    assert split_text("Chapter 1\r\n\r\n* * *\n\nIt was a dark\nand stormy night.") == [
+        "Chapter 1",
+        "It was a dark and stormy night.",
+    ]
+    assert split_text("今天天气非常好。我们一起去公园吧！") == ["今天天气非常好。", "我们一起去公园吧！"]
+    assert all(part.endswith(",") for part in split_text("and then we walked on for a while, " * 30))
+
+
+@given(texts)
+def test_no_letter_is_lost_and_no_utterance_is_too_long(text):
+    utterances = SentenceBuffer().push(text, is_last=True)
+    assert list(filter(str.isalnum, "".join(utterances))) == list(filter(str.isalnum, text))
+    assert all(0 < len(one.encode()) <= LONGEST + SHORTEST for one in utterances)
+
+
+@given(texts, st.integers(1, 9))
+def test_text_in_pieces_is_cut_where_the_whole_is(text, step):
+    # Only the whole text shows that a short sentence is a paragraph's last, so give each a long one.
+    text = (
+        " ".join(text.split())
+        + " Its last sentence is a long one "
+        + "word " * 60
+        + "and ends. So does this other one."
+    )
+    buffer = SentenceBuffer()
+    pieces = [one for start in range(0, len(text), step) for one in buffer.push(text[start : start + step])]
+    assert pieces + buffer.push("", is_last=True) == split_text(text)
+
+
+def test_giving_up_on_a_sentence_keeps_a_half_word():
+    buffer = SentenceBuffer()
+    assert buffer.push("Ask Dr.") == [] and not buffer.seems_complete
+    assert buffer.push(" Lee for the deli") == [] and buffer.whole_words() == ["Ask Dr. Lee for the"]
+    assert buffer.push("very.") == [] and buffer.seems_complete and buffer.push("", True) == ["delivery."]
+
+
+def test_a_join_never_jumps():
+    joined = np.concatenate([[0.8], joins.lead_out(0.8), joins.lead_in(-0.9), [-0.9]])
+    assert np.abs(np.diff(joined)).max() < 0.01
+
+
+def test_speak_joins_a_long_text_in_order_however_it_is_batched(pretrained, monkeypatch):
+    monkeypatch.setattr(long_text, "WINDOW", 2)
+    Path("story.txt").write_bytes(LONG.replace("\n", "\r\n").encode("utf-16"))
+    cli("speak", checkpoint=pretrained, text=LONG, seed=3, out="typed.wav")
+    cli("speak", checkpoint=pretrained, text_file="story.txt", seed=3, out="read.wav")
+    expected, (audio, _) = spoken_whole(gepard_train.load(pretrained), LONG, seed=3), soundfile.read("typed.wav")
+    assert len(split_text(LONG)) == 3 and len(audio) == len(expected) and np.abs(audio - expected).max() < 1e-4
+    assert Path("typed.wav").read_bytes() == Path("read.wav").read_bytes()
+
+
+def test_speak_takes_a_file_of_texts_and_names_what_was_capped(pretrained, capsys):
+    Path("lines.txt").write_text("\ufeffYes.\r\n\r\n  one two three please hold  \r\n", encoding="utf-8")
+    keys = {"checkpoint": pretrained, "texts": "lines.txt", "seed": 0, "out": "clips", "max_frames": 2}
+    cli("speak", keys)
+    assert "cut off at 2 frames (max_frames), in: one two" in capsys.readouterr().err
+    assert [path.read_text() for path in sorted(Path("clips").glob("*.txt"))] == [
+        "Yes.\n",
+        "one two three please hold\n",
+    ]
+    second = gepard_train.load(pretrained).generate("one two three please hold", seed=1, max_frames=2)
+    assert np.abs(soundfile.read("clips/0002.wav")[0] - second.audio).max() < 1e-4
+    assert "overwrite=true" in refusal("speak", keys)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({}, "text= is missing"),
+        ({"text": "Yes.", "texts": "lines.txt"}, "only one"),
+        ({"texts": "gone.txt"}, "texts=gone.txt does not exist"),
+        ({"texts": "lines.txt", "out": "one.wav"}, "must be a folder"),
+        ({"texts": "lines.txt", "encoding": "klingon"}, "encoding=klingon"),
+        ({"texts": "table.csv"}, "not plain text"),
+        ({"text_file": "empty.txt"}, "is empty"),
+        ({"text": "word " * 100_001}, "at most 500,000"),
+        ({"text": "word " * 201, "split": False}, "at most 1,000"),
+    ],
+)
+def test_mistakes_come_before_the_checkpoint_is_looked_for(keys, message):
+    for name, content in {"lines.txt": "Yes.", "table.csv": "id,text\n1,Yes.", "empty.txt": " \n"}.items():
+        Path(name).write_text(content)
+    assert message in refusal("speak", keys, checkpoint="./nowhere")
