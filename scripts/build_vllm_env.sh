@@ -18,5 +18,7 @@ pip=("$target/bin/python" -m pip --quiet)
 "${pip[@]}" install --no-deps --no-compile -r "$shim/requirements.txt"
 # A CUDA build of torch brings triton, and vLLM would then choose kernels that need a GPU.
 "${pip[@]}" --quiet uninstall --yes triton
+# Omni's server imports torchaudio, which works without its compiled half and cannot load that without CUDA.
+rm -f "$target"/lib/python*/site-packages/torchaudio/lib/*.so
 "${pip[@]}" install --no-deps --force-reinstall "$shim"
 touch "$target/.installed"

@@ -1,16 +1,22 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import peft
 import pytest
 import torch
-from helpers import MICRO, cli, largest_difference, logits_of, refusal, weights
+from helpers import MICRO, ROOT, cli, largest_difference, logits_of, refusal, weights
+from test_preference import keys  # noqa: F401
 from transformers import Qwen3_5TextModel
 
 import gepard_train
+from gepard_train.export.agreement import logits_on, sampled_rows
+from gepard_train.model.config import read_metadata
 from gepard_train.model.loading import load_adapted
-from gepard_train.model.sources import find_checkpoint
+from gepard_train.model.sources import find_checkpoint, saved_steps
 
 STRONG = {
     "trainer.steps": 4,
@@ -89,3 +95,49 @@ def test_a_cast_that_loses_the_update_is_announced_and_other_files_stay(corpus, 
 
 def test_training_never_starts_from_what_rotation_may_delete(corpus, pretrained):
     assert "gepard-train merge" in refusal("finetune", checkpoint=pretrained / "checkpoint-80", corpus=corpus)
+
+
+def test_the_reported_difference_is_the_exports_own(corpus, pretrained, capsys):
+    cli("finetune", STRONG, checkpoint=pretrained, corpus=corpus, out="run")
+    adapted = load_adapted(find_checkpoint("run/adapter"))
+    rows = sampled_rows(adapted)
+    for dtype, least, most in (("float32", 0, 1e-4), ("bfloat16", 1e-3, 1)):
+        cli("merge", checkpoint="run/adapter", out=dtype, dtype=dtype)
+        record = read_metadata(Path(dtype))["export"]
+        exported, base = (logits_on(gepard_train.load(name, "cpu").model, rows) for name in (dtype, pretrained))
+        difference, effect = ((other - logits_on(adapted, rows)).abs().max().item() for other in (exported, base))
+        assert (record["logit_difference"], record["adapter_effect"]) == pytest.approx((difference, effect), abs=1e-5)
+        assert least <= record["logit_difference"] < most
+        assert f"within {record['logit_difference']:.2g} of" in capsys.readouterr().err
+
+
+def test_keys_that_would_do_nothing_or_harm_are_refused(pretrained):
+    assert "needs no base" in refusal("merge", checkpoint=pretrained, base=pretrained, out="x")
+    assert "not the codec" in refusal("merge", checkpoint=pretrained, codec="nanocodec", out="x")
+    assert not Path("x").exists()
+
+
+@pytest.mark.full
+def test_merged_adapters_give_the_adapted_logits_in_a_fresh_process(corpus, pretrained, keys):  # noqa: F811
+    adapters = {
+        "rank-8": {"lora.rank": 8, "lora.alpha": 8},
+        "rank-32": {"lora.rank": 32, "lora.alpha": 16},
+        "mlp": {"lora.targets": "gate_proj,up_proj,down_proj"},
+    }
+    for name, lora in adapters.items():
+        cli("finetune", STRONG | lora, checkpoint=pretrained, corpus=corpus, out=name)
+    cli("dpo", keys | {"trainer.save_every": 3}, out="dpo")
+    assert not torch.equal(weights("dpo/final")["stop_head.weight"], weights(pretrained)["stop_head.weight"])
+    sources = [f"{run}/adapter" for run in (*adapters, "dpo")] + [saved_steps(Path("dpo"))[0], "mlp/checkpoint-2"]
+    for number, source in enumerate(sources):
+        cli("merge", checkpoint=source, out=f"merged-{number}")
+    script = f"""
+import gepard_train, helpers, torch
+torch.save([helpers.logits_of(gepard_train.load(f"merged-{{n}}", "cpu").model) for n in range({len(sources)})], "logits")
+"""
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}, check=True)
+    base = logits_of(gepard_train.load(pretrained, "cpu").model)
+    for source, merged in zip(sources, torch.load("logits", weights_only=True), strict=True):
+        adapted = logits_of(load_adapted(find_checkpoint(source)))
+        print(f"{source}: within {(merged - adapted).abs().max():.1e}, moved by {(base - adapted).abs().max():.1e}")
+        assert (merged - adapted).abs().max() < 1e-4 < 1e-2 < (base - adapted).abs().max()

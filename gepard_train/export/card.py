@@ -30,7 +30,7 @@ def as_text(value: object) -> str:
     if isinstance(value, _Raw):
         return value
     text = " ".join(scrubbed_text(str(value)).split())
-    return re.sub(r"[\\`*_\[\]<>|&$~#!]|(?<=\w):(?=//)|^[-+=]|(?<=^\d)[.)](?= )", r"\\\g<0>", text)
+    return re.sub(r"[\\`*_\[\]<>|&$~#!]|(?<=\w):(?=//)|^[-+=]|(?<=\d)[.)](?= |$)", r"\\\g<0>", text)
 
 
 def _card(template: str, front: dict[str, Any], codec_id: str, **context: Any) -> str:

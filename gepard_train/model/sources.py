@@ -14,7 +14,7 @@ from gepard_train.model.config import GEPARD_FILE, WEIGHTS_FILE, GepardConfig, r
 FORMAT_VERSION = 1
 # In a folder that holds only what training changed, this says what it was changed from.
 BASE_FILE = "base.json"
-RUN_FILE = "run.json"
+RUN_FILE, ROUNDS_FILE = "run.json", "rounds.json"
 DESCRIPTIONS = ("*.json", "*.txt", "*.jinja")
 
 
@@ -122,7 +122,7 @@ def step_of(folder: Path) -> int:
 
 def within_run(source: Source) -> Source:
     """A run stands for its result or, until it has one, for its newest step."""
-    if not (source.folder / RUN_FILE).is_file():
+    if not any((source.folder / name).is_file() for name in (RUN_FILE, ROUNDS_FILE)):
         return source
     found = [folder for folder in (*saved_steps(source.folder), source.folder / "final") if folder.is_dir()]
     require(found, f"The run {source.name} has not saved a checkpoint yet. Let it train further.")
