@@ -1,11 +1,15 @@
 """Servers on loopback, in this process or their own, and what their audio should be."""
 
 import asyncio
+import re
+import signal
 import subprocess
+import tempfile
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -23,6 +27,7 @@ from gepard_train.synthesis.sentences import split_text
 RAW = {"container": "raw", "encoding": "pcm_f32le", "sample_rate": 22_050}
 # The built-in codec's network rounds differently in other chunks, and its pulses drift by a trace.
 STREAMED_WITHIN = 0.01
+_ADDRESS = re.compile(r"^Serving .* at (\S+)\n", re.MULTILINE)
 
 
 @dataclass
@@ -33,6 +38,9 @@ class Server:
 
     def __post_init__(self):
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+
+    def close(self):
+        self.http.close()
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
@@ -71,7 +79,8 @@ def serving(checkpoint, **keys):
     thread.start()
     try:
         eventually(lambda: server.started or not thread.is_alive())
-        yield Server(url, service)
+        with closing(Server(url, service)) as running:
+            yield running
     finally:
         server.should_exit = True
         thread.join()
@@ -80,13 +89,16 @@ def serving(checkpoint, **keys):
 @contextmanager
 def served_by_the_command(command=COMMAND, environment=None, **keys):
     words = [*command, *arguments("serve", keys, port=0)]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=environment) as running:
+    with tempfile.NamedTemporaryFile() as log:
+        running, output = subprocess.Popen(words, stdout=log, env=environment), Path(log.name)
         try:
-            line = next(line for line in running.stdout if line.startswith("Serving "))
-            threading.Thread(target=running.stdout.read, daemon=True).start()
-            yield Server(line.split()[-1], pid=running.pid)
+            eventually(lambda: _ADDRESS.search(output.read_text()) or running.poll() is not None, 600)
+            assert running.poll() is None, output.read_text()
+            yield Server(_ADDRESS.search(output.read_text())[1], pid=running.pid)
         finally:
             running.terminate()
+            status = running.wait(60)
+        assert status in (0, -signal.SIGKILL)
 
 
 def spoken_whole(voice, text, reference=None, **options):

@@ -2,7 +2,7 @@ import importlib.util
 
 from gepard_train.audio.codecs import check_available
 from gepard_train.errors import Interrupted, missing_extra, require
-from gepard_train.model.sources import BASE_FILE, find_checkpoint
+from gepard_train.model.sources import find_checkpoint
 from gepard_train.serving.address import bind
 from gepard_train.serving.config import ServerConfig
 
@@ -21,9 +21,8 @@ def run(config: Config) -> None:
         recordings = read_folder(config.voices) if config.voices else {}
         source = find_checkpoint(config.checkpoint)
         require(source.config.slots or not recordings, f"{source.name} was trained without cloning. Leave voices= out.")
-        is_merged = (source.folder / "model.safetensors").is_file() and not (source.folder / BASE_FILE).is_file()
         require(
-            is_merged or config.engine == "torch",
+            source.is_merged or config.engine == "torch",
             f"vLLM reads only merged checkpoints. Run `gepard-train merge checkpoint={config.checkpoint}` first.",
         )
         check_available(source.config.codec_id)

@@ -29,6 +29,9 @@ class Engine(Protocol):
     def reset(self) -> None:
         """Drops every request, after a fault. Raises if it cannot go on."""
 
+    def close(self) -> None:
+        """Ends any processes of its own."""
+
 
 class TorchEngine:
     def __init__(self, voice: Synthesiser) -> None:
@@ -55,3 +58,6 @@ class TorchEngine:
 
     def reset(self) -> None:
         self._loop = self._voice.decode_loop()
+
+    def close(self) -> None:
+        """It has none."""

@@ -2,7 +2,9 @@
 
 import asyncio
 import gc
+import signal
 import socket
+import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -81,6 +83,8 @@ def serve(
         gc.freeze()
         print(f"Serving {source.name} at {url}", flush=True)
 
+    # uvicorn finishes its streams and raises the signal again. By default that would skip all cleaning up.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     if config.threads or source.config.width < _WIDTH_FOR_THREADS:
         torch.set_num_threads(config.threads or 1)
     service = load_service(config, source, recordings)

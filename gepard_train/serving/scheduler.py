@@ -17,6 +17,7 @@ from gepard_train.synthesis.decoding import Request
 
 # A playing stream with less than this left gets a slot for its next sentence before a new stream gets one.
 _NEEDS_A_SLOT_SECONDS = 2.0
+_STOP_SECONDS = 10
 _log = logging.getLogger(__name__)
 
 
@@ -35,7 +36,8 @@ class Scheduler:
 
     def stop(self) -> None:
         self._commands.put(None)
-        self._thread.join()
+        self._thread.join(_STOP_SECONDS)
+        self._engine.close()
 
     def call(self, command: Callable[[], object]) -> None:
         """From any thread: runs `command` on the scheduler's, between two turns."""

@@ -58,6 +58,7 @@ def _start(arguments: dict[str, Any], required: dict[str, Any], given: dict[str,
     )
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    os.environ[tokens.SERVER_VARIABLE] = str(os.getpid())
     os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # The second runner takes no logits processors.
     from vllm import EngineArgs, LLMEngine
 
@@ -129,14 +130,16 @@ class VllmEngine:
         self.llm.add_request(name, self._prompt(request), params)
 
     def _prompt(self, request: Request) -> dict[str, Any]:
+        from vllm.inputs.engine import embeds_input, tokens_input
+
         slots, first_text = len(request.prefix), tokens.first_text_id(self.pool.size)
         ids = [first_text] * slots + [first_text + token for token in request.prompt]
         if not slots:
-            return {"prompt_token_ids": ids}
+            return tokens_input(ids)
         embeddings = torch.zeros(len(ids), request.prefix.shape[1], dtype=self.llm.model_config.dtype)
         embeddings[:slots] = request.prefix
         is_text = [position >= slots for position in range(len(ids))]
-        return {"prompt_embeds": embeddings, "prompt_token_ids": ids, "prompt_is_token_ids": is_text}
+        return embeds_input(embeddings, prompt_token_ids=ids, is_token_ids=is_text)
 
     def cancel(self, request: Request) -> None:
         for name in [name for name, (running, _) in self._running.items() if running is request]:
@@ -166,3 +169,6 @@ class VllmEngine:
         running, self._running, self.pool = list(self._running), {}, tokens.HandlePool(self.pool.size)
         self.llm.abort_request(running)
         self.llm.reset_prefix_cache()  # There is none, but the call raises if vLLM's own process has died.
+
+    def close(self) -> None:
+        self.llm.engine_core.shutdown()

@@ -1,20 +1,23 @@
 """The model that vLLM runs: its own Qwen3.5 backbone, between our frame embedding and our heads."""
 
+import os
+import threading
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.models.qwen3_5 import Qwen3_5Model
 from vllm.model_executor.models.utils import maybe_prefix
 
 from gepard_train import fsq
-from gepard_train.model.checkpoint import published_names
+from gepard_train.model.checkpoint import WEIGHTS_FILE, published_names
 from gepard_train.model.config import read_config
 from gepard_train.model.frames import FrameEmbedding
-from gepard_train.serving.on_vllm.tokens import FIRST_HANDLE, HANDLES_KEY, first_text_id
+from gepard_train.serving.on_vllm.tokens import FIRST_HANDLE, HANDLES_KEY, SERVER_VARIABLE, first_text_id
 
 _BACKBONE = "model."
 
@@ -25,9 +28,24 @@ def frame_table(handles: int) -> Tensor:
     return torch.zeros(handles, fsq.CHANNELS, dtype=torch.uint8)
 
 
+def _exit_with_server() -> None:
+    """After a kill -9 of the server, vLLM's worker would keep its GPU. vLLM's core follows its worker."""
+    server = int(os.environ.get(SERVER_VARIABLE, os.getpid()))
+
+    def watch() -> None:
+        psutil.Process(server).wait()
+        os._exit(1)
+
+    if server != os.getpid():
+        threading.Thread(target=watch, daemon=True).start()
+
+
 class GepardStreamingModel(nn.Module):
+    allow_patterns_overrides = (WEIGHTS_FILE,)  # vLLM would load every .safetensors in the folder, the last winning.
+
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__()
+        _exit_with_server()
         config, shown = read_config(Path(vllm_config.model_config.model)), vllm_config.model_config.hf_text_config
         self._handles = getattr(shown, HANDLES_KEY)
         # vLLM checks ids against the widened vocabulary, but the text table keeps the checkpoint's size.

@@ -17,8 +17,8 @@ FIRST_HANDLE = fsq.TOTAL_LEVELS + 1
 # The chosen token's score, above every packed token's.
 CHOSEN = float(fsq.GROUP_SIZE)
 REPORTED = fsq.GROUPS + 1
-# Its key in the model's config, and that of a request's settings in its `extra_args`.
-HANDLES_KEY, SETTINGS_KEY = "gepard_handles", "gepard"
+# What the server tells the worker: in the model's config, in a request's `extra_args`, and in the environment.
+HANDLES_KEY, SETTINGS_KEY, SERVER_VARIABLE = "gepard_handles", "gepard", "GEPARD_SERVER_PID"
 
 
 def first_text_id(handles: int) -> int:

@@ -1,0 +1,56 @@
+"""The server's page, in a real browser."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import vowel, write_audio
+from servers import serving
+from test_pages import browser  # noqa: F401
+
+pytestmark = pytest.mark.full
+NAME = '<img src=x onerror="document.title=1">'
+# Notes when each chunk is set to play, and how long it is.
+RECORD = """window.played = []; const start = AudioBufferSourceNode.prototype.start;
+AudioBufferSourceNode.prototype.start = function (at) { played.push([at, this.buffer.length]); start.call(this, at); }
+"""
+
+
+def test_it_asks_for_the_key_clones_plays_and_shows_refusals(browser, pretrained):  # noqa: F811
+    with serving(pretrained, api_key="secret", max_frames=9, trim_silence=False) as server:
+        page, requested, faults = browser.new_page(), [], []
+        page.on("request", lambda request: requested.append(request))
+        page.on("pageerror", lambda error: faults.append(error))
+        page.add_init_script(RECORD)
+
+        def says(words):
+            page.get_by_role("status").filter(has_text=words).wait_for()
+
+        page.goto(server.url)
+        says("API key")
+        page.get_by_label("API key").fill("secret")
+        page.keyboard.press("Enter")
+        page.locator("option").wait_for(state="attached")
+        page.set_input_files("#clip", write_audio(Path("quiet.wav"), np.zeros(40_000)))
+        says("is silent")
+        page.set_input_files("#clip", write_audio(Path(f"{NAME}.wav"), vowel(0, 2)))
+        says(f"Added the voice {NAME}.")
+        page.get_by_label("Text").fill("Please hold one two three, thanks, order ready Monday.")
+        page.get_by_role("button", name="Speak").click()
+        says("was cut off")
+        starts, lengths = np.array(page.evaluate("played")).T
+        assert (
+            len(lengths) > 1 and lengths.sum() == 9 * 1_024 and (np.diff(starts) * 22_050 > lengths[:-1] - 0.01).all()
+        )
+        duration = (
+            "audio => new Promise(done => { audio.onloadedmetadata = () => done(audio.duration); audio.load(); })"
+        )
+        assert page.locator("audio").evaluate(duration) == pytest.approx(9 * 1_024 / 22_050, abs=1e-3)
+        (sent,) = [request.post_data_json for request in requested if request.url.endswith("/tts/sse")]
+        assert server.service.voices.find(sent["voice"]).name == NAME
+        page.get_by_label("Text").fill(" ")
+        page.get_by_role("button", name="Speak").click()
+        says("nothing to say")
+        assert page.title() == "Gepard" and not faults and not page.locator("img").count()
+        assert all(request.url.startswith((server.url, "blob:")) for request in requested)
+        page.close()
