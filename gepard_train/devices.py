@@ -1,11 +1,15 @@
 """Which device to compute on, and in what precision."""
 
+import ctypes
 import gc
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
+import numpy as np
 import torch
+from torch import Tensor, nn
 
 from gepard_train.errors import GepardError, require
 
@@ -30,6 +34,26 @@ def uses_bf16(device: torch.device, precision: Literal["auto", "bf16", "fp32"] =
         return torch.cuda.is_bf16_supported(including_emulation=False)
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def halve_frozen_matrices(module: nn.Module) -> None:
+    """Holds them in bf16. Under autocast that changes no result, and saves their cast in every pass."""
+    for linear in module.modules():
+        if isinstance(linear, nn.Linear) and not linear.weight.requires_grad:
+            linear.to(torch.bfloat16)
+
+
+def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """A blocking copy would wait for all the work that the GPU has queued."""
+    return torch.as_tensor(values).to(device, non_blocking=True)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system, and a CPU's next pass then faults every page in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, most_mapped_blocks = -1, -4
+        ctypes.CDLL(None).mallopt(most_mapped_blocks, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 
 
 @contextmanager

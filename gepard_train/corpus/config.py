@@ -108,6 +108,8 @@ class ExampleConfig(Settings):
     """A reference is another clip of the same speaker, cropped to at least this length."""
     reference_max_seconds: PositiveFloat = 15.0
     """And to at most this."""
+    textless_share: float = Field(default=0.0, ge=0, le=0.5)
+    """The share of rows trained without their text. A small model needs some, or guidance compares it with noise."""
     favour_short: bool = False
     """Keep every row with a short text, and sample the long ones down to half the corpus."""
     code_jitter: Share = 0.0

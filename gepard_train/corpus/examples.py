@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from gepard_train import fsq
+from gepard_train import console, fsq
 from gepard_train.corpus.config import ExampleConfig
 from gepard_train.corpus.references import References
 from gepard_train.corpus.store import Corpus
@@ -15,6 +15,8 @@ from gepard_train.model.config import GepardConfig
 from gepard_train.model.sequence import Row
 from gepard_train.model.tokenizer import TextTokenizer
 from gepard_train.prompt import prompt_ids, tagged
+
+_TOKENISED_AT_ONCE = 4_096
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,20 @@ class Examples:
         if not self._config.favour_short:
             return weights
         texts, threshold = training_texts(self.corpus), self._model.repetition.apply_below
-        chunks = iter(lambda: list(islice(texts, 4_096)), [])
+        chunks = iter(lambda: list(islice(texts, _TOKENISED_AT_ONCE)), [])
         is_short = (len(ids) < threshold for chunk in chunks for ids in self._tokenizer.encode(chunk))
         return favouring_short(np.fromiter(is_short, bool), weights)
+
+    def token_ids(self, part: int, parts: int) -> set[int]:
+        """Of every `parts`-th text, from number `part` on."""
+        texts = (tagged(*row) for row in islice(self.corpus.columns("text", "language"), part, None, parts))
+        found: set[int] = set()
+        with console.progress("finding the tokens in use", -(-(len(self.corpus) - part) // parts), "texts") as bar:
+            bar.leave = False
+            while chunk := list(islice(texts, _TOKENISED_AT_ONCE)):
+                found.update(*self._tokenizer.encode(chunk))
+                bar.update(len(chunk))
+        return found
 
     def make(self, rows: Sequence[int], seeds: Sequence[Sequence[int]], training: bool) -> list[Example]:
         """Each row has a seed of its own, so that it comes out the same on whichever rank it lands."""
@@ -64,6 +77,9 @@ class Examples:
             speaker, codes = int(corpus.index["speaker"][row]), corpus.codes(row)
             reference = None if null or self._references is None else self._references.draw(speaker, rng, row)
             inputs = jittered(codes, self._config.code_jitter, rng) if training and self._config.code_jitter else codes
-            prompt = prompt_ids(text_ids, self._model.special_tokens, copies)
+            is_textless = training and rng.random() < self._config.textless_share
+            prompt = prompt_ids(
+                [] if is_textless else text_ids, self._model.special_tokens, 1 if is_textless else copies
+            )
             examples.append(Example(Row(prompt, inputs), codes, reference, speaker))
         return examples

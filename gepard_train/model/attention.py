@@ -5,33 +5,91 @@ sequence begins. No mask is inferred from positions, which transformers gets sil
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import cache
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
+from torch.nn.attention import varlen
 from transformers import AttentionInterface
+
+from gepard_train.devices import to_device
 
 IMPLEMENTATION = "gepard_packed"
 # (layer, query [1, heads, N, d], key and value [1, kv heads, N, d]) to [1, N, heads, d]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
+def _by_kernel(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+
+
+def by_products(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """On a CPU in bf16, over twice as fast as torch's kernel at the length of a clip."""
+    (_, heads, length, width), kv_heads = query.shape, key.shape[1]
+    future = query.new_full((length, length), -torch.inf).triu(1).repeat(heads // kv_heads, 1)
+    scores = torch.baddbmm(future, query.reshape(kv_heads, -1, width), key[0].mT, alpha=width**-0.5)
+    return (scores.softmax(-1) @ value[0]).view(query.shape)
+
+
+def one_by_one(lengths: Sequence[int], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    way = by_products if query.is_cpu and query.dtype == torch.bfloat16 else _by_kernel
+    # Split as positions by heads, the order in memory, so that the backward pass joins the gradients without a shuffle.
+    parts = zip(*(tensor.transpose(1, 2).split(list(lengths), 1) for tensor in (query, key, value)), strict=True)
+    return torch.cat([way(*(tensor.transpose(1, 2) for tensor in part)).transpose(1, 2) for part in parts], 1)
+
+
+def all_at_once(lengths: Sequence[int], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Variable-length flash attention: one kernel where the other way launches one for each clip."""
+    edges, longest = to_device(np.cumsum([0, *lengths], dtype=np.int32), query.device), max(lengths)
+    query, key, value = (tensor[0].transpose(0, 1).contiguous() for tensor in (query, key, value))
+    mixed = varlen.varlen_attn(query, key, value, edges, edges, longest, longest, window_size=(-1, 0), enable_gqa=True)
+    return cast(Tensor, mixed)[None]
+
+
+@cache
+def flash_agrees(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, width: int) -> bool:
+    """Kernels differ by card and release, so this one is used only after it has matched the plain way here."""
+    lengths, generator = [70, 1, 137], torch.Generator().manual_seed(0)
+    # Inside a checkpointed layer, this must not add to the tensors that the layer is seen to save.
+    with torch.inference_mode(False), torch.enable_grad(), saved_tensors_hooks(lambda t: t, lambda t: t):
+        *inputs, weights = (
+            torch.randn(1, count, sum(lengths), width, generator=generator).to(device, dtype).requires_grad_()
+            for count in (heads, kv_heads, kv_heads, heads)
+        )
+        try:
+            outputs = [way(lengths, *inputs) for way in (one_by_one, all_at_once)]
+            plain, fast = ((one, *torch.autograd.grad(one, inputs, weights.transpose(1, 2))) for one in outputs)
+        except (RuntimeError, TypeError, ValueError):
+            return False
+        return all((a - b).float().norm() <= 0.02 * a.float().norm() for a, b in zip(plain, fast, strict=True))
+
+
 def within_sequences(lengths: Sequence[int]) -> Attend:
     """Causal attention inside each sequence. Its cost is the sum of their squares, not the square of their sum."""
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        parts = zip(*(tensor.split(list(lengths), 2) for tensor in (query, key, value)), strict=True)
-        outputs = [F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True) for q, k, v in parts]
-        return torch.cat([output.transpose(1, 2) for output in outputs], 1)
+        may_flash = query.is_cuda and query.dtype != torch.float32
+        if may_flash and flash_agrees(query.device, query.dtype, query.shape[1], key.shape[1], query.shape[3]):
+            return all_at_once(lengths, query, key, value)
+        return one_by_one(lengths, query, key, value)
 
     return attend
+
+
+@torch.compiler.disable
+def _attended(module: Any, query: Tensor, key: Tensor, value: Tensor, attend: Attend) -> Tensor:
+    """A compiled layer leaves this out: the lengths are new in every pass."""
+    return attend(module.layer_idx, query, key, value)
 
 
 def _dispatch(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **_: Any
 ) -> tuple[Tensor, None]:
-    return attend(module.layer_idx, query.to(value.dtype), key.to(value.dtype), value), None
+    return _attended(module, query.to(value.dtype), key.to(value.dtype), value, attend), None
 
 
 # cuDNN's attention plans anew for each shape, and here nearly every call has a shape of its own.

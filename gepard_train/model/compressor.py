@@ -28,13 +28,24 @@ class _Attention(nn.Module):
         self.heads, self.dropout = config.num_heads, config.dropout
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (nn.Linear(width, width, bias=False) for _ in range(4))
 
-    def forward(self, queries: Tensor, context: Tensor, visible: Tensor | None = None) -> Tensor:
+    def forward(self, queries: Tensor) -> Tensor:
         query, key, value = (
-            x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for x in (self.q_proj(queries), self.k_proj(context), self.v_proj(context))
+            linear(queries).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for linear in (self.q_proj, self.k_proj, self.v_proj)
         )
-        mixed = F.scaled_dot_product_attention(query, key, value, visible, self.dropout if self.training else 0.0)
+        mixed = F.scaled_dot_product_attention(query, key, value, None, self.dropout if self.training else 0.0)
         return self.out_proj(mixed.transpose(1, 2).flatten(2))
+
+
+class _CrossAttention(_Attention):
+    def forward(self, queries: Tensor, context: Tensor, hidden: Tensor) -> Tensor:  # type: ignore[override]
+        """The key and value projections are applied on the side of the 8 queries, not of the hundreds of frames."""
+        to_key, to_value = (linear.weight.unflatten(0, (self.heads, -1)) for linear in (self.k_proj, self.v_proj))
+        query = self.q_proj(queries).unflatten(-1, (self.heads, -1)) * to_key.shape[1] ** -0.5
+        scores = torch.einsum("bkhd,hdw->bkhw", query, to_key).flatten(1, 2) @ context.mT
+        weights = F.dropout(scores.float().masked_fill(hidden, -torch.inf).softmax(-1), self.dropout, self.training)
+        mixed = (weights.to(scores.dtype) @ context).unflatten(1, (-1, self.heads))
+        return self.out_proj(torch.einsum("bkhw,hdw->bkhd", mixed, to_value).flatten(2))
 
 
 class _SwiGLU(nn.Module):
@@ -52,13 +63,12 @@ class _Block(nn.Module):
     def __init__(self, width: int, config: CompressorConfig) -> None:
         super().__init__()
         self.norm_self, self.self_attn = _Norm(width), _Attention(width, config)
-        self.norm_cross, self.cross_attn = _Norm(width), _Attention(width, config)
+        self.norm_cross, self.cross_attn = _Norm(width), _CrossAttention(width, config)
         self.norm_ffn, self.ffn = _Norm(width), _SwiGLU(width, config)
 
-    def forward(self, x: Tensor, reference: Tensor, visible: Tensor) -> Tensor:
-        normed = self.norm_self(x)
-        x = x + self.self_attn(normed, normed)
-        x = x + self.cross_attn(self.norm_cross(x), reference, visible)
+    def forward(self, x: Tensor, reference: Tensor, padding: Tensor) -> Tensor:
+        x = x + self.self_attn(self.norm_self(x))
+        x = x + self.cross_attn(self.norm_cross(x), reference, padding)
         return x + self.ffn(self.norm_ffn(x))
 
 
@@ -74,9 +84,10 @@ class Compressor(nn.Module):
     def forward(self, values: Tensor, lengths: Tensor) -> Tensor:
         """Code values [B, T, 32], padded, to the normalised queries [B, K, width]."""
         batch, frames, _ = values.shape
-        reference = self.input_proj(values) + _sinusoids(frames, self.queries.shape[1], values.device)
-        visible = (torch.arange(frames, device=values.device) < lengths[:, None])[:, None, None]
+        reference = self.input_proj(values)
+        reference = reference + _sinusoids(frames, self.queries.shape[1], values.device).to(reference.dtype)
+        padding = (torch.arange(frames, device=values.device) >= lengths[:, None])[:, None]
         x = self.queries.expand(batch, -1, -1)
         for block in self.blocks:
-            x = block(x, reference, visible)
+            x = block(x, reference, padding)
         return self.final_norm(x)

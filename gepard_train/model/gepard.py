@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import Qwen3_5TextConfig, Qwen3_5TextModel
 
 from gepard_train import fsq
+from gepard_train.devices import to_device
 from gepard_train.model import attention
 from gepard_train.model.compressor import Compressor
 from gepard_train.model.config import GepardConfig
@@ -29,6 +30,15 @@ class Voices(NamedTuple):
     prefixes: Tensor  # [rows, K, width]
     queries: Tensor  # [rows with a reference, K, width]
     projections: Tensor  # [rows with a reference, 128], for the contrastive loss
+
+
+def padded_references(references: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Their values [clips, longest, 32], and their lengths."""
+    lengths = np.array([len(codes) for codes in references])
+    values = np.zeros((len(references), lengths.max(), fsq.CHANNELS), np.float32)
+    for row, codes in zip(values, references, strict=True):
+        row[: len(codes)] = fsq.values(codes)
+    return values, lengths
 
 
 class Decoder(nn.Module):
@@ -72,15 +82,16 @@ class Voice(nn.Module):
         null = self.null_prefix.float()
         if self.ref_compressor is None:
             return Voices(null.expand(len(references), -1, -1), null.new_zeros(0, *null.shape), null.new_zeros(0, 1))
-        given = [torch.from_numpy(fsq.values(codes)) for codes in references if codes is not None]
+        given = [codes for codes in references if codes is not None]
         # Sharding needs every parameter in the graph on every rank, so with no reference a blank one runs.
-        clips = given or [torch.zeros(1, fsq.CHANNELS)]
-        values = nn.utils.rnn.pad_sequence(clips, batch_first=True).to(null.device, self.null_prefix.dtype)
-        queries = self.ref_compressor(values, torch.tensor([len(clip) for clip in clips], device=null.device))
+        values, lengths = padded_references(given or [np.zeros((1, fsq.CHANNELS), np.uint8)])
+        queries = self.ref_compressor(
+            to_device(values, null.device).to(self.null_prefix.dtype), to_device(lengths, null.device)
+        )
         pooled = queries.mean(1)
         projections = pooled if self.supcon_head is None else self.supcon_head(pooled).float()
         choices = torch.cat([null[None], queries * self.ref_compressor.output_scale])
-        has_reference = torch.tensor([codes is not None for codes in references], dtype=torch.bool, device=null.device)
+        has_reference = to_device(np.array([codes is not None for codes in references], bool), null.device)
         prefixes = choices.index_select(0, has_reference.cumsum(0) * has_reference)
         return Voices(prefixes, queries[: len(given)].clone(), projections[: len(given)].clone())
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from gepard_train.devices import to_device
 from gepard_train.model.frames import by_channel
 from gepard_train.model.gepard import Logits
 from gepard_train.model.sequence import Packed
@@ -36,8 +36,7 @@ def likelihood(logits: Logits, packed: Packed, targets: Tensor | None = None) ->
     owners = np.repeat(np.arange(len(frames)), frames)
     last = np.cumsum(frames + 1) - 1
     predicting, rows, ends, beginnings = (
-        torch.from_numpy(index).to(logits.stop.device)
-        for index in (np.arange(len(owners)) + owners, owners, last, last - frames)
+        to_device(index, logits.stop.device) for index in (np.arange(len(owners)) + owners, owners, last, last - frames)
     )
     targets = packed.codes if targets is None else targets
     log_probabilities = by_channel(logits.codes.index_select(0, predicting)).log_softmax(-1)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gepard_train import fsq
+from gepard_train.devices import to_device
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def pack(rows: Sequence[Row], slots: int, device: torch.device) -> Packed:
         outputs.append(np.arange(end - frames - 1, end))
 
     def joined(parts: Sequence[np.ndarray | Sequence[int]]) -> Tensor:
-        return torch.from_numpy(np.concatenate(parts)).to(device).long()
+        return to_device(np.concatenate(parts), device).long()
 
     return Packed(
         text_ids=joined([row.prompt for row in rows]),

@@ -12,8 +12,10 @@ from torch import Tensor
 from gepard_train import files
 from gepard_train.errors import require
 from gepard_train.model.checkpoint import read_tensors
+from gepard_train.model.text_rows import with_whole_table
 
-FORMAT_VERSION = 1
+# Version 2 may hold the text table in parts: see `text_rows`.
+FORMAT_VERSION = 2
 STATE_FILE = "state.json"
 WEIGHTS = "weights/"
 
@@ -51,4 +53,5 @@ class ShardReader:
         return torch.cat(parts)
 
     def weights(self) -> dict[str, Tensor]:
-        return {name.removeprefix(WEIGHTS): self.rows(name) for name in self._shards[0] if name.startswith(WEIGHTS)}
+        names = [name for name in self._shards[0] if name.startswith(WEIGHTS)]
+        return with_whole_table({name.removeprefix(WEIGHTS): self.rows(name) for name in names})

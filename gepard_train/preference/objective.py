@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from gepard_train import files
 from gepard_train.corpus import split
 from gepard_train.corpus.sampler import Sampler, divide
+from gepard_train.devices import to_device
 from gepard_train.model import lora
 from gepard_train.model.gepard import Gepard
 from gepard_train.model.likelihood import likelihood
@@ -23,6 +24,7 @@ from gepard_train.synthesis.api import Synthesiser
 from gepard_train.training.loop import train
 from gepard_train.training.objective import PROMPT_ALLOWANCE, Job, Prompt, Share
 from gepard_train.training.ranks import Ranks
+from gepard_train.training.sizing import sized
 
 
 def pair_weight(gap: float) -> float:
@@ -48,6 +50,7 @@ class PairLikelihoods:
 
     def __init__(self, model: Gepard, workspace: Workspace) -> None:
         self._voice, self._workspace = Synthesiser(model), workspace
+        self.prompt = self._voice.prompt
         self._prefixes: dict[int | None, Tensor] = {}
 
     def _prefix(self, group: int) -> Tensor:
@@ -61,10 +64,10 @@ class PairLikelihoods:
         """[pairs, 2]."""
         model = self._voice.model
         rollouts = [rollout for pair in pairs for rollout in (pair.chosen, pair.rejected)]
-        rows = [Row(self._voice.prompt(self._workspace.groups[r.group].text), r.codes) for r in rollouts]
+        rows = [Row(self.prompt(self._workspace.groups[r.group].text), r.codes) for r in rollouts]
         packed = pack(rows, model.config.slots, model.device)
         logits = model.decoder(packed, torch.stack([self._prefix(rollout.group) for rollout in rollouts]))
-        stopped = torch.tensor([rollout.stopped for rollout in rollouts], device=model.device)
+        stopped = to_device(np.array([rollout.stopped for rollout in rollouts]), model.device)
         return likelihood(logits, packed).trajectory(stopped).view(-1, 2)
 
 
@@ -77,6 +80,7 @@ class Preference:
         self._held_out = [pair for pair in pairs if split.is_held_out(self._text(pair), share)]
         self._held_out = self._held_out[: config.trainer.validation_size]
         self._sampler = Sampler(len(self._training), config.trainer.batch_size, config.trainer.seed)
+        self.positions_per_step = sum(map(pair_cost, pairs)) / len(pairs) * config.trainer.batch_size
         self.steps_per_epoch, self.has_validation = self._sampler.steps_per_epoch, bool(self._held_out)
 
     def _text(self, pair: Pair) -> str:
@@ -87,6 +91,9 @@ class Preference:
 
     def summary(self) -> str:
         return f"{len(self._training):,} pairs; {len(self._held_out):,} validation pairs"
+
+    def token_ids(self) -> set[int]:
+        return {token for group in self._workspace.groups for token in self._likelihoods.prompt(group.text)}
 
     def names(self, step: int) -> list[str]:
         return [self._text(pair) for pair in self._pairs(step)]
@@ -106,11 +113,15 @@ class Preference:
             with ranks.autocast():
                 policy = self._likelihoods(pairs)
             frames = np.array([(len(pair.chosen.codes), len(pair.rejected.codes)) for pair in pairs])
-            reference = policy.new_tensor([(pair.chosen_reference, pair.rejected_reference) for pair in pairs])
-            margin = margins(policy, reference, policy.new_tensor(frames))
-            weights = policy.new_tensor([counts * pair_weight(pair.gap) / total_weight for pair in pairs])
+            frozen = [(pair.chosen_reference, pair.rejected_reference) for pair in pairs]
+            shares = [counts * pair_weight(pair.gap) / total_weight for pair in pairs]
+            reference, lengths, weights = (
+                to_device(np.array(v, np.float32), ranks.device) for v in (frozen, frames, shares)
+            )
+            margin = margins(policy, reference, lengths)
             metrics = {"margin": (weights * margin).sum(), "accuracy": (weights * (margin > 0)).sum()}
-            loss = (weights * dpo_losses(margin, self._config.beta)).sum()
+            imitation = -policy[:, 0] / lengths[:, 0]
+            loss = (weights * (dpo_losses(margin, self._config.beta) + self._config.imitation * imitation)).sum()
             yield Share(loss, metrics, counts * sum(map(pair_cost, pairs)), counts * int(frames.sum()))
 
 
@@ -125,8 +136,8 @@ def train_on_pairs(config: DpoConfig, source: Source) -> None:
         "pairs": f"{len(pairs):,} with fingerprint {files.digest([workspace.pairs_file])}",
         "lora": config.lora.model_dump(exclude={"dropout"}),
     }
+    described = config.model_dump(mode="json")
+    config = config.model_copy(update={"trainer": sized(config.trainer, len(pairs))})
     objective = partial(Preference, workspace, pairs, config)
     data = {"pairs": len(pairs), "voices": len(workspace.voices)}
-    train(
-        Job("dpo", config.out, config.trainer, model, objective, config.model_dump(mode="json"), identity, source, data)
-    )
+    train(Job("dpo", config.out, config.trainer, model, objective, described, identity, source, data))

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from gepard_train.devices import halve_frozen_matrices, uses_bf16
 from gepard_train.model.sources import Source
 from gepard_train.preference.config import DpoConfig, SampleConfig
 from gepard_train.preference.shards import shard_devices, spread
 from gepard_train.preference.workspace import Rollout, Workspace
 from gepard_train.synthesis.api import load
 from gepard_train.synthesis.config import Sampling
-from gepard_train.synthesis.decoding import Request
+from gepard_train.synthesis.decoding import DecodeLoop, Request
 
 
 def group_requests(group: int, prompt: list[int], prefix: Tensor, cap: int, settings: SampleConfig) -> list[Request]:
@@ -40,6 +41,8 @@ def _sample_chunks(
 ) -> None:
     """One stream through all chunks, so that the batch stays full while a chunk's last rollouts run to their caps."""
     workspace, voice = Workspace(config.out), load(source.folder, device)
+    if bf16 := uses_bf16(voice.model.device, config.trainer.precision):
+        halve_frozen_matrices(voice.model.decoder.requires_grad_(False))
     prefix = cache(lambda number: voice.prefix(None if number is None else workspace.voices[number]))
     unwritten: dict[int, dict[Request, int]] = {}
 
@@ -54,7 +57,7 @@ def _sample_chunks(
             unwritten[chunk] = own
             yield from own
 
-    for _ in voice.decode_loop(config.batch_size).run(requests()):
+    for _ in DecodeLoop(voice.model, config.batch_size, bf16).run(requests()):
         advance(1)
         for chunk in [chunk for chunk, own in unwritten.items() if all(request.is_finished for request in own)]:
             done = unwritten.pop(chunk).items()

@@ -8,14 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gepard_train.devices import to_device
 from gepard_train.errors import require
 from gepard_train.model.frames import by_channel
 from gepard_train.model.gepard import Gepard, Logits
-from gepard_train.model.sequence import Row, continuation, pack
+from gepard_train.model.sequence import continuation
 from gepard_train.prompt import prompt_ids
 from gepard_train.synthesis.cache import Cache
 from gepard_train.synthesis.config import Sampling
-from gepard_train.synthesis.sampling import sample_frame
+from gepard_train.synthesis.prefills import Prefills
+from gepard_train.synthesis.sampling import sample_frames
 
 
 @dataclass(eq=False)
@@ -50,7 +52,7 @@ class _Branch:
 class DecodeLoop:
     def __init__(self, model: Gepard, batch_size: int, bf16: bool = False) -> None:
         self._model, self._batch_size, self._bf16 = model, batch_size, bf16
-        self._cache = Cache()
+        self._cache, self._prefills = Cache(), Prefills(model)
         self._branches: list[_Branch] = []  # In the order of the cache's rows.
         self._waiting: deque[Request] = deque()
 
@@ -93,45 +95,45 @@ class DecodeLoop:
             codes.isfinite().all() and stop.isfinite().all(),
             "The model's outputs are not numbers, so its weights are broken. Use an earlier checkpoint.",
         )
-        self._choose(by_channel(codes).numpy(), stop.numpy())
+        self._choose(codes.numpy(), stop.numpy())
         stepped = self._running
         self._drop(lambda one: one.request.is_finished or not (one.has_text or one.request.wants_guidance))
         return stepped
 
     def _advance(self) -> Logits:
-        device = self._model.device
         last = np.stack([branch.request.frames[-1] for branch in self._branches])
-        positions, attend = self._cache.extend(device)
-        return self._model.decoder(continuation(torch.from_numpy(last).to(device).long(), positions), None, attend)
+        positions, attend = self._cache.extend()
+        return self._model.decoder(continuation(to_device(last, self._model.device).long(), positions), None, attend)
 
     def _admit(self) -> Logits:
-        config, joining = self._model.config, []
+        joining = []
         while self._waiting:
             request = self._waiting.popleft()
             joining += [_Branch(request, True)] + [_Branch(request, False)] * request.wants_guidance
-        textless = prompt_ids([], config.special_tokens)
-        rows = [Row(branch.request.prompt if branch.has_text else textless) for branch in joining]
-        packed = pack(rows, config.slots, self._model.device)
-        prefixes = torch.stack([branch.request.prefix for branch in joining])
+        textless = prompt_ids([], self._model.config.special_tokens)
+        prompts = [branch.request.prompt if branch.has_text else textless for branch in joining]
+        pasts, codes, stops, _ = zip(*self._prefills(prompts, [b.request.prefix for b in joining]), strict=True)
+        self._cache.add(pasts)
         self._branches += joining
-        return self._model.decoder(packed, prefixes, self._cache.prefill(packed.lengths, self._model.device))
+        return Logits(torch.stack(codes), torch.stack(stops))
 
     def _choose(self, logits: np.ndarray, stop_logits: np.ndarray) -> None:
-        textless = {branch.request: row for row, branch in enumerate(self._branches) if not branch.has_text}
+        rows: dict[Request, int] = {}
         for row, branch in enumerate(self._branches):
-            request = branch.request
-            if not branch.has_text:
-                continue
-            if request.frames and stop_logits[row] > 0:
-                request.stopped = True
-                continue
-            scores = logits[row]
-            if request in textless:
-                exists = np.isfinite(scores)
-                plain = np.where(exists, logits[textless[request]], 0)
-                guided = plain + np.float32(request.sampling.cfg_scale) * (np.where(exists, scores, 0) - plain)
-                scores = np.where(exists, guided, -np.inf)
-            request.frames.append(sample_frame(scores, request.sampling, request.frames, request.rng))
+            if branch.has_text and branch.request.frames and stop_logits[row] > 0:
+                branch.request.stopped = True
+            elif branch.has_text:
+                rows[branch.request] = row
+        textless = {b.request: row for row, b in enumerate(self._branches) if not b.has_text and b.request in rows}
+        if textless:
+            guided, plain = [rows[request] for request in textless], logits[list(textless.values())]
+            scales = np.array([[request.sampling.cfg_scale] for request in textless], np.float32)
+            logits[guided] = plain + scales * (logits[guided] - plain)
+        if rows:
+            scores = by_channel(torch.from_numpy(logits[list(rows.values())])).numpy()
+            frames = sample_frames(scores, [(request.sampling, request.frames, request.rng) for request in rows])
+            for request, frame in zip(rows, frames, strict=True):
+                request.frames.append(frame)
 
     def _drop(self, is_done: Callable[[_Branch], bool]) -> None:
         for row in reversed(range(len(self._branches))):

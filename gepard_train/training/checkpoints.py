@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from gepard_train import console, files
 from gepard_train.errors import GepardError, require
-from gepard_train.model import lora, shards
+from gepard_train.model import lora, shards, text_rows
 from gepard_train.model.checkpoint import METADATA_FILE, write_description, write_tensors
 from gepard_train.model.sources import BASE_FILE, saved_steps, step_of
 from gepard_train.training.objective import Job
@@ -32,6 +32,8 @@ class Progress:
 def _tensors(job: Job, optimiser: Optimiser) -> dict[str, Tensor]:
     """An adapter's base is not saved again."""
     weights = optimiser.parameters if lora.attached_config(job.model) else job.model.state_dict()
+    if isinstance(table := job.model.decoder.backbone.embed_tokens, text_rows.UsedRows):
+        weights = {**weights, text_rows.WHOLE: table.whole}
     return {shards.WEIGHTS + name: tensor for name, tensor in weights.items()} | optimiser.moments()
 
 
@@ -48,7 +50,7 @@ def save(job: Job, optimiser: Optimiser, ranks: Ranks, progress: Progress, metad
     """The folder gets its name only when every rank has written, so one that has the name is whole."""
     folder, scratch = job.out / f"checkpoint-{progress.step}", job.out / ".checkpoint.partial"
     tensors = _tensors(job, optimiser)
-    broken = torch.stack([~local_part(tensor).isfinite().all() for tensor in tensors.values()]).sum()
+    broken = torch.stack([~local_part(tensor).isfinite().all().to(ranks.device) for tensor in tensors.values()]).sum()
     require(
         not ranks.sum(broken),
         f"The weights are no longer numbers at step {progress.step}, and were not saved. Lower trainer.learning_rate "

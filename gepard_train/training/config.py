@@ -5,7 +5,9 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from gepard_train import files
 from gepard_train.corpus.config import ExampleConfig
+from gepard_train.errors import require
 from gepard_train.model.recipe import LoraConfig, ModelConfig
 from gepard_train.prompt import Repetition
 from gepard_train.settings import Seed, Settings, Share
@@ -33,6 +35,8 @@ class TrainerConfig(Settings):
     """Passes over the data, when steps is unset."""
     batch_size: PositiveInt
     """Clips in a step (pairs, in DPO), over all devices."""
+    min_steps: PositiveInt | None = None
+    """For a small corpus: halve the batch, down to 4, and then raise the epochs, up to 10, to take this many steps."""
     frame_budget: int = Field(default=8_192, ge=64)
     """Frames in one packed pass on one device. It sets the memory needed, and not the result."""
     optimiser: Literal["adamw", "muon"] = "adamw"
@@ -62,6 +66,8 @@ class TrainerConfig(Settings):
     """What to compute in; weights stay fp32. auto is bf16 where the device has it."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass: a third slower, in much less memory."""
+    compile: Literal["auto", "true", "false"] = "auto"
+    """Fuse each layer's small operations with torch.compile. auto does so on a CPU, in runs long enough to gain."""
     save_every: PositiveInt = 1_000
     """Steps between checkpoints."""
     keep: PositiveInt = 2
@@ -129,9 +135,16 @@ class RepetitionChange(Settings):
     """Never more copies than this."""
     mixed_keep_prob: Share | None = None
     """The share of short rows that training leaves unrepeated."""
+    fit_on: Path | None = None
+    """A folder written by `eval`, whose suggested thresholds replace the checkpoint's."""
 
     def applied_to(self, repetition: Repetition) -> Repetition:
-        return repetition.model_copy(update=self.model_dump(exclude_none=True))
+        suggested = None
+        if self.fit_on:
+            short = files.read_json(self.fit_on / "results.json").get("short_phrases", {}).get("candidate")
+            require(short, f"repetition.fit_on={self.fit_on} has no short phrases. Run `eval` without short=none.")
+            suggested = short["suggested_repetition"]
+        return repetition.model_copy(update=(suggested or {}) | self.model_dump(exclude_none=True, exclude={"fit_on"}))
 
 
 class FinetuneConfig(SupervisedConfig):

@@ -17,7 +17,7 @@ from gepard_train.errors import Interrupted, require, some
 from gepard_train.model.config import read_config
 from gepard_train.model.sources import RUN_FILE, step_of
 from gepard_train.model.tokenizer import TextTokenizer
-from gepard_train.training import checkpoints
+from gepard_train.training import checkpoints, speed
 from gepard_train.training.interrupts import stop_requests
 from gepard_train.training.monitor import Monitor, watched_text_rows
 from gepard_train.training.objective import Job, Share
@@ -35,11 +35,11 @@ def train(job: Job) -> None:
         f"Lower trainer.frame_budget (now {job.trainer.frame_budget}), or set trainer.activation_checkpointing=true "
         "or trainer.previews=0; none of them changes the result. Failing those, lower trainer.batch_size"
     ):
-        _Training(job, ranks).run()
+        Training(job, ranks).run()
     ranks.close()
 
 
-class _Training:
+class Training:
     def __init__(self, job: Job, ranks: Ranks) -> None:
         self.job, self.ranks, model = job, ranks, job.model
         identity = identity_of(job)
@@ -53,8 +53,10 @@ class _Training:
         if saved:  # The run's own tokenizer, whatever training one would give today.
             model.config, model.tokenizer = read_config(saved), TextTokenizer.read(saved)
         self.objective = job.objective(model, ranks)
+        speed.keep_used_text_rows(job, self.objective, ranks, saved)
         self.plan = make_plan(job, self.objective, ranks, step_of(saved) if saved else 0)
         self.previews = Previews(job, self.objective.prompts(job.trainer.previews), ranks)
+        speed.speed_up(job, ranks, self.plan.compiled)
         ranks.place(model)
         self.first_text_rows = watched_text_rows(job).clone()
         self.optimiser = Optimiser(model, job.trainer, ranks, self.plan.steps)
@@ -72,7 +74,7 @@ class _Training:
             skipped_in_a_row, owes_save = 0, False
             while progress.step < plan.steps:
                 started = time.perf_counter()
-                record = self._step(asked_to_stop)
+                record = self.step(asked_to_stop)
                 seconds, must_stop = time.perf_counter() - started, record.pop("stop")
                 skipped_in_a_row = skipped_in_a_row + 1 if "skipped_clips" in record else 0
                 is_last = progress.step == plan.steps
@@ -97,7 +99,7 @@ class _Training:
                     self.ranks.barrier()
                     raise Interrupted(f"Stopped at step {progress.step}. The same command resumes the run.")
 
-    def _step(self, asked_to_stop: Event) -> dict[str, Any]:
+    def step(self, asked_to_stop: Event) -> dict[str, Any]:
         ranks, progress, step = self.ranks, self.progress, self.progress.step
         torch.manual_seed(int(np.random.SeedSequence([self.job.trainer.seed, step, ranks.rank]).generate_state(1)[0]))
         self.job.model.train()

@@ -15,6 +15,13 @@ from gepard_train.training.ranks import Ranks
 
 # Speaker slots and prompt take positions too. They are allowed for without tokenising every rank's texts.
 PROMPT_ALLOWANCE = 32
+_CPU_PASS_VALUES = 1_536 * 1_024
+
+
+def pass_size(trainer: TrainerConfig, model: Gepard, ranks: Ranks) -> int:
+    """A CPU gains nothing from a larger pass than this, and only fills its memory."""
+    on_a_cpu = _CPU_PASS_VALUES // model.config.width
+    return min(trainer.frame_budget, on_a_cpu) if ranks.device.type == "cpu" else trainer.frame_budget
 
 
 @dataclass(frozen=True)
@@ -36,12 +43,16 @@ class Prompt:
 
 class Objective(Protocol):
     steps_per_epoch: int
+    positions_per_step: float
     has_validation: bool
 
     def summary(self) -> str: ...
 
     def shares(self, step: int | None) -> Iterator[Share]:
         """A step's passes, or the validation's for None. The loop runs each backward before it asks for the next."""
+
+    def token_ids(self) -> set[int]:
+        """This rank's part of every id that a prompt will hold. Asked only when the text table trains."""
 
     def names(self, step: int) -> list[str]:
         """What a step trained on, for finding the cause of a bad one."""

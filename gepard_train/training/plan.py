@@ -9,8 +9,10 @@ import torch
 from gepard_train.errors import require
 from gepard_train.fsq import FRAME_RATE
 from gepard_train.model import lora
-from gepard_train.training.objective import Job, Objective
+from gepard_train.model.text_rows import UsedRows
+from gepard_train.training.objective import Job, Objective, pass_size
 from gepard_train.training.ranks import Ranks
+from gepard_train.training.speed import compiles
 
 GIGABYTE = 1e9
 
@@ -21,18 +23,19 @@ class Plan:
     validate_every: int
     log_every: int
     flops_per_position: float
+    compiled: bool
     description: str
 
 
-def _activation_bytes(job: Job, bf16: bool) -> float:
+def _activation_bytes(job: Job, ranks: Ranks) -> float:
     """What the backward pass keeps for one full pass: norms in fp32, the rest in the compute type."""
     sizes = job.model.config.backbone
     attention, layers = sizes["num_attention_heads"] * sizes["head_dim"], sizes["num_hidden_layers"]
     in_fp32 = 5 * sizes["hidden_size"] + 3 * attention
     computed = 4 * sizes["hidden_size"] + 5 * attention + 4 * sizes["intermediate_size"]
-    layer = 4 * in_fp32 + (2 if bf16 else 4) * computed
+    layer = 4 * in_fp32 + (2 if ranks.bf16 else 4) * computed
     kept = layer + 4 * layers * sizes["hidden_size"] if job.trainer.activation_checkpointing else layers * layer
-    return kept * job.trainer.frame_budget
+    return kept * pass_size(job.trainer, job.model, ranks)
 
 
 def _voice_bytes(job: Job, ranks: Ranks) -> float:
@@ -49,9 +52,11 @@ def make_plan(job: Job, objective: Objective, ranks: Ranks, done: int) -> Plan:
     total = sum(parameter.numel() for parameter in parameters.values())
     trained = sum(parameter.numel() for parameter in parameters.values() if parameter.requires_grad)
     # fp32 weights; for those that train, a gradient and two moments as well.
-    memory = (4 * total + 12 * trained) / ranks.shards + _activation_bytes(job, ranks.bf16) + _voice_bytes(job, ranks)
+    memory = (4 * total + 12 * trained) / ranks.shards + _activation_bytes(job, ranks) + _voice_bytes(job, ranks)
     if ranks.count > 1:  # The text table gathered, its whole gradient, and the copy that speaks the previews.
         memory += 8 * job.model.decoder.backbone.embed_tokens.weight.numel() + 4 * total * bool(trainer.previews)
+    if isinstance(table := job.model.decoder.backbone.embed_tokens, UsedRows):  # The rest is saved, and never placed.
+        total += table.whole.numel() - table.weight.numel()
     checkpoint = 4 * (trained if lora.attached_config(job.model) else total) + 8 * trained
     # The kept ones, the best, and the one being written.
     disk = checkpoint * min(-(-steps // trainer.save_every), trainer.keep + 2) + total * 4
@@ -62,24 +67,31 @@ def make_plan(job: Job, objective: Objective, ranks: Ranks, done: int) -> Plan:
         "trainer.keep, or choose another out=.",
     )
     multiplied = [p for name, p in parameters.items() if name.startswith("decoder.") and "embed_tokens" not in name]
+    flops = sum(p.numel() * (6 if p.requires_grad else 4) for p in multiplied)
+    compiled = compiles(job, ranks, flops * objective.positions_per_step * steps / ranks.count)
     return Plan(
         steps=steps,
         validate_every=trainer.validate_every or min(max(steps // 10, 10), 1_000),
         log_every=trainer.log_every or min(max(steps // 200, 1), 50),
-        flops_per_position=sum(p.numel() * (6 if p.requires_grad else 4) for p in multiplied),
+        flops_per_position=flops,
+        compiled=compiled,
         description=(
             f"Data:     {objective.summary()}\n"
             f"Steps:    {steps:,} of {trainer.batch_size:,} ({steps / objective.steps_per_epoch:.2f} epochs), on "
-            f"{ranks.count} x {ranks.device.type} in {'bf16' if ranks.bf16 else 'fp32'}\n"
+            f"{ranks.count} x {ranks.device.type} in {'bf16' if ranks.bf16 else 'fp32'}{', compiled' * compiled}\n"
             f"Training: {trained:,} of {total:,} parameters\n"
             f"Needs:    about {memory / GIGABYTE:.1f} GB of memory a device, and {disk / GIGABYTE:.2f} GB of disk"
         ),
     )
 
 
-def matrix_rate(device: torch.device, bf16: bool) -> float:
+def matrix_rate(device: torch.device, bf16: bool, thorough: bool = False) -> float:
     """FLOP/s of a large product on this device: the ceiling that utilisation is measured against."""
-    size = 4_096 if device.type == "cuda" else 512
+    sizes = (4_096, 8_192) if device.type == "cuda" else (512, 1_024, 2_048)
+    return max(_product_rate(size, device, bf16) for size in (sizes if thorough else sizes[:1]))
+
+
+def _product_rate(size: int, device: torch.device, bf16: bool) -> float:
     matrix = torch.ones(size, size, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
     fastest = float("inf")
     for _ in range(6):

@@ -13,7 +13,7 @@ from gepard_train.errors import GepardError, first_line
 from gepard_train.fsq import FRAME_RATE
 from gepard_train.synthesis.api import Synthesiser, default_cap
 from gepard_train.synthesis.config import Sampling
-from gepard_train.synthesis.decoding import Request
+from gepard_train.synthesis.decoding import DecodeLoop, Request
 from gepard_train.training.objective import Job, Prompt
 from gepard_train.training.ranks import Ranks, whole
 
@@ -69,7 +69,7 @@ class Previews:
             )
             for number, prompt in enumerate(self._prompts)
         ]
-        list(voice.decode_loop().run(requests))
+        list(DecodeLoop(voice.model, len(requests), self._ranks.bf16).run(requests))
         if self._codec:
             for number, request in enumerate(requests):
                 write_wav(self._job.out / FOLDER / f"step-{step}-{number}.wav", self._codec.decode(request.codes))

@@ -18,12 +18,13 @@ from gepard_train.training.config import FinetuneConfig, PretrainConfig, Supervi
 from gepard_train.training.loop import train
 from gepard_train.training.objective import Job
 from gepard_train.training.optimiser import freeze
+from gepard_train.training.sizing import sized
 from gepard_train.training.supervised import Supervised
 
 
-def _train(
+def _job(
     stage: str, config: SupervisedConfig, corpus: Corpus, model: Gepard, identity: dict[str, Any], parent: Source | None
-) -> None:
+) -> Job:
     learns_voice = model.voice.null_prefix.requires_grad and model.config.slots and "voice" not in config.freeze
     if learns_voice and model.voice.supcon_head is None:
         model.voice.add_contrast_head()
@@ -41,20 +42,20 @@ def _train(
         "speakers": corpus.description["speakers"],
         "languages": sorted({source["language"] for source in corpus.sources if source["language"]}),
     }
+    described = config.model_dump(mode="json")
+    config = config.model_copy(update={"trainer": sized(config.trainer, len(corpus.training_rows))})
     objective = partial(Supervised, corpus, config)
-    train(
-        Job(stage, config.out, config.trainer, model, objective, config.model_dump(mode="json"), identity, parent, data)
-    )
+    return Job(stage, config.out, config.trainer, model, objective, described, identity, parent, data)
 
 
-def pretrain(config: PretrainConfig) -> None:
+def pretraining_job(config: PretrainConfig) -> Job:
     corpus = Corpus(config.corpus)
     model = fresh_model(config.model, corpus.codec_id, training_texts(corpus), config.trainer.seed)
     model.config = replace(model.config, repetition=config.repetition)
-    _train("pretrain", config, corpus, model, {"model": config.model.model_dump()}, None)
+    return _job("pretrain", config, corpus, model, {"model": config.model.model_dump()}, None)
 
 
-def finetune(config: FinetuneConfig, source: Source) -> None:
+def finetuning_job(config: FinetuneConfig, source: Source) -> Job:
     model = load_model(source)
     model.config = replace(model.config, repetition=config.repetition.applied_to(model.config.repetition))
     identity: dict[str, Any] = {"checkpoint": f"weights with fingerprint {source.fingerprint}", "method": config.method}
@@ -62,4 +63,12 @@ def finetune(config: FinetuneConfig, source: Source) -> None:
     if config.method == "lora":
         lora.attach(model, lora.peft_config(config.lora))
         identity["lora"] = config.lora.model_dump(exclude={"dropout"})
-    _train("sft", config, Corpus(config.corpus), model, identity, source)
+    return _job("sft", config, Corpus(config.corpus), model, identity, source)
+
+
+def pretrain(config: PretrainConfig) -> None:
+    train(pretraining_job(config))
+
+
+def finetune(config: FinetuneConfig, source: Source) -> None:
+    train(finetuning_job(config, source))

@@ -1,6 +1,7 @@
 """The objective of pretraining and fine-tuning: next-frame prediction, and the speaker regularisers."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,17 +11,26 @@ from gepard_train import fsq
 from gepard_train.corpus.examples import Example, Examples
 from gepard_train.corpus.sampler import Sampler, divide
 from gepard_train.corpus.store import NO_SPEAKER, Corpus
+from gepard_train.devices import to_device
 from gepard_train.model.gepard import Gepard, Voices
 from gepard_train.model.likelihood import likelihood
 from gepard_train.model.sequence import Row, pack
+from gepard_train.prompt import prompt_ids
 from gepard_train.training.config import SupervisedConfig
-from gepard_train.training.objective import PROMPT_ALLOWANCE, Prompt, Share
+from gepard_train.training.objective import PROMPT_ALLOWANCE, Prompt, Share, pass_size
 from gepard_train.training.ranks import Ranks
 from gepard_train.training.speaker_losses import contrastive_loss, diversity_losses, query_similarities, ramp
 
 # A rank with no clip for a pass still has to take part in it, and runs this at weight zero.
 _BLANK = np.zeros((1, fsq.CHANNELS), np.uint8)
 FILLER = Example(Row([0], _BLANK), _BLANK, None, NO_SPEAKER)
+
+
+class _Batch(NamedTuple):
+    rows: np.ndarray  # Of every rank.
+    passes: list[list[int]]  # This rank's, as places among the rows.
+    places: list[int]
+    examples: list[Example]  # For those places, and then the filler.
 
 
 class Supervised:
@@ -31,6 +41,8 @@ class Supervised:
         speakers = corpus.index["speaker"][rows]
         self._sampler = Sampler(len(rows), trainer.batch_size, trainer.seed, speakers, self._examples.weights())
         self._held_out = np.random.default_rng(0).permutation(corpus.validation_rows)[: trainer.validation_size]
+        self.positions_per_step = (corpus.description["frames"] / len(corpus) + PROMPT_ALLOWANCE) * trainer.batch_size
+        self._upcoming: dict[int, _Batch] = {}
         self._trains_voice = any(parameter.requires_grad for parameter in model.voice.parameters())
         self.steps_per_epoch, self.has_validation = self._sampler.steps_per_epoch, len(self._held_out) > 0
 
@@ -45,6 +57,10 @@ class Supervised:
     def _rows(self, step: int) -> np.ndarray:
         return self._corpus.training_rows[self._sampler.batch(step)]
 
+    def token_ids(self) -> set[int]:
+        ranks, special = self._ranks, self._model.config.special_tokens
+        return self._examples.token_ids(ranks.rank, ranks.count) | {*FILLER.row.prompt, *prompt_ids([], special)}
+
     def names(self, step: int) -> list[str]:
         return [self._corpus.value(row, "id") for row in self._rows(step)]
 
@@ -58,21 +74,27 @@ class Supervised:
 
     def shares(self, step: int | None) -> Iterator[Share]:
         if step is not None:
-            rows = self._rows(step)
-            yield from self._batch(rows, rows, step)
+            batch = self._upcoming.pop(step, None) or self._read(self._rows(step), step)
+            yield from self._batch(batch, batch.rows, step)
+            # A GPU is still working through the last backward pass, so it does not wait for this.
+            self._upcoming = {step + 1: self._read(self._rows(step + 1), step + 1)}
             return
         size = self._config.trainer.batch_size
         for start in range(0, len(self._held_out), size):
-            yield from self._batch(self._held_out[start : start + size], self._held_out, None)
+            yield from self._batch(self._read(self._held_out[start : start + size], None), self._held_out, None)
 
-    def _batch(self, rows: np.ndarray, counted: np.ndarray, step: int | None) -> Iterator[Share]:
-        """The losses are sums over `rows`, divided by the frames of `counted`."""
-        ranks, trainer, lengths = self._ranks, self._config.trainer, self._corpus.index["frames"]
-        costs = (lengths[rows].astype(int) + PROMPT_ALLOWANCE).tolist()
-        passes = divide(costs, trainer.frame_budget, ranks.count)[ranks.rank]
+    def _read(self, rows: np.ndarray, step: int | None) -> _Batch:
+        ranks, trainer = self._ranks, self._config.trainer
+        costs = (self._corpus.index["frames"][rows].astype(int) + PROMPT_ALLOWANCE).tolist()
+        passes = divide(costs, pass_size(trainer, self._model, ranks), ranks.count)[ranks.rank]
         places = [place for members in passes for place in members]
         seeds = [[rows[place]] if step is None else [trainer.seed, step, place] for place in places]
         examples = [*self._examples.make(rows[places].tolist(), seeds, training=step is not None), FILLER]
+        return _Batch(rows, passes, places, examples)
+
+    def _batch(self, batch: _Batch, counted: np.ndarray, step: int | None) -> Iterator[Share]:
+        """The losses are sums over the batch, divided by the frames of `counted`."""
+        ranks, lengths, (rows, passes, places, examples) = self._ranks, self._corpus.index["frames"], batch
         with ranks.autocast():
             voices = self._model.voice([example.reference for example in examples])
         # The contrastive loss needs the whole step's prefixes at once, however many passes the decoder takes. So the
@@ -101,7 +123,7 @@ class Supervised:
         packed = pack([example.row for example in examples], self._model.config.slots, device)
         with self._ranks.autocast():
             logits = self._model.decoder(packed, prefixes)
-        targets = torch.from_numpy(np.concatenate([example.targets for example in examples])).to(device).long()
+        targets = to_device(np.concatenate([example.targets for example in examples]), device).long()
         terms = likelihood(logits, packed, targets)
         channels = -terms.codes.sum(0) * (counts / frames)
         stop = terms.stop_cross_entropy(config.stop_positive_weight).sum() * (counts / outputs)
@@ -115,10 +137,10 @@ class Supervised:
     ) -> Tensor:
         """`speakers` maps this rank's places in the step's batch, those with a reference, to their speakers."""
         ranks, config = self._ranks, self._config.loss
-        places = torch.tensor(list(speakers), dtype=torch.long, device=ranks.device)
-        labels = torch.zeros(size, dtype=torch.long, device=ranks.device)
-        labels[places] = torch.tensor(list(speakers.values()), dtype=torch.long, device=ranks.device) + 1
-        labels = ranks.sum(labels) - 1
+        own_labels = np.zeros(size, np.int64)
+        own_labels[list(speakers)] = [speaker + 1 for speaker in speakers.values()]
+        places = to_device(np.array(list(speakers), np.int64), ranks.device)
+        labels = ranks.sum(to_device(own_labels, ranks.device)) - 1
         own = voices.projections.new_zeros(size, voices.projections.shape[1]).index_copy(0, places, voices.projections)
         # Every rank computes the whole loss, with a gradient to its own rows. Together they make the whole gradient.
         contrast = contrastive_loss(ranks.sum(own) + (own - own.detach()), labels, config.contrast_temperature)

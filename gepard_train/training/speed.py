@@ -1,0 +1,68 @@
+"""What makes a run faster and leaves its result alone."""
+
+import os
+import shutil
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from gepard_train.devices import halve_frozen_matrices, keep_freed_memory
+from gepard_train.model import lora, shards, text_rows
+from gepard_train.training.objective import Job, Objective
+from gepard_train.training.ranks import Ranks
+
+# Compiling takes about a minute. This much work takes a few cores five, and is then a fifth quicker.
+_FLOPS_THAT_REPAY_COMPILING = 1e14
+
+
+class QuickDropout(nn.Dropout):
+    """On a CPU, drawing torch's masks takes a tenth of a LoRA step. This cuts each random number in four."""
+
+    @torch.compiler.disable
+    def _kept(self, like: Tensor) -> Tensor:
+        draws = torch.empty(-(-like.numel() // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
+        return draws[: like.numel()].view(like.shape)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training:
+            return input
+        return input * (self._kept(input) >= round(self.p * 2**16) - 2**15) / (1 - self.p)
+
+
+def keep_used_text_rows(job: Job, objective: Objective, ranks: Ranks, saved: Path | None) -> None:
+    """A resumed run keeps the table as it began."""
+    backbone, stored_ids = job.model.decoder.backbone, shards.WEIGHTS + text_rows.IDS
+    if saved:
+        reader = shards.ShardReader(saved)
+        ids = reader.rows(stored_ids) if stored_ids in reader else None
+    elif backbone.embed_tokens.weight.requires_grad and not job.trainer.weight_decay:
+        ids = torch.tensor(sorted(set().union(*ranks.gathered(objective.token_ids()))))
+    else:
+        ids = None
+    if ids is not None:
+        backbone.set_submodule("embed_tokens", text_rows.UsedRows(backbone.embed_tokens.weight, ids))
+
+
+def compiles(job: Job, ranks: Ranks, flops: float) -> bool:
+    """`flops` is a rank's work in the whole run, so that resuming decides the same."""
+    if job.trainer.compile != "auto":
+        return job.trainer.compile == "true"
+    # No GPU has run it, so there it has to be asked for.
+    has_compiler = shutil.which(os.environ.get("CXX", "g++")) is not None
+    return ranks.device.type == "cpu" and flops > _FLOPS_THAT_REPAY_COMPILING and has_compiler
+
+
+def speed_up(job: Job, ranks: Ranks, compiled: bool) -> None:
+    """Before the model is placed."""
+    decoder = job.model.decoder
+    if ranks.bf16 and ranks.count == 1 and lora.attached_config(job.model):  # Sharding casts them as it gathers.
+        halve_frozen_matrices(decoder)
+    if compiled:
+        for layer in decoder.backbone.layers:
+            layer.forward = torch.compile(layer.forward, dynamic=True)
+    if ranks.device.type == "cpu":
+        keep_freed_memory()
+        for name, module in list(decoder.named_modules()):
+            if type(module) is nn.Dropout:
+                decoder.set_submodule(name, QuickDropout(module.p))

@@ -1,0 +1,1 @@
+"""`make bench`: our speed beside that of the published recipe, written plainly."""
