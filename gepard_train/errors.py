@@ -2,7 +2,9 @@
 
 import difflib
 import importlib
+import json
 from collections.abc import Iterable
+from importlib import metadata
 from types import ModuleType
 
 
@@ -35,11 +37,21 @@ def first_line(error: BaseException) -> str:
     return lines[0].rstrip(". ") if lines else type(error).__name__
 
 
+def install_command(extra: str) -> str:
+    """From where this copy came. The project is not on a package index, so its bare name would find nothing."""
+    try:
+        origin = json.loads(metadata.distribution("gepard-train").read_text("direct_url.json") or "{}")
+    except (metadata.PackageNotFoundError, ValueError):
+        origin = {}
+    if "vcs_info" in origin:
+        return f'run: pip install "gepard-train[{extra}] @ git+{origin["url"]}@{origin["vcs_info"]["commit_id"]}"'
+    if "archive_info" in origin:
+        return f'run: pip install "gepard-train[{extra}] @ {origin["url"]}"'
+    return f'run in the gepard-train folder: pip install -c constraints.txt ".[{extra}]"'
+
+
 def missing_extra(extra: str, reason: str) -> GepardError:
-    return GepardError(
-        f"This needs the '{extra}' extra ({reason}). In the gepard-train folder, run: "
-        f'pip install -c constraints.txt ".[{extra}]"'
-    )
+    return GepardError(f"This needs the '{extra}' extra ({reason}). To get it, {install_command(extra)}")
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -21,6 +21,13 @@ def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    return base | {
+        key: overlaid(base[key], value) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
+        for key, value in changes.items()
+    }
+
+
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """Keys that only one side has are passed over, so that a release may add settings."""
     old, new = flattened(before), flattened(now)

@@ -1,6 +1,7 @@
 import importlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -182,3 +183,27 @@ def logits_of(model):
     packed = pack([Row([5, 6, 7], random_codes(np.random.default_rng(0), 12))], model.config.slots, model.device)
     logits = model.eval().decoder(packed, model.voice([None]).prefixes)
     return torch.cat([logits.codes, logits.stop[:, None]], 1)
+
+
+def altered(checkpoint, out, change):
+    """A copy of a checkpoint, with `change` applied to its tensors."""
+    from safetensors.torch import load_file, save_file
+
+    out = Path(shutil.copytree(find_checkpoint(checkpoint).folder, out))
+    tensors = {name: tensor.clone() for name, tensor in load_file(out / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, out / "model.safetensors")
+    return out
+
+
+def without_stopping(tensors):
+    tensors["stop_head.bias"] -= 1e3
+
+
+def with_noise(share):
+    def change(tensors):
+        generator = torch.Generator().manual_seed(0)
+        for name in sorted(name for name in tensors if name.startswith("model.layers.") and tensors[name].ndim == 2):
+            tensors[name] += share * tensors[name].std() * torch.randn(tensors[name].shape, generator=generator)
+
+    return change

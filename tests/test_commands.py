@@ -2,11 +2,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import GOLDEN, MICRO, ROOT, cli, process, refusal
+from helpers import GOLDEN, MICRO, cli, process, refusal
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gepard_train.commands import composing, keys, run
+from gepard_train.commands import composing, keys
 from gepard_train.commands.cli import COMMANDS, command_module
 
 
@@ -45,11 +45,6 @@ def test_a_config_file_gives_keys_and_typed_ones_win():
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_key_is_explained(command):
     assert all(field.description for _, field in keys.leaves(command_module(command).Config))
-
-
-@pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.stem)
-def test_shipped_recipes_validate(recipe):
-    assert run.planned_stages(run.Config(recipe=recipe.stem))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT, metrics, need
 from pyarrow import parquet
 
-from gepard_train.commands import run
+from gepard_train.commands.recipes import planned_stages
 from gepard_train.demo import phrases
 
 SHORTENED = [
@@ -31,7 +31,7 @@ def test_held_out_sentences_are_in_nothing_that_the_demo_trains_on():
 
 
 def test_the_demos_figure_does_not_come_from_dpos_judge():
-    stages = {name: config for name, _, config in run.planned_stages(run.Config(recipe="demo"))}
+    stages = {stage.name: stage.config for stage in planned_stages("demo", {})}
     assert stages["samples"].recogniser == "openai/whisper-base" != stages["dpo"].judges.recogniser
     assert (stages["samples"].sentences, stages["samples"].limit) == ("test", None)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from helpers import MICRO, ROOT, cli, make_corpus, missing, need, tokenised_rows
+from toy_speech import use_toy_judges
 
 pytestmark = pytest.mark.full
 HOSTILE = '</td><script>document.title = "broken"</script><img src=x onerror="document.title = 1">'
@@ -21,16 +22,15 @@ def browser():
         yield playwright.chromium.launch(executable_path=program, args=["--disable-quic", "--no-proxy-server"])
 
 
-def check(browser, path, title, players):
+def check(browser, path, title, players, charts=4):
     page, requested = browser.new_page(), []
     page.on("request", lambda request: requested.append(request.url))
     page.goto(Path(path).resolve().as_uri())
     durations = page.evaluate(PLAYABLE)
     assert page.title() == title and HOSTILE in page.inner_text("body") and page.locator("script").count() == 0
     assert len(durations) == players and min(durations) > 0
-    assert page.evaluate(
-        "() => document.images.length > 3 && [...document.images].every(image => image.naturalWidth > 0)"
-    )
+    widths = page.evaluate("() => [...document.images].map(image => image.naturalWidth)")
+    assert len(widths) >= charts and min(widths) > 0
     assert all(url.startswith(("file:", "data:")) for url in requested)
     page.close()
 
@@ -43,6 +43,15 @@ def test_the_corpus_and_run_pages_play_and_keep_text_as_text(browser, tmp_path):
     check(browser, "elsewhere/page.html", "Corpus mine", 5)
     cli("pretrain", MICRO | {"trainer.steps": 3, "trainer.previews": 2}, corpus=corpus, out="run")
     check(browser, "run/report.html", "Run run", 2)
+
+
+def test_the_evaluation_page_plays_side_by_side_and_keeps_text_as_text(browser, pretrained, corpus, monkeypatch):
+    use_toy_judges(monkeypatch)
+    Path("short.txt").write_text(f"{HOSTILE}\nyes.\n")
+    keys = {"general": "none", "edges": "none", "short": "short.txt", "judges.quality": False, "sampling.max_frames": 9}
+    cli("eval", keys, checkpoint=pretrained / "final", baseline=pretrained, corpus=corpus, players=2, out="eval")
+    # Two rows each of: both models and the real clip; both models; and twice those three with the reference.
+    check(browser, "eval/report.html", f"Evaluation of {pretrained / 'final'}", 2 * (3 + 2 + 4 + 4), charts=2)
 
 
 def test_the_notebook_runs(corpus, monkeypatch):

@@ -1,3 +1,4 @@
+import json
 import math
 import shutil
 from collections import defaultdict
@@ -12,6 +13,7 @@ import torch
 from helpers import (
     ACCELERATOR,
     GOLDEN,
+    WORDS,
     cli,
     largest_difference,
     logits_of,
@@ -19,19 +21,23 @@ from helpers import (
     need,
     random_codes,
     refusal,
+    start,
     vowel,
+    wait_for,
     weights,
 )
 
 import gepard_train
+from gepard_train.evaluation.config import Duration
+from gepard_train.evaluation.history import parent_of
 from gepard_train.model.gepard import Logits
 from gepard_train.model.likelihood import likelihood
 from gepard_train.model.loading import load_adapted, load_model
 from gepard_train.model.sequence import Row, pack
 from gepard_train.model.sources import find_checkpoint
-from gepard_train.preference.config import Duration, PairConfig, Reward, SampleConfig
+from gepard_train.preference.config import PairConfig, Reward, SampleConfig
 from gepard_train.preference.objective import PairLikelihoods, dpo_losses, margins, pair_weight
-from gepard_train.preference.planning import plan_groups, read_prompts
+from gepard_train.preference.planning import plan_groups
 from gepard_train.preference.reward import judge, pair_up
 from gepard_train.preference.workspace import Rollout, Score, Workspace
 
@@ -73,10 +79,8 @@ def test_pairs_pass_the_gates():
 
 
 def test_groups_and_caps():
-    groups = plan_groups(read_prompts(None), 50, SampleConfig())
-    assert (
-        len(groups) == 5 * len(read_prompts(None)) and 0.13 < np.mean([group.voice is None for group in groups]) < 0.17
-    )
+    groups = plan_groups(list(map(str, range(900))), 50, SampleConfig())
+    assert len(groups) == 5 * 900 and 0.13 < np.mean([group.voice is None for group in groups]) < 0.17
     assert [SampleConfig().cap(seconds) for seconds in (0.7, 2, 9)] == [80, 172, 300]
 
 
@@ -133,7 +137,7 @@ class HalfDeaf:
 
 @pytest.fixture
 def keys(pretrained, corpus, monkeypatch):
-    monkeypatch.setattr("gepard_train.preference.scoring.Recogniser", HalfDeaf)
+    monkeypatch.setattr("gepard_train.evaluation.listening.Recogniser", HalfDeaf)
     monkeypatch.setattr("gepard_train.preference.workspace.GROUPS_PER_CHUNK", 2)
     HalfDeaf.heard.clear()
     Path("prompts.txt").write_bytes("yes.\r\n\r\nYes!\r\n".encode("utf-16"))
@@ -213,6 +217,68 @@ def test_the_speaker_judge_scores_cloned_rollouts(keys):
     scored = [(workspace.groups[g].voice, r, score) for g, group in workspace.scored_groups() for r, score in group]
     assert all((score.similarity is None) == (voice is None or r.seconds < 0.2) for voice, r, score in scored)
     assert {score.similarity is None for _, _, score in scored} == {True, False}
+
+
+def test_the_duration_model_is_fitted_on_a_corpus(keys, corpus):
+    cli("dpo-sample", keys | {"sample.min_cap": 1}, fit_duration=corpus, out="run")
+    workspace = Workspace(Path("run"))
+    # A word there is three frames, and one more ends the clip. The base has a floor, which the words then give up.
+    assert workspace.duration.base_seconds == 0.3 and workspace.duration.expected("a b c") == pytest.approx(
+        0.5, abs=0.04
+    )
+    assert max(len(rollout.codes) for rollout in workspace.rollouts(0)) <= 4 * 0.38 * 21.6
+
+
+def test_rounds_chain_hold_out_prompts_and_voices_and_keep_the_best(keys, monkeypatch):
+    Path("prompts.txt").write_text("yes.\nYes, yes!\nhold.\nHold!\n")
+    Path("validation.txt").write_text("hold\n")
+    keys |= {"validation.prompts": "validation.txt", "validation.voice_share": 0.25, "trainer.steps": 2, "out": "run"}
+    with monkeypatch.context() as patch:  # Three figures are taken of each model, and the first round's are the best.
+        rates = iter([0.6] * 3 + [0.2] * 3 + [0.4] * 3)
+        patch.setattr("gepard_train.preference.rounds.total", lambda *_: next(rates))
+        cli("dpo", keys, rounds=2)
+    record, (first, second) = (
+        json.loads(Path("run/rounds.json").read_text()),
+        (Workspace(Path(f"run/round-{n}")) for n in (1, 2)),
+    )
+    assert record["best"] == 1 and largest_difference("run/final", "run/round-1") == 0 < largest_difference(
+        "run/final", "run/round-2"
+    )
+    assert second.source(None).folder == Path("run/round-1/final").resolve()
+    assert {group.text for group in first.groups + second.groups} == {"yes.", "Yes, yes!"}
+    assert len(record["held_out_voices"]) == 1 and len(first.voices) == 3
+    assert parent_of(find_checkpoint("run/final")).fingerprint == first.source(None).fingerprint
+    heard = len(HalfDeaf.heard)
+    cli("dpo", keys, rounds=2)
+    assert len(HalfDeaf.heard) == heard
+    cli("dpo", keys, rounds=3)
+    assert json.loads(Path("run/rounds.json").read_text())["rounds"][3]["failures"] == 1
+    assert "validation.repeats was 4" in refusal("dpo", keys | {"validation.repeats": 2}, rounds=2)
+    assert "holds several rounds" in refusal("dpo", keys)
+    assert "chains all four" in refusal("dpo-sample", keys, rounds=2)
+
+
+@pytest.mark.full
+def test_sharded_stages_survive_kill_9_with_nothing_lost_or_doubled(pretrained, corpus):
+    Path("prompts.txt").write_text("\n".join(f"{first} {second}." for first in WORDS for second in WORDS[:6]))
+    keys = {"checkpoint": pretrained, "prompts": "prompts.txt", "voices": corpus, "trainer.precision": "fp32"}
+    keys |= {"sample.rollouts": 2, "sample.voices_per_text": 2, "sample.min_cap": 12, "sample.max_cap": 12}
+    keys |= {"judges.recogniser": "facebook/wav2vec2-base-960h", "judges.speaker": "null", "batch_size": 2}
+    for stage, kind in (("dpo-sample", "rollouts"), ("dpo-score", "scores")):
+        cli(stage, keys, out="plain")
+        running = start(stage, keys, out="killed", shards=2)
+        wait_for(lambda: any(Path("killed", kind).glob("chunk-*")), running)  # noqa: B023
+        shards = need("psutil").Process(running.pid).children()
+        running.kill()
+        running.communicate()  # It ends when the shards, which hold the same pipe, have gone too.
+        kept = {path: path.stat().st_mtime_ns for path in Path("killed", kind).glob("chunk-*")}
+        assert len(shards) >= 2 and 0 < len(kept) < 5
+        cli(stage, keys, out="killed", shards=2 if kind == "rollouts" else 1)
+        assert all(path.stat().st_mtime_ns == written for path, written in kept.items())
+        plain, resumed = (
+            {path.name: path.read_bytes() for path in Path(out, kind).iterdir()} for out in ("plain", "killed")
+        )
+        assert plain == resumed
 
 
 @pytest.mark.full

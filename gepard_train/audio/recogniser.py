@@ -1,6 +1,7 @@
 """Speech recognition through transformers: Whisper and its relatives, or a CTC model such as wav2vec2."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
 import soxr
@@ -32,8 +33,7 @@ class Recogniser:
                 f"{name} is not a Whisper or CTC recogniser with safetensors weights ({first_line(error)}). "
                 "Try openai/whisper-small."
             ) from error
-        is_halved = self._is_whisper and uses_bf16(torch.device(device))
-        self._model.to(device, torch.bfloat16 if is_halved else torch.float32).eval()
+        self._model.to(device, torch.bfloat16 if uses_bf16(torch.device(device)) else torch.float32).eval()
         self._name = name
         self._options: dict[str, str | None] = {}
         self.listen_for(language)
@@ -69,12 +69,14 @@ class Recogniser:
             starts = range(0, len(audio) - _SHORTEST + 1, _WHISPER_WINDOW)
             pieces += [(owner, audio[start : start + _WHISPER_WINDOW]) for start in starts]
         heard: list[list[str]] = [[] for _ in clips]
-        # Padding changes what a CTC model without an attention mask hears.
-        size, listen = (batch_size, self._whisper) if self._is_whisper else (1, self._ctc)
-        for start in range(0, len(pieces), size):
-            owners, batch = zip(*pieces[start : start + size], strict=True)
-            for owner, text in zip(owners, listen(list(batch)), strict=True):
-                heard[owner].append(text.strip())
+        # Padding changes what a CTC model without an attention mask hears, so only equal lengths share a batch.
+        listen = self._whisper if self._is_whisper else self._ctc
+        for _, members in groupby(pieces, lambda piece: self._is_whisper or len(piece[1])):
+            alike = list(members)
+            for start in range(0, len(alike), batch_size):
+                owners, batch = zip(*alike[start : start + batch_size], strict=True)
+                for owner, text in zip(owners, listen(list(batch)), strict=True):
+                    heard[owner].append(text.strip())
         return [" ".join(parts) for parts in heard]
 
     def _whisper(self, batch: list[np.ndarray]) -> list[str]:
@@ -86,5 +88,7 @@ class Recogniser:
         return self._processor.batch_decode(tokens, skip_special_tokens=True)
 
     def _ctc(self, batch: list[np.ndarray]) -> list[str]:
-        inputs = self._processor(batch, sampling_rate=_RATE, return_tensors="pt").to(self._model.device)
-        return self._processor.batch_decode(self._model(**inputs).logits.argmax(-1))
+        inputs = self._processor(batch, sampling_rate=_RATE, return_tensors="pt")
+        return self._processor.batch_decode(
+            self._model(**inputs.to(self._model.device, self._model.dtype)).logits.argmax(-1)
+        )

@@ -65,4 +65,4 @@ class Resemblyzer:
 
 
 def speaker_encoder(name: str, device: torch.device | str = "cpu") -> SpeakerEncoder | Resemblyzer:
-    return Resemblyzer(device) if name.lower() == "resemblyzer" else SpeakerEncoder(name, device)
+    return Resemblyzer(device) if name == "resemblyzer" else SpeakerEncoder(name, device)

@@ -31,14 +31,15 @@ COMMANDS = {
     "speak": "Say a text, into a WAV file.",
     "serve": "Stream a checkpoint's speech to OpenAI and Cartesia clients.",
     "loadtest": "Measure a speech server's latency and throughput.",
-    "run": "Run a recipe of several stages, such as recipe=demo.",
+    "run": "Run a recipe of several stages, such as recipe=voice or recipe=demo.",
+    "doctor": "Report this machine's devices, extras, disk and reachable models.",
 }
-_DEMO_STAGES = ("demo-voices", "demo-samples")
+_ONLY_IN_RECIPES = ("check-tokenizer", "demo-voices", "demo-samples")
 
 
 def command_module(name: str, in_recipe: bool = False) -> ModuleType:
     require(
-        name in COMMANDS or (in_recipe and name in _DEMO_STAGES),
+        name in COMMANDS or (in_recipe and name in _ONLY_IN_RECIPES),
         f"There is no command '{name}'.{suggestion(name, COMMANDS)} `gepard-train --help` lists them.",
     )
     return importlib.import_module(f"gepard_train.commands.{name.replace('-', '_')}")

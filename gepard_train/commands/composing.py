@@ -4,18 +4,22 @@ Hydra composes the tree. The user's values never pass through its grammar or its
 typed, and converted by the type of its key.
 """
 
+import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import yaml
 from hydra import compose, initialize_config_dir
+from hydra.errors import HydraException
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from gepard_train.commands import keys
-from gepard_train.errors import GepardError, require, suggestion
+from gepard_train.errors import GepardError, first_line, require, suggestion
 from gepard_train.resources import shipped
 from gepard_train.settings import Settings, flattened
 
@@ -23,19 +27,40 @@ Config = TypeVar("Config", bound=Settings)
 MAX_FILE_BYTES = 1 << 20
 
 
-def choices(group: str) -> list[str]:
-    return sorted(path.stem for path in shipped("conf", group).glob("*.yaml"))
+def _model_files(config_dir: Path | None) -> dict[str, Path]:
+    folders = filter(None, (shipped("conf"), config_dir))
+    return {path.stem: path for folder in folders for path in sorted((folder / "model").glob("*.yaml"))}
 
 
-def defaults(command: str, model: str | None = None) -> dict[str, Any]:
-    name = "dpo" if command.startswith("dpo") else command
+def model_choices() -> list[str]:
+    return list(_model_files(None))
+
+
+def _config_name(command: str) -> str:
+    return "dpo" if command.startswith("dpo") else command
+
+
+def defaults(command: str, model: str | None = None, config_dir: Path | None = None) -> dict[str, Any]:
+    name, known = _config_name(command), _model_files(config_dir)
     if not shipped("conf", f"{name}.yaml").is_file():
         return {}
-    if model is not None:
-        known = choices("model")
-        require(model in known, f"model={model} is not known.{suggestion(model, known)} Use {' or '.join(known)}.")
-    with initialize_config_dir(str(shipped("conf")), version_base="1.3"):
-        tree: Any = OmegaConf.to_container(compose(name, [f"model={model}"] if model else []), resolve=True)
+    require(
+        model is None or model in known,
+        f"model={model} is not known.{suggestion(str(model), known)} Use {' or '.join(known)}.",
+    )
+    # Both trees in one folder, so that a user's size can name ours among its defaults.
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copyfile(shipped("conf", f"{name}.yaml"), Path(folder, f"{name}.yaml"))
+        Path(folder, "model").mkdir()
+        for path in known.values():
+            shutil.copyfile(path, Path(folder, "model", path.name))
+        try:
+            with initialize_config_dir(folder, version_base="1.3"):
+                tree: Any = OmegaConf.to_container(compose(name, [f"model={model}"] if model else []), resolve=True)
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+            raise GepardError(
+                f"{known[model or 'gepard']} cannot be composed ({first_line(error)}). Correct it."
+            ) from error
     return tree
 
 
@@ -92,10 +117,14 @@ def _problem(command: str, error: ValidationError) -> GepardError:
     return GepardError(f"{message}. `gepard-train {command} --help` explains the keys.")
 
 
-def build(command: str, kind: type[Config], pairs: Sequence[tuple[str, Any]]) -> Config:
-    """A later pair replaces an earlier one with the same key."""
+def build(command: str, kind: type[Config], pairs: Sequence[tuple[str, Any]], config_dir: Path | None = None) -> Config:
+    """A later pair replaces an earlier one with the same key, and all come after the file in `config_dir`."""
+    if config_dir:
+        require(config_dir.is_dir(), f"config_dir={config_dir} is not a folder. Give one laid out like conf/.")
+        own = config_dir / f"{_config_name(command)}.yaml"
+        pairs = [*(flattened(read_yaml(own)).items() if own.is_file() else ()), *pairs]
     has_models = keys.find(kind, "model.layers") is not None
-    tree = defaults(command, dict(pairs).get("model") if has_models else None)
+    tree = defaults(command, dict(pairs).get("model") if has_models else None, config_dir)
     for key, value in pairs:
         if key == "model" and has_models:
             continue
@@ -132,4 +161,5 @@ def from_arguments(command: str, kind: type[Config], arguments: Sequence[str]) -
             typed[key] = typed.get(key, []) + _converted(key, value, field)
         else:
             typed[key] = value
-    return build(command, kind, [*from_files, *typed.items()])
+    folder = typed.get("config_dir") if keys.find(kind, "config_dir") else typed.pop("config_dir", None)
+    return build(command, kind, [*from_files, *typed.items()], Path(folder).expanduser() if folder else None)

@@ -20,8 +20,9 @@ def check_ready(config: Config) -> None:
 
 
 def run(config: Config) -> None:
-    from gepard_train.demo.recordings import record
+    from gepard_train.demo.recordings import record, write_texts
 
     if files.is_vacant(config.out):
-        record(config.out, config.clips, config.prompts)
+        record(config.out, config.clips)
+    write_texts(config.out, config.prompts)
     console.say(f"The recordings are in {config.out}.")

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 STAGES = ("sample", "score", "pairs", "train")
 
 
+def check_ready(config: Config) -> None:
+    config.judges.fetch()
+
+
 def _train(config: Config, source: Source) -> None:
     from gepard_train.preference.objective import train_on_pairs
 

@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Any
 
-from gepard_train import files, hub
+from gepard_train import files
 from gepard_train.corpus.store import Corpus
 from gepard_train.errors import import_extra, require
 from gepard_train.evaluation.config import NONE
@@ -18,13 +18,13 @@ _CHANGE_NO_RESULT = {"checkpoint", "baseline", "base", "out", "fail_on_regressio
 def check_ready(config: Config) -> None:
     if config.judges.quality:
         import_extra("speechmos", "eval")
-    hub.locate(config.judges.recogniser, "judges.recogniser")
+    config.judges.fetch()
 
 
 def _inputs(config: Config, models: Models) -> dict[str, Any]:
     """What the results depend on. Reading the texts here shows a fault in them before anything loads."""
     contents = {role: source and source.fingerprint for role, source in vars(models).items()}
-    for key in ("texts", "general", "edges", "short"):
+    for key in ("texts", "general", "edges", "short", "terms"):
         if (name := getattr(config, key)) not in (None, NONE):
             read_items(name, key, plain=key != "texts")
             contents[key] = files.digest([Path(name).expanduser()])

@@ -16,8 +16,10 @@ def _shown(value: Any) -> str:
 def of_command(name: str, summary: str, kind: type[Settings]) -> str:
     composed = flattened(composing.defaults(name))
     rows = [("config=", "A YAML file of any of these keys. Typed keys win.")]
+    if not keys.find(kind, "config_dir"):
+        rows.append(("config_dir=", "A folder laid out like conf/, with your own defaults and model sizes."))
     if keys.find(kind, "model.layers"):
-        rows.append(("model=gepard", f"The size, with settings to suit: {' or '.join(composing.choices('model'))}."))
+        rows.append(("model=gepard", f"The size, with settings to suit: {' or '.join(composing.model_choices())}."))
     for key, field in keys.leaves(kind):
         required = field.is_required() and key not in composed
         default = composed.get(key, None if field.is_required() else field.get_default(call_default_factory=True))

@@ -1,75 +1,63 @@
 """Recipes: several commands in a row, from one YAML file."""
 
+import io
 import time
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import cache
 from pathlib import Path
-from string import Template
-from typing import Any
 
 from pydantic import ConfigDict
 
-from gepard_train import console
-from gepard_train.commands import composing
-from gepard_train.commands.cli import command_module
-from gepard_train.errors import GepardError, require, suggestion
-from gepard_train.resources import shipped
+from gepard_train import console, files
+from gepard_train.commands.recipes import Stage, planned_stages
+from gepard_train.commands.stage_records import StageRecord
+from gepard_train.errors import require
 from gepard_train.settings import Settings, flattened
+from gepard_train.training import launch
 
 
 class Config(Settings):
     model_config = ConfigDict(extra="allow")
 
     recipe: str
-    """A shipped recipe's name, or a YAML file. Its inputs are further keys, and STAGE.KEY= sets a key of a stage."""
+    """voice, vocabulary, short-phrases, new-language, full-finetune, pretrain, demo, or a YAML file. Its inputs are
+    further keys, and STAGE.KEY= sets a key of a stage."""
+    config_dir: Path | None = None
+    """A folder of your own defaults and model sizes for the stages, and of recipes under recipes/."""
 
 
-def _recipe_file(name: str) -> Path:
-    if name.endswith((".yaml", ".yml")):
-        return Path(name).expanduser()
-    known = sorted(path.stem for path in shipped("recipes").glob("*.yaml"))
-    require(
-        name in known, f"recipe={name} is not known.{suggestion(name, known)} Use {', '.join(known)} or a YAML file."
-    )
-    return shipped("recipes", f"{name}.yaml")
-
-
-def _filled(value: Any, inputs: dict[str, str], path: Path) -> Any:
-    """Inputs are put in once, and never read again for placeholders."""
-    if isinstance(value, list):
-        return [_filled(item, inputs, path) for item in value]
+def _run_stage(stage: Stage, earlier_folder: Callable[[Path], Path]) -> None:
+    config = stage.config
+    if getattr(config, "out", None) is None:
+        stage.module.run(config)
+        return
+    record = StageRecord(config)
+    if reasons := record.changes():
+        updates_itself = getattr(stage.module, "UPDATES_ITS_RESULT", False)
+        record.set_aside(earlier_folder(record.out.parent), reasons, keep_a_copy=updates_itself)
+        config = config.model_copy(update={"overwrite": True}) if updates_itself else config
+    if record.printed is not None:
+        console.say("Finished earlier.")
+        print(record.printed, end="", flush=True)
+        return
+    record.write(None)
     try:
-        return Template(value).substitute(inputs)
-    except (KeyError, ValueError, TypeError):
-        raise GepardError(
-            f"{path}: '{value}' names no input of the recipe. Add it under inputs, or write $$ for $."
-        ) from None
-
-
-def planned_stages(config: Config) -> list[tuple[str, Any, Any]]:
-    """Each stage's name, module and config. All are validated before the first one runs."""
-    path, given = _recipe_file(config.recipe), flattened(config.model_extra or {})
-    recipe = composing.read_yaml(path)
-    stages, inputs = recipe.get("stages"), recipe.get("inputs") or {}
-    if not isinstance(stages, dict) or not all(isinstance(s, dict) and "command" in s for s in stages.values()):
-        raise GepardError(f"{path} needs `stages:`, each with a name, a `command:` and that command's keys.")
-    for key in given:
-        known = key in inputs or ("." in key and key.partition(".")[0] in stages)
-        require(known, f"The recipe has no input '{key}'.{suggestion(key, inputs)} Its stages are {', '.join(stages)}.")
-    inputs = inputs | {key: value for key, value in given.items() if key in inputs} | {"data": str(shipped("data"))}
-    planned = []
-    for name, stage in stages.items():
-        command = stage.pop("command")
-        pairs = [(key, _filled(value, inputs, path)) for key, value in flattened(stage).items()]
-        pairs += [(key.removeprefix(f"{name}."), value) for key, value in given.items() if key.startswith(f"{name}.")]
-        module = command_module(command, in_recipe=True)
-        planned.append((name, module, composing.build(command, module.Config, pairs)))
-    return planned
+        with redirect_stdout(printed := io.StringIO()):
+            stage.module.run(config)
+    finally:
+        print(printed.getvalue(), end="", flush=True)
+    record.write(printed.getvalue())
 
 
 def run(config: Config) -> None:
-    stages = planned_stages(config)
-    for _, module, stage in stages:
-        getattr(module, "check_ready", lambda _: None)(stage)
-    started = time.monotonic()
-    for number, (name, module, stage) in enumerate(stages, 1):
-        console.say(f"\n[{number}/{len(stages)}] {name} ({(time.monotonic() - started) / 60:.1f} minutes in)")
-        module.run(stage)
+    stages = planned_stages(config.recipe, flattened(config.model_extra or {}), config.config_dir)
+    require(
+        launch.world_size() == 1, "A recipe starts its own ranks. Under a launcher, give the training command itself."
+    )
+    for stage in stages:
+        getattr(stage.module, "check_ready", lambda _: None)(stage.config)
+    started, earlier_folder = time.monotonic(), cache(lambda parent: files.unused_path(parent / "earlier"))
+    for number, stage in enumerate(stages, 1):
+        console.say(f"\n[{number}/{len(stages)}] {stage.name} ({(time.monotonic() - started) / 60:.1f} minutes in)")
+        _run_stage(stage, earlier_folder)

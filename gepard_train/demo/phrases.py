@@ -6,12 +6,15 @@ import re
 from collections.abc import Iterator
 from functools import cache
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 from gepard_train.resources import shipped
 
 # Changing any of these changes which sentences are held out, and the shipped corpus must then be rebuilt.
 HELD_OUT_SEED, TEST_SENTENCES, DEVELOPMENT_SENTENCES = 2026, 80, 80
+TEST_FRAGMENTS, DEVELOPMENT_FRAGMENTS = 50, 30
+_LONE_SLOTS = ("digit", "day", "time", "team", "parcel", "event", "things", "verb")
+_SLOT_PAIRS = (("day", "time"), ("count", "things"), ("count", "units"), ("digit", "digit"))
 
 
 @cache
@@ -23,15 +26,18 @@ def short_phrases() -> list[str]:
     return list(_grammar()["short"])
 
 
-def fragments() -> list[str]:
-    """One or two words that training has only inside sentences. On these a model loses its text, as at full size."""
+def fragments(part: Literal["test", "development", "training"]) -> list[str]:
+    """One or two words that pretraining has only inside sentences. On these the model loses its text."""
     slots = _grammar()["slots"]
-    alone = [
-        word for slot in ("digit", "day", "time", "team", "parcel", "event", "things", "verb") for word in slots[slot]
+    alone = [word for slot in _LONE_SLOTS for word in slots[slot]]
+    joined = [
+        f"{first} {second}" for before, after in _SLOT_PAIRS for first in slots[before] for second in slots[after]
     ]
-    pairs = (("day", "time"), ("count", "things"), ("count", "units"), ("digit", "digit"))
-    joined = [f"{first} {second}" for before, after in pairs for first in slots[before] for second in slots[after]]
-    return [f"{text}." for text in dict.fromkeys(alone + joined)]
+    texts = [f"{text}." for text in dict.fromkeys(alone + joined)]
+    random.Random(HELD_OUT_SEED).shuffle(texts)
+    first_kept = TEST_FRAGMENTS + DEVELOPMENT_FRAGMENTS
+    parts = {"test": texts[:TEST_FRAGMENTS], "development": texts[TEST_FRAGMENTS:first_kept]}
+    return parts.get(part, texts[first_kept:])
 
 
 def _sentences(seed: int, templates: list[str] | None = None) -> Iterator[str]:

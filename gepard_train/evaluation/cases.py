@@ -1,7 +1,7 @@
-"""The four sets of cases: held-out text, general sentences, odd texts and short phrases."""
+"""The sets of cases: held-out text, terms, general sentences, odd texts and short phrases."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import cycle
 from pathlib import Path
@@ -25,7 +25,8 @@ from gepard_train.resources import shipped
 from gepard_train.synthesis.inputs import MAX_CHARACTERS
 from gepard_train.wer import words
 
-HELD_OUT, GENERAL, EDGES, SHORT = "held-out text", "general text", "odd text", "short phrases"
+HELD_OUT, TERMS, GENERAL, EDGES, SHORT = "held-out text", "terms", "general text", "odd text", "short phrases"
+_CARRIERS = ("The next item on the list is {}.", "Please tell me more about {} today.", "{} was mentioned twice.")
 _MOST_VOICES, _OWN_PHRASES, _LONGEST_RECORDING = 50, 24, 120
 Thing = TypeVar("Thing")
 
@@ -67,9 +68,16 @@ def _from_items(everything: list[Item], config: EvalConfig, voices: list[Voice],
     return cases
 
 
-def _from_corpus(corpus: Corpus, config: EvalConfig, voices: list[Voice]) -> list[Case]:
+def _from_corpus(corpus: Corpus, config: EvalConfig, voices: list[Voice], language: str) -> list[Case]:
     index, turns = corpus.index, cycle(voices or [None])
-    rows = [row for row in corpus.validation_rows if len(corpus.value(row, "text")) <= MAX_CHARACTERS]
+    # Replayed rows in another language would be spoken with the wrong tag, and misheard.
+    tags = [primary_language(source["language"] or "") for source in corpus.sources]
+    wanted = primary_language(language) if primary_language(language) in tags else ""
+    rows = [
+        row
+        for row in corpus.validation_rows
+        if tags[index["source"][row]] == wanted and len(corpus.value(row, "text")) <= MAX_CHARACTERS
+    ]
     training_speakers = index["speaker"][corpus.training_rows]
 
     @cache
@@ -91,6 +99,11 @@ def _openings(cases: list[Case], lengths: Sequence[int], count: int) -> list[str
     return list(dict.fromkeys(text for text in cut if words(text)))[:count]
 
 
+def _terms_in(text: str, terms: list[str]) -> tuple[str, ...]:
+    spaced = f" {' '.join(words(text))} "
+    return tuple(term for term in terms if f" {' '.join(words(term))} " in spaced)
+
+
 def _listed(name: str | None, key: str) -> list[str]:
     return [] if name == NONE else read_prompts(name or shipped("data", "eval", f"{key}.txt"), key)
 
@@ -101,7 +114,7 @@ def case_sets(config: EvalConfig, source: Source, corpus: Corpus | None, codec: 
         from_corpus = corpus_voices(corpus, _MOST_VOICES, config.seed) if corpus and not voices else []
         held_out = _from_items(read_items(config.texts, "texts"), config, voices or from_corpus, codec)
     else:
-        held_out = _from_corpus(corpus, config, voices) if corpus else []
+        held_out = _from_corpus(corpus, config, voices, language) if corpus else []
     voices = voices or list(dict.fromkeys(case.voice for case in held_out if case.voice))
 
     def in_turn(texts: Sequence[str], repeats: int = 1) -> list[Case]:
@@ -113,8 +126,15 @@ def case_sets(config: EvalConfig, source: Source, corpus: Corpus | None, codec: 
         # A few longer ones too, so that the chart shows where the failures end.
         phrases = _openings(held_out, (1, 2), _OWN_PHRASES) + _openings(held_out, (3, 4, 6), _OWN_PHRASES // 2)
         short = CaseSet(SHORT, in_turn(list(dict.fromkeys(phrases)), config.repeats))
+    terms = read_prompts(config.terms, "terms") if config.terms else []
+    carriers = _CARRIERS if primary_language(language) == "en" else ("{}",) * len(_CARRIERS)
+    with_terms = [
+        replace(case, text=carrier.format(case.text), terms=(case.text,))
+        for case, carrier in zip(in_turn(terms, len(carriers)), cycle(carriers))
+    ]
     sets = [
-        CaseSet(HELD_OUT, held_out),
+        CaseSet(HELD_OUT, [replace(case, terms=_terms_in(case.text, terms)) for case in held_out]),
+        CaseSet(TERMS, with_terms),
         CaseSet(GENERAL, in_turn(_listed(config.general, "general")), config.general is None),
         CaseSet(EDGES, in_turn(_listed(config.edges, "edges")), config.edges is None),
         short,

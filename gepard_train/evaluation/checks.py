@@ -11,7 +11,7 @@ from gepard_train.devices import choose_device, release_memory
 from gepard_train.errors import some
 from gepard_train.evaluation import history
 from gepard_train.evaluation import measures as m
-from gepard_train.evaluation.cases import EDGES, GENERAL, HELD_OUT, SHORT, CaseSet, case_sets
+from gepard_train.evaluation.cases import EDGES, GENERAL, HELD_OUT, SHORT, TERMS, CaseSet, case_sets
 from gepard_train.evaluation.comparisons import Check
 from gepard_train.evaluation.config import NONE, EvalConfig
 from gepard_train.evaluation.listening import Listener
@@ -26,7 +26,8 @@ from gepard_train.synthesis.config import Sampling
 VOICE, CLONING = "voice and sound", "against cloning"
 _WORDS = (m.WER, m.CER, m.WORDS_ALONE, m.DIGITS_ALONE, m.CAPPED)
 _MEASURES = {
-    HELD_OUT: _WORDS,
+    HELD_OUT: (*_WORDS, m.MISSED_TERMS),
+    TERMS: (m.MISSED_TERMS,),
     GENERAL: _WORDS,
     EDGES: (m.WER, m.DIGITS_ALONE, m.FAILURES),
     SHORT: (m.FAILURES,),
@@ -113,15 +114,11 @@ def _against_cloning(session: _Session, config: EvalConfig, models: Models, ours
     main, base = session.main, models.base
     if not base or not base.config.slots or main.name != HELD_OUT or not all(case.voice for case in main.cases):
         return None
-    if has_baked_voice(models.candidate):
+    if read_metadata(models.candidate.folder).get("voice"):
         ours = session.speak("the baked voice", models.candidate, config.sampling, [main], clones=False)
     if base is not models.baseline or config.baseline_cfg_scale is not None:
         theirs = session.speak("cloning", base, config.sampling, [main])
     return Check(CLONING, _MEASURES[CLONING], ours[HELD_OUT], theirs[HELD_OUT])
-
-
-def has_baked_voice(source: Source) -> bool:
-    return bool(read_metadata(source.folder).get("voice"))
 
 
 def gather(config: EvalConfig, models: Models) -> Evidence:

@@ -71,7 +71,7 @@ def compare(check: Check, measure: Measure, confidence: float = CONFIDENCE) -> C
     if check.baseline:
         first, second = (np.array([measure.of(take) for take in takes], float) for takes in (ours, theirs))
         baseline = total(measure, theirs)
-        interval = paired_interval(first, second, [take.case.text for take in ours], confidence)
+        interval = paired_interval(first, second, [take.case.subject for take in ours], confidence)
     real = total(measure, check.ceiling), total(measure, check.recordings)
     return Comparison(check.name, measure, len(pairs), value, baseline, *real, interval)
 

@@ -1,13 +1,16 @@
 """Settings for `eval`. DPO shares the judges and the duration model."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from gepard_train import hub
+from gepard_train.errors import missing_extra
 from gepard_train.settings import Seed, Settings
 from gepard_train.synthesis.config import Sampling
 
-NONE = "none"
+NONE, RESEMBLYZER = "none", "resemblyzer"
 _LETTERS_PER_WORD = 5
 
 
@@ -33,6 +36,14 @@ class Judges(Settings):
     """The language it listens for. Unset: the checkpoint's tag, or en."""
     speaker: str | None = "microsoft/wavlm-base-plus-sv"
     """An x-vector model, or resemblyzer, to compare speech with its reference. null leaves the voice unjudged."""
+
+    def fetch(self) -> None:
+        """So that a recipe learns of a missing judge before it trains."""
+        hub.locate(self.recogniser, "judges.recogniser")
+        if self.speaker == RESEMBLYZER and not find_spec(RESEMBLYZER):
+            raise missing_extra("eval", "Resemblyzer is not installed")
+        if self.speaker not in (None, RESEMBLYZER):
+            hub.locate(str(self.speaker), "judges.speaker")
 
 
 class EvalJudges(Judges):
@@ -66,6 +77,8 @@ class EvalConfig(Settings):
     """A file of odd texts, or none. Unset: the English ones that ship."""
     short: str | None = None
     """A file of one- and two-word phrases, or none. Unset: those that ship or, in other languages, held-out words."""
+    terms: str | None = None
+    """A file of names or jargon, one on each line, to score on their own."""
     repeats: PositiveInt = 8
     """How often each short phrase is spoken, with other seeds and voices."""
     sampling: Sampling = Sampling()

@@ -50,6 +50,13 @@ def _of_kind(digits: bool) -> Callable[[Take], Fraction]:
     return lambda take: _errors(errors_by_kind(take.case.text, take.heard.text)[digits])
 
 
+def _missed_terms(take: Take) -> Fraction:
+    heard = "".join(words(take.heard.text))  # Where a recogniser puts the spaces in a strange name is its own affair.
+    missed = sum("".join(words(term)) not in heard for term in take.case.terms)
+    return (missed, len(take.case.terms)) if take.case.terms else None
+
+
+MISSED_TERMS = Measure("terms missed", "share", _missed_terms, -1, 0.01)
 WER = Measure("WER", "share", lambda take: _errors(take.errors), -1, 0.005)
 CER = Measure("CER", "share", lambda take: _errors(character_errors(take.case.text, take.heard.text)), -1, 0.005, False)
 WORDS_ALONE = Measure("WER without digits", "share", _of_kind(digits=False), -1, 0.005, False)

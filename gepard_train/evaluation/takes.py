@@ -34,6 +34,12 @@ class Case:
     text: str
     voice: Voice | None
     recording: Sound | None = None  # A person saying it.
+    terms: tuple[str, ...] = ()  # Those of the user's that it holds.
+
+    @property
+    def subject(self) -> str:
+        """Cases with the same subject tend to fail together."""
+        return self.terms[0] if len(self.terms) == 1 and self.recording is None else self.text
 
 
 @dataclass(frozen=True, eq=False)

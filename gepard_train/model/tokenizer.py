@@ -63,6 +63,9 @@ class TextTokenizer:
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return self._backend(list(texts), add_special_tokens=False)["input_ids"] if texts else []
 
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(list(ids)))
+
 
 def train_tokenizer(texts: Iterable[str], size: int) -> tuple[TextTokenizer, SpecialTokens]:
     """Byte-level BPE with at most `size` tokens, markers included. Any text can be encoded with it."""

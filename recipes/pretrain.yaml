@@ -1,0 +1,37 @@
+# The published pretraining run: one epoch of 68,833 hours, which took its authors 90 hours on four GPUs.
+inputs:
+  source: nineninesix/emolia_filtered_nano_codec_21_dataset
+  model: gepard
+  codec: nanocodec
+  devices: 4
+  out: runs/reference
+
+stages:
+  corpus:
+    command: dataset
+    source: $source
+    codec: $codec
+    out: $out/corpus
+
+  report:
+    command: inspect
+    corpus: $out/corpus
+    out: $out/corpus.html
+
+  pretrain:
+    command: pretrain
+    model: $model
+    corpus: $out/corpus
+    out: $out/pretrain
+    trainer: {devices: $devices}
+
+  eval:
+    command: eval
+    checkpoint: $out/pretrain/final
+    baseline: none
+    corpus: $out/corpus
+    out: $out/eval
+
+  verify:
+    command: verify
+    checkpoint: $out/pretrain/final

@@ -1,0 +1,49 @@
+# Makes one- and two-word phrases reliable in a single pass: LoRA with text repetition, then two rounds of DPO.
+inputs:
+  source: # Recordings of many speakers, with short phrases among them.
+  checkpoint: nineninesix/gepard-1.0
+  out: runs/short-phrases
+  prompts: null # A file of prompts for DPO. null: the English ones that ship.
+  voices: $out/corpus
+  language: null
+
+stages:
+  corpus:
+    command: dataset
+    source: $source
+    codec_of: $checkpoint
+    language: $language
+    out: $out/corpus
+
+  finetune:
+    command: finetune
+    checkpoint: $checkpoint
+    corpus: $out/corpus
+    out: $out/finetune
+    data: {favour_short: true}
+    trainer: {min_steps: 300}
+
+  dpo:
+    command: dpo
+    checkpoint: $out/finetune/final
+    prompts: $prompts
+    voices: $voices
+    rounds: 2
+    shards: auto
+    out: $out/dpo
+
+  eval:
+    command: eval
+    checkpoint: $out/dpo/final
+    baseline: $checkpoint
+    corpus: $out/corpus
+    out: $out/eval
+
+  export:
+    command: merge
+    checkpoint: $out/dpo/final
+    out: $out/final
+
+  verify:
+    command: verify
+    checkpoint: $out/final

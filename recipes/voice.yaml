@@ -1,0 +1,47 @@
+# From a folder of one person's recordings to a verified checkpoint that speaks in their voice, in $out/final.
+# For a house style with several speakers, add speaker=null, and voice= naming a recording of the one to serve.
+inputs:
+  source: # A folder of recordings, or anything else that `dataset` reads.
+  checkpoint: nineninesix/gepard-1.0
+  out: runs/voice
+  speaker: voice # The name that every clip gets. null keeps those of the source.
+  voice: auto # The recording that becomes the default voice. auto chooses one.
+  language: null # A tag, if the checkpoint was trained with one.
+
+stages:
+  corpus:
+    command: dataset
+    source: $source
+    codec_of: $checkpoint
+    speaker: $speaker
+    language: $language
+    out: $out/corpus
+
+  report:
+    command: inspect
+    corpus: $out/corpus
+    out: $out/corpus.html
+
+  finetune:
+    command: finetune
+    checkpoint: $checkpoint
+    corpus: $out/corpus
+    voice: $voice
+    out: $out/finetune
+    trainer: {min_steps: 300}
+
+  eval:
+    command: eval
+    checkpoint: $out/finetune/final
+    baseline: $checkpoint
+    corpus: $out/corpus
+    out: $out/eval
+
+  export:
+    command: merge
+    checkpoint: $out/finetune/final
+    out: $out/final
+
+  verify:
+    command: verify
+    checkpoint: $out/final

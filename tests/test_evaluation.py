@@ -1,0 +1,147 @@
+"""`eval` from end to end, on a model that has really learnt the toy language."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import (
+    GOLDEN,
+    MICRO,
+    WORDS,
+    altered,
+    cli,
+    make_corpus,
+    refusal,
+    tokenised_row,
+    with_noise,
+    without_stopping,
+    write_audio,
+)
+from toy_speech import SOUNDS, ToyCodec, use_toy_judges
+
+
+def spoken(words, speaker, frames=(0, 1, 2)):
+    codes = np.concatenate([SOUNDS[[3 * WORDS.index(word) + frame for frame in frames]] for word in words])
+    codes[:, 0] = speaker
+    return codes
+
+
+def toy_corpus(folder, count, frames=(0, 1, 2), speakers=(0, 1, 2), held_out=0.12):
+    rng = np.random.default_rng(0)
+    texts = [rng.choice(WORDS[:8], rng.integers(1, 4), replace=False).tolist() for _ in range(count)]
+    who = [speakers[n % len(speakers)] for n in range(count)]
+    rows = [tokenised_row(" ".join(t) + ".", spoken(t, s, frames), f"s{s}") for t, s in zip(texts, who, strict=True)]
+    return make_corpus(folder, rows, validation_share=held_out, **{"audio.min_seconds": 0})
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("toy")
+    toy_corpus(folder / "corpus", 500)
+    keys = {"trainer.steps": 400, "trainer.batch_size": 16, "trainer.learning_rate": 0.01, "data.code_jitter": 0}
+    cli("pretrain", MICRO | keys | {"trainer.optimiser": "muon"}, corpus=folder / "corpus", out=folder / "run")
+    (folder / "short.txt").write_text("\n".join(f"{word}." for word in WORDS[:8]))
+    return folder
+
+
+@pytest.fixture
+def keys(toy, monkeypatch):
+    use_toy_judges(monkeypatch)
+    sets = {"general": "none", "edges": "none", "short": toy / "short.txt", "repeats": 2, "limit": 30, "players": 1}
+    models = {"checkpoint": toy / "run", "baseline": toy / "run", "corpus": toy / "corpus", "out": "out"}
+    return sets | models | {"judges.quality": False, "sampling.max_frames": 24}
+
+
+def evaluated(keys, **more):
+    cli("eval", keys, **more)
+    results = json.loads(Path(str((keys | more)["out"]), "results.json").read_text(encoding="utf-8"))
+    return results, {(one["check"], one["measure"]): one for one in results["comparisons"]}
+
+
+def test_a_checkpoint_is_no_different_from_itself_or_from_its_near_copy(keys, toy):
+    results, found = evaluated(keys, fail_on_regression=True)
+    assert results["outcome"] == "no clear difference" and results["notes"][0].startswith("Warning: ")
+    assert "'short phrases'" in results["notes"][0] and "already as good" in results["cloning"]
+    wer, voice = found["held-out text", "WER"], found["voice and sound", "speaker similarity"]
+    assert wer["candidate"] == wer["baseline"] < 0.3 and wer["ceiling"] == 0 and voice["candidate"] > 0.9
+    assert sum(results["short_phrases"]["candidate"]["outcomes"].values()) == 16
+    near = altered(toy / "run", "near", with_noise(0.01))
+    assert evaluated(keys, checkpoint=near, out="other")[0]["outcome"] == "no clear difference"
+
+
+def test_a_disabled_stop_head_is_caught_and_fails_the_command(keys, toy):
+    keys |= {"checkpoint": altered(toy / "run", "broken", without_stopping)}
+    results, found = evaluated(keys)
+    assert results["verdict"].startswith("Worse: ") and found["held-out text", "clips that never stop"]["low"] > 0.9
+    assert results["short_phrases"]["candidate"]["outcomes"]["capped"] == 16
+    assert "is worse than the baseline" in refusal("eval", keys, fail_on_regression=True)
+
+
+def test_noise_in_the_weights_is_worse_and_its_removal_better(keys, toy):
+    noisy = altered(toy / "run", "noisy", with_noise(0.7))
+    results, found = evaluated(keys, checkpoint=noisy)
+    assert results["outcome"] == found["held-out text", "WER"]["outcome"] == "worse"
+    assert evaluated(keys, baseline=noisy, out="other")[0]["verdict"].startswith("Better: WER")
+
+
+def test_rushed_speech_is_caught_against_the_model_that_it_came_from(keys, toy, tmp_path):
+    hurried = toy_corpus(tmp_path / "hurried", 500, frames=(0, 2))
+    trainer = {"trainer.steps": 120, "trainer.batch_size": 16, "trainer.learning_rate": 0.005, "trainer.previews": 0}
+    more = {"trainer.precision": "fp32", "repetition.enabled": False, "method": "full"}
+    cli("finetune", trainer | more, checkpoint=toy / "run", corpus=hurried, out="fast")
+    del keys["baseline"]
+    results, found = evaluated(keys, checkpoint="fast")
+    rate = found["voice and sound", "speaking rate"]
+    assert results["outcome"] == rate["outcome"] == "worse" and rate["candidate"] > 1.3 * rate["ceiling"]
+    # The same change is the right one for a speaker who talks that fast.
+    assert (
+        evaluated(keys, checkpoint="fast", corpus=hurried, out="own")[1][rate["check"], rate["measure"]]["outcome"]
+        == "better"
+    )
+
+
+def test_a_baked_voice_is_compared_with_cloning(keys, toy, tmp_path):
+    theirs = toy_corpus(tmp_path / "theirs", 200, speakers=[5], held_out=0.25)
+    trainer = {"trainer.steps": 60, "trainer.batch_size": 16, "trainer.learning_rate": 0.005, "trainer.previews": 0}
+    more = {"trainer.precision": "fp32", "repetition.enabled": False, "method": "full"}
+    cli("finetune", trainer | more, checkpoint=toy / "run", corpus=theirs, out="voice")
+    results, found = evaluated(keys, checkpoint="voice", corpus=theirs)
+    assert found["against cloning", "speaker similarity"]["low"] > 0.5 and "beats zero-shot" in results["cloning"]
+
+
+def test_a_list_with_recordings_gives_the_ceiling_and_warns_of_training_text(keys, toy):
+    lines = []
+    for number, words in enumerate([["two"], ["yes", "no"], ["ready", "code"]]):
+        for name, codes in (("prompt", spoken(WORDS, 1)), (number, spoken(words, 1))):
+            write_audio(Path(f"set/wavs/{name}.wav"), ToyCodec().decode(codes))
+        lines.append(f"n{number}|Its text|wavs/prompt.wav|{' '.join(words).title()}!|wavs/{number}.wav")
+    Path("set/meta.lst").write_text("\n".join(lines))
+    del keys["corpus"]
+    results, found = evaluated(keys, texts="set/meta.lst", short="none", baseline="none")
+    assert "2 of the 3 texts" in results["notes"][0] and results["verdict"].startswith("No baseline")
+    assert found["held-out text", "WER"]["ceiling"] == found["held-out text", "WER"]["recordings"] == 0
+    assert {clip["voice"] for clip in results["clips"]} == {"wavs/prompt"}
+
+
+def test_results_are_reused_and_never_replaced_unasked(keys, monkeypatch):
+    keys |= {"limit": 3, "baseline": "none"}
+    first, _ = evaluated(keys)
+    Path("out/mine.txt").write_text("notes")
+    with monkeypatch.context() as patch:
+        patch.setattr("gepard_train.evaluation.checks.gather", None)
+        assert evaluated(keys)[0] == first
+    assert "seed was 0 and is now 1" in refusal("eval", keys, seed=1)
+    assert evaluated(keys, seed=1, overwrite=True)[0] != first and Path("out/mine.txt").read_text() == "notes"
+    assert "holds other files" in refusal("eval", keys, out=keys["corpus"], overwrite=True)
+
+
+def test_mistakes_are_refused_before_anything_is_spoken(keys):
+    Path("hindi.txt").write_text("नमस्ते दुनिया\nआप कैसे हैं, सब ठीक है\nबहुत बहुत धन्यवाद आपका\n", encoding="utf-8")
+    assert "judges.language=" in refusal("eval", keys, texts="hindi.txt", short="none")
+    assert "Codec mismatch" in refusal("eval", keys, baseline=GOLDEN / "checkpoint")
+    assert "texts=nowhere.txt does not exist" in refusal("eval", keys, texts="nowhere.txt")
+    assert "nothing to speak" in refusal("eval", keys, corpus="null", short="none")
+    assert not Path("out").exists()
+    results, _ = evaluated(keys | {"judges.language": "hi", "short": "null"}, texts="hindi.txt", baseline="none")
+    assert "नमस्ते" in {clip["text"] for clip in results["clips"] if clip["check"] == "short phrases"}

@@ -1,0 +1,151 @@
+"""The readers, statistics and failure classes behind `eval`."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT, need, vowel, write_audio
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gepard_train import GepardError
+from gepard_train.audio import levels
+from gepard_train.corpus.split import text_key
+from gepard_train.evaluation import measures
+from gepard_train.evaluation.bootstrap import paired_interval
+from gepard_train.evaluation.comparisons import Check, compare_all, total, verdict
+from gepard_train.evaluation.lengths import LengthBin, suggested_repetition
+from gepard_train.evaluation.listening import Heard
+from gepard_train.evaluation.takes import Case, Take
+from gepard_train.evaluation.texts import read_items, read_prompts
+
+TEXTS = ["Well, the text is 7.", 'She said "no".', "Très bien; merci"]
+
+
+def take(heard, text="Got it.", seconds=1.0, stopped=True):
+    return Take(Case(text, None), np.zeros((1, 32)), stopped, Heard(heard, seconds, 0.1, seconds), 1.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "# A comment\n" + "\n\n".join(TEXTS)),
+        ("a.csv", 'id,Text\n1,"Well, the text is 7."\n2,"She said ""no""."\n,\n3,Très bien; merci'),
+        ("a.csv", 'My sentences\n\nsentence\nWell, the text is 7.\n"She said ""no""."\nTrès bien; merci'),
+        ("a.csv", 'text;speaker;\nWell, the text is 7.;a;\nShe said "no".;a;\n"Très bien; merci";b;'),
+        ("a.tsv", "speaker\ttranscript\n" + "\n".join(f"a\t{text}" for text in TEXTS)),
+        ("metadata.csv", "\n".join(f"clip{n}|{text}" for n, text in enumerate(TEXTS))),
+        ("a.jsonl", "\n".join(json.dumps({"id": n, "text": text}) for n, text in enumerate(TEXTS))),
+        ("a.json", json.dumps([{"text": text} for text in TEXTS], indent=1)),
+        ("meta.lst", "\n".join(f"n{n}|Prompt.|p\\voice.wav|{text}" for n, text in enumerate(TEXTS))),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_every_kind_of_list_gives_the_same_texts(name, content, encoding):
+    reference = write_audio(Path("p/voice.wav"), vowel(0))
+    Path(name).write_bytes(content.replace("\n", "\r\n").encode(encoding))
+    items = read_items(name, "texts")
+    assert [item.text for item in items] == TEXTS
+    assert {item.reference for item in items} == {reference if name == "meta.lst" else None}
+
+
+@given(st.lists(st.from_regex(r'[a-zé]{1,5}([ ,;"|]{1,2}[a-z]{1,5}){0,4}', fullmatch=True), min_size=1, unique=True))
+def test_what_a_csv_writer_wrote_is_read_back(texts):
+    with open("a.csv", "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([("text", "speaker"), *((text, n) for n, text in enumerate(texts))])
+    assert [item.text for item in read_items("a.csv", "texts")] == [" ".join(text.split()) for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "Fine.\n...", "a.txt, line 2: a text needs a word"),
+        ("a.txt", "a " * 600, "at most 1,000 characters"),
+        ("a.txt", "\n", "has 0 texts"),
+        ("a.csv", "words,who\nHello,me", "no column of texts"),
+        ("a.csv", "text,speaker\nWell, yes,me", "line 2: 3 cells where 2"),
+        ("a.jsonl", '{"text": "Fine."}\n{"text": ', "line 2: this is not a JSON object"),
+        ("a.jsonl", '{"text": "Fine.", "ref_audio": "gone.wav"}', "'gone.wav' does not name one audio file"),
+        ("a.lst", "n|Prompt.|p.wav|Fine.\nn|Prompt.", "line 2: a Seed-TTS-eval row"),
+    ],
+)
+def test_a_bad_list_is_refused_by_its_line(name, content, message):
+    Path(name).write_text(content)
+    with pytest.raises(GepardError, match=message):
+        read_items(name, "texts")
+
+
+def test_the_shipped_texts_are_marked_and_kept_apart_from_dpos():
+    paths = [ROOT / "data/dpo_prompts.txt", *(ROOT / "data/eval").iterdir()]
+    prompts, *others = (read_prompts(path, "texts") for path in paths)
+    assert all(path.read_text(encoding="utf-8").startswith("# Model-written") for path in paths)
+    assert len(prompts) >= 1_000 and 0.6 < np.mean([len(prompt.split()) <= 3 for prompt in prompts]) < 0.85
+    assert not set(map(text_key, prompts)) & {text_key(text) for texts in others for text in texts}
+
+
+def test_failures_are_classed():
+    takes = [take("got it"), take("got it", stopped=False), take("got it", seconds=3.1), take("..."), take("got him")]
+    assert [one.outcome for one in takes] == ["clean", "capped", "runaway", "nothing heard", "wrong words"]
+
+
+def test_digits_are_scored_apart_and_a_loop_counts_as_one_wrong_clip():
+    takes = [take("gate 1 5 now", "Gate 14 now."), take("la " * 200)]
+    found = [total(m, takes) for m in (measures.WER, measures.WORDS_ALONE, measures.DIGITS_ALONE)]
+    assert found == [3 / 6, 2 / 4, 1 / 2]
+
+
+@pytest.mark.parametrize("texts", [10, 40])
+def test_intervals_cover_the_truth_when_takes_of_a_text_fail_together(texts, monkeypatch):
+    monkeypatch.setattr("gepard_train.evaluation.bootstrap.RESAMPLES", 1_000)
+    rng, groups, covered, widths = np.random.default_rng(0), np.repeat(np.arange(texts), 8), 0, []
+    for _ in range(300):
+        chances = rng.uniform((0.2, 0.0), (1.0, 0.8), (texts, 2))[groups]
+        first, second = (
+            np.column_stack([side, np.ones(len(side))]) for side in (rng.random(chances.shape) < chances).T
+        )
+        low, high = paired_interval(first, second, groups.tolist())
+        covered, widths = covered + (low <= 0.2 <= high), [*widths, high - low]
+    assert 0.92 <= covered / 300 <= 0.985 and np.mean(widths) < 2 / texts**0.5
+
+
+def test_a_few_texts_give_no_verdict():
+    def outcome(count):
+        ours, theirs = ([take(heard, f"Got it{'!' * n}") for n in range(count)] for heard in ("no", "got it"))
+        return verdict(compare_all([Check("text", [measures.WER], ours, theirs)]))
+
+    assert outcome(7) == ("no clear difference", "No clear difference: there are too few texts to tell.")
+    assert outcome(8) == ("worse", "Worse: WER 0.0% to 100.0% (text).")
+
+
+def test_the_published_failure_curve_suggests_the_published_thresholds():
+    curve = {1: 96, 3: 80, 5: 60, 7: 40, 9: 25, 13: 5, 17: 6, 25: 4}
+    bins = [LengthBin(tokens, 100, failures) for tokens, failures in curve.items()]
+    assert suggested_repetition(bins) == {"apply_below": 13, "target_text_tokens": 16}
+    assert suggested_repetition(bins[5:]) is None
+
+
+def test_leading_silence_is_measured():
+    start, end = levels.speech_span(np.concatenate([np.zeros(11_025), vowel(0), np.zeros(5_000)]))
+    assert start / 22_050 == pytest.approx(0.5, abs=0.03) and (end - start) / 22_050 == pytest.approx(0.6, abs=0.05)
+    assert levels.speech_span(np.zeros(100)) == (100, 100)
+
+
+@pytest.mark.full
+def test_the_real_judges_tell_speakers_noise_and_languages(speech):
+    need("speechmos")
+    from gepard_train.audio.quality import Dnsmos
+    from gepard_train.audio.reading import read_recording
+    from gepard_train.audio.recogniser import Recogniser
+    from gepard_train.audio.similarity import speaker_encoder
+
+    paths = [*sorted((speech / "kathleen/wavs").iterdir())[:2], next((speech / "an4/test").glob("m*/*"))]
+    clips, encoder, quality = [read_recording(path).samples for path in paths], speaker_encoder("resemblyzer"), Dnsmos()
+    first, same, other = map(encoder.embed, clips)
+    assert first @ same > first @ other + 0.1 and first @ encoder.embed(clips[0] / 10) > 0.99
+    assert np.isfinite(encoder.embed(np.zeros(5_000, np.float32))).all()
+    noise = np.random.default_rng(0).normal(0, clips[0].std(), len(clips[0])).astype(np.float32)
+    assert quality.rate(clips[0]) > quality.rate(clips[0] + noise) + 0.5
+    with pytest.raises(GepardError, match="knows only English"):
+        Recogniser("facebook/wav2vec2-base-960h", "pt-BR")

@@ -1,0 +1,53 @@
+"""A codec and judges that understand the tests' toy language, in which every word is three frames."""
+
+import numpy as np
+from helpers import WORDS, random_codes
+
+from gepard_train import fsq
+
+SOUNDS = random_codes(np.random.default_rng(0), 3 * len(WORDS))
+_STEP = 1 / 16
+
+
+class ToyCodec:
+    """Loud enough to count as speech, with the codes written into the first samples of each frame."""
+
+    def decode(self, codes):
+        audio = np.tile(np.float32([0.5, -0.5]), (len(codes), fsq.FRAME_SAMPLES // 2))
+        audio[:, : fsq.CHANNELS] = codes * _STEP
+        return audio.ravel()
+
+    def encode(self, audio):
+        frames = np.resize(audio, (fsq.frame_count(len(audio)), fsq.FRAME_SAMPLES))[:, : fsq.CHANNELS]
+        return np.clip(np.rint(frames / _STEP), 0, np.array(fsq.LEVELS) - 1).astype(np.uint8)
+
+
+class ToyRecogniser:
+    """Hears a word at its first frame."""
+
+    def __init__(self, *_):
+        pass
+
+    def listen_for(self, language):
+        pass
+
+    def transcribe(self, clips, _):
+        matches = ((ToyCodec().encode(clip)[:, None] == SOUNDS[::3]).mean(-1) for clip in clips)
+        return [" ".join(WORDS[frame.argmax()] for frame in match if frame.max() > 0.7) for match in matches]
+
+
+class ToySpeakers:
+    """The first channel tells the speaker."""
+
+    def __init__(self, *_):
+        pass
+
+    def embed(self, audio):
+        counts = np.bincount(ToyCodec().encode(audio)[:, 0], minlength=8)
+        return counts / np.linalg.norm(counts)
+
+
+def use_toy_judges(monkeypatch):
+    monkeypatch.setattr("gepard_train.audio.builtin.BuiltinCodec", ToyCodec)
+    monkeypatch.setattr("gepard_train.evaluation.listening.Recogniser", ToyRecogniser)
+    monkeypatch.setattr("gepard_train.evaluation.listening.speaker_encoder", ToySpeakers)
