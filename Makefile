@@ -56,6 +56,8 @@ bench: $(VENV)/.installed
 train: $(WITH_EXTRAS)
 	$(RUN) pretrain $(KEYS)
 
+# Only voice= needs the codec.
+merge: $(if $(findstring voice=,$(value ARGS)),$(WITH_EXTRAS))
 merge verify: $(VENV)/.installed
 	$(RUN) $@ $(KEYS)
 

@@ -91,6 +91,8 @@ def test_a_card_of_ones_own_is_checked_too(card):
     folder, own = golden_copy(), Path("card.md")
     own.write_text("# Mine\n", encoding="utf-8-sig")
     assert card(checkpoint=folder, card=own) == "# Mine\n"
+    own.write_text("")
+    assert "empty" in refusal("upload", DRY, checkpoint=folder, card=own)
     for leak, message in ((TOKEN, "access token"), (f"{folder.absolute()}/x", "local path")):
         own.write_text(f"See {leak}.")
         assert message in refusal("upload", DRY, checkpoint=folder, card=own)

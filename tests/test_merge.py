@@ -133,7 +133,8 @@ def test_merged_adapters_give_the_adapted_logits_in_a_fresh_process(corpus, pret
         cli("merge", checkpoint=source, out=f"merged-{number}")
     script = f"""
 import gepard_train, helpers, torch
-torch.save([helpers.logits_of(gepard_train.load(f"merged-{{n}}", "cpu").model) for n in range({len(sources)})], "logits")
+models = [gepard_train.load(f"merged-{{number}}", "cpu").model for number in range({len(sources)})]
+torch.save(list(map(helpers.logits_of, models)), "logits")
 """
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}, check=True)
     base = logits_of(gepard_train.load(pretrained, "cpu").model)

@@ -88,6 +88,8 @@ def test_without_a_good_token_nothing_is_created(hub, monkeypatch):
     assert "hf auth login" in upload(1) and "## Licences" in upload(dry_run=True) and not hub.requests
     monkeypatch.setenv("HF_TOKEN", "expired")
     assert "does not accept the token" in upload(1) and not hub.repos
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "HF_HUB_OFFLINE" in upload(1)
 
 
 @pytest.mark.parametrize("xet", [False, True])
@@ -104,6 +106,7 @@ def test_passing_faults_are_retried(hub, monkeypatch, xet):
 @pytest.mark.parametrize(
     ("where", "answer", "xet", "message"),
     [
+        ("validate-yaml", 400, False, "license="),
         ("create", 403, False, "write access"),
         ("/commit/", 403, False, "write access"),
         ("xet-write-token", 403, True, "write access"),
@@ -145,6 +148,8 @@ def test_a_corpus_comes_back_as_the_same_corpus(hub, corpus):
     assert (repo.kind, repo.private) == ("dataset", True)
     assert model_in(files_in(Path(download("someone/corpus", "dataset")))) == own
     assert column("downloaded", "text") == column(corpus, "text")
+    run("dataset", source="someone/corpus", codec="builtin", out="again")
+    assert column("again", "nano_layer_8") == column(corpus, "nano_layer_8")
 
 
 @pytest.mark.parametrize("stage", ["pretrain", "finetune", "dpo"])

@@ -50,6 +50,7 @@ BREAKS = [
     ("token-ids", GEPARD, "special_tokens.tokeniser_length", 400),
     ("token-ids", GEPARD, "special_tokens.start_of_speech", 486),
     ("backbone", BACKBONE, "layer_types", ["full_attention", "linear_attention"]),
+    ("backbone", BACKBONE, "hidden_size", "64"),
     ("finite-weights", WEIGHTS, "stop_head.bias", torch.tensor([torch.nan])),
     ("finite-weights", WEIGHTS, "stop_head.bias", torch.tensor([torch.inf], dtype=torch.bfloat16)),
     ("finite-weights", WEIGHTS, "stop_head.bias", torch.tensor([1], dtype=torch.int8)),
@@ -84,6 +85,8 @@ def test_what_is_not_a_whole_checkpoint_is_named(pretrained):
     folder = golden_copy()
     shutil.copy(folder / WEIGHTS, folder / "backup.safetensors")
     assert rules_named(folder) == {"no-unknown-tensors"}
+    (folder / f"{WEIGHTS}.index.json").write_text('{"weight_map": {"null_prefix": "model-00001.safetensors"}}')
+    assert "sends vLLM to other files" in refusal("verify", checkpoint=folder)
     (folder / GEPARD).write_text((folder / GEPARD).read_text(), encoding="utf-8-sig")
     assert "byte order mark" in refusal("verify", checkpoint=folder)
     (folder / "tokenizer.json").unlink()

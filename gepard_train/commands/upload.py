@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 from pydantic import Field
@@ -59,7 +60,8 @@ def _check_keys(config: Config) -> None:
 
 
 def _own_card(path: Path) -> bytes:
-    require(path.is_file() and path.stat().st_size <= _MAX_CARD_BYTES, f"card={path} must be a file of up to 1 MB.")
+    size = path.stat().st_size if path.is_file() else 0
+    require(0 < size <= _MAX_CARD_BYTES, f"card={path} is missing, empty or over 1 MB. Give a Markdown file.")
     try:
         return path.read_bytes().decode("utf-8-sig").encode()  # After a byte order mark, the Hub sees no metadata.
     except UnicodeDecodeError:
@@ -107,7 +109,7 @@ def run(config: Config) -> None:
     console.say("\n".join(f"{size:>16,}  {name}" for name, size in sizes.items()))
     if config.dry_run:
         console.say(f"Nothing was sent. A new repo would be {'private' if config.private else 'public'}. The card:")
-        print(content.decode(), end="")
+        sys.stdout.buffer.write(content)  # Not in the terminal's encoding: it may be on its way to a file.
         return
     from gepard_train.export.upload import Destination, upload
 

@@ -72,4 +72,7 @@ def find_contents(name: str, with_weights: bool) -> Contents:
     patterns = (*DESCRIPTIONS, "*.safetensors") if with_weights else DESCRIPTIONS
     source = within_run(Source(name, hub.locate(name, "checkpoint", patterns)))
     require(source.folder.is_dir(), f"checkpoint={name} is a file. Give the folder that holds it.")
-    return _of_repo(source) if source.hub_name and not with_weights else Contents.of_folder(source)
+    if with_weights or Path(name).expanduser().exists():
+        return Contents.of_folder(source)
+    # A repo that holds a whole run has its checkpoint further in.
+    return _of_repo(source) if source.hub_name else find_contents(name, with_weights=True)

@@ -125,7 +125,8 @@ def finish_run(run: Path) -> Path:
     last = saved_steps(run)[-1]
     step, final = Source(str(last), last), run / "final"
     earlier, voice = read_metadata(final), voice_of(step)
-    same_voice = earlier.get("export", {}).get("voice") == _description(voice)
+    baked = earlier.get("export", {}).get("voice")
+    same_voice = (baked and baked["fingerprint"]) == (voice and voice.description()["fingerprint"])
     if earlier.get("exported_from") == step.fingerprint and same_voice:
         return final
     if final.exists():

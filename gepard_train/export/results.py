@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from gepard_train import files
 from gepard_train.errors import GepardError, require
@@ -19,10 +19,10 @@ class _Comparison(BaseModel):
     measure: str
     unit: str
     count: int
-    candidate: float
-    baseline: float | None
-    low: float | None
-    high: float | None
+    candidate: FiniteFloat
+    baseline: FiniteFloat | None
+    low: FiniteFloat | None
+    high: FiniteFloat | None
     outcome: str
 
     def _shown(self, value: float | None, sign: str = "") -> str:

@@ -10,6 +10,7 @@ from gepard_train import fsq
 from gepard_train.errors import first_line, some
 from gepard_train.export import shapes
 from gepard_train.export.contents import Contents
+from gepard_train.files import read_json
 from gepard_train.model import upstream
 from gepard_train.model.config import BACKBONE_FILE, GEPARD_FILE, LEFTOVERS, WEIGHTS_FILE, CompressorConfig, known_keys
 from gepard_train.model.headers import EXPONENTS, is_finite
@@ -18,6 +19,8 @@ from gepard_train.prompt import Repetition, SpecialTokens
 
 Faults = Iterator[str]
 _SKIPPED = ("ref_compressor.", "supcon_head.", *LEFTOVERS)
+_SIZES = ["hidden_size", "intermediate_size", "vocab_size", "head_dim"]
+_SIZES += ["num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
 _REPAIR = "`gepard-train merge` writes a corrected copy."
 _REPLACE = "Get the checkpoint again, or export it again from its run."
 
@@ -34,12 +37,18 @@ def files(found: Contents) -> Faults:
     if missing := [name for name in needed if name not in present]:
         yield f"It lacks {some(missing)}. {_REPLACE}"
         return
+    index = found.folder / f"{WEIGHTS_FILE}.index.json"
+    if index.is_file() and set(read_json(index)["weight_map"].values()) != {WEIGHTS_FILE}:
+        yield f"{index.name} sends vLLM to other files than {WEIGHTS_FILE}. Remove it."
     for name, content in ((BACKBONE_FILE, found.backbone), (GEPARD_FILE, found.gepard)):
         if content and found.has_byte_order_mark(name):
             yield f"{name} starts with a byte order mark, so vLLM cannot read it and may use defaults. {_REPAIR}"
 
 
 def backbone(found: Contents) -> Faults:
+    if odd := [key for key in _SIZES if type(found.backbone.get(key)) is not int]:
+        yield f"{BACKBONE_FILE} must give {some(odd)} as whole numbers, without quotes or a point. Correct it."
+        return
     layers = ["full_attention"] * min(found.backbone["num_hidden_layers"], shapes.MAX_LAYERS)
     if found.backbone.get("model_type") != "qwen3_5_text" or found.backbone.get("layer_types") != layers:
         yield f"{BACKBONE_FILE} must describe a qwen3_5_text model with full_attention in every layer. {_REPLACE}"
@@ -170,9 +179,9 @@ def codec(found: Contents) -> Faults:
 
 
 Rule = Callable[[Contents], Faults]
-# Nothing else can be judged until these hold.
-FIRST: tuple[Rule, ...] = (merged, files)
+# Nothing else can be judged until each of these holds.
+FIRST: tuple[Rule, ...] = (merged, files, backbone)
 OTHERS: tuple[Rule, ...] = (
-    backbone, rotary_factor, complete_weights, finite_weights, text_repetition, no_mrope, null_prefix,
+    rotary_factor, complete_weights, finite_weights, text_repetition, no_mrope, null_prefix,
     no_unknown_tensors, tokeniser_length, token_ids, head_names, codec,
 )  # fmt: skip

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.hf_api import RepoFile
 
 from gepard_train import console
 from gepard_train.errors import GepardError, Interrupted, first_line, require, some
+from gepard_train.export.card import CARD_FILE
 from gepard_train.export.parcel import Parcel
 from gepard_train.scrubbing import TOKEN
 
@@ -45,6 +47,8 @@ def _is_same(content: Path | bytes, size: int, remote: RepoFile | None) -> bool:
 def _attempt(api: HfApi, parcel: Parcel, to: Destination) -> Uploaded:
     """Safe to repeat: it commits only what differs, and only onto the commit that it looked at."""
     where: dict[str, Any] = {"repo_id": to.repo, "repo_type": parcel.kind}
+    if isinstance(card := parcel.files.get(CARD_FILE), bytes):  # The commit would, but only after the gigabytes.
+        api._validate_yaml(card.decode(), repo_type=parcel.kind)
     url = str(api.create_repo(**where, private=to.private, exist_ok=True))
     info = api.repo_info(**where)
     require(
@@ -90,6 +94,8 @@ def _answer(error: Exception) -> tuple[int | None, int]:
 
 
 def _explained(error: Exception, status: int | None, repo: str) -> str:
+    if status == 400:
+        return f"The Hub rejects the upload ({_reason(error)}). Correct that; license= must be an id that it knows."
     if status == 401:
         return "The Hub does not accept the token. Run `hf auth login`, or correct HF_TOKEN, which goes before that."
     if status == 403:
@@ -115,8 +121,10 @@ def upload(parcel: Parcel, to: Destination, token: str) -> Uploaded:
     while True:
         try:
             return _attempt(api, parcel, to)
-        except GepardError:
+        except (GepardError, FileNotFoundError, PermissionError):
             raise
+        except OfflineModeIsEnabled:
+            raise GepardError("HF_HUB_OFFLINE is set, so nothing can be uploaded. Unset it.") from None
         except KeyboardInterrupt:
             raise Interrupted(f"Interrupted. {to.repo} has either all of the upload or none of it.") from None
         except Exception as error:  # The client raises unrelated types for HTTP, transport and Xet faults.

@@ -50,8 +50,8 @@ def test_the_printed_command_serves_our_frames(export, python, capsys):  # noqa:
             command, shell=True, env=os.environ | environment, stdout=log, stderr=log, start_new_session=True
         )
     try:
-        server.stderr = Path("log").open()  # What `wait_for` shows if it ends early.
-        wait_for(lambda: "Application startup complete" in Path("log").read_text(), server, 600)
+        with open("log") as server.stderr:  # What `wait_for` shows if it ends early.
+            wait_for(lambda: "Application startup complete" in Path("log").read_text(), server, 600)
         body = json.dumps({"input": "one two three.", "voice": "default", "response_format": "wav"}).encode()
         url = f"http://127.0.0.1:{port}/v1/audio/speech"
         with urllib.request.urlopen(urllib.request.Request(url, body, {"Content-Type": "application/json"})) as reply:
