@@ -25,8 +25,6 @@ from gepard_train.synthesis import joins
 from gepard_train.synthesis.sentences import split_text
 
 RAW = {"container": "raw", "encoding": "pcm_f32le", "sample_rate": 22_050}
-# The built-in codec's network rounds differently in other chunks, and its pulses drift by a trace.
-STREAMED_WITHIN = 0.01
 _ADDRESS = re.compile(r"^Serving .* at (\S+)\n", re.MULTILINE)
 
 
@@ -112,5 +110,9 @@ def floats(data):
     return np.frombuffer(data, "<f4")
 
 
-def is_same(heard, expected, within=STREAMED_WITHIN):
-    return len(heard) == len(expected) and np.abs(heard - expected).max() < within * np.abs(expected).max()
+def is_same(heard, expected, within=0.003):
+    """The built-in codec's network rounds differently in other chunks, which can give one pulse a harmonic more."""
+    if len(heard) != len(expected):
+        return False
+    error = heard - expected
+    return np.linalg.norm(error) <= within * np.linalg.norm(expected) and np.abs(error).max() < 0.05

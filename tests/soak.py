@@ -7,8 +7,7 @@ import random
 from collections import Counter
 
 import aiohttp
-import numpy as np
-from servers import STREAMED_WITHIN, floats, generation, spoken_whole
+from servers import floats, generation, is_same, spoken_whole
 
 KINDS = ("plain", "events", "socket", "slow", "leaves", "leaves early", "drops socket", "cancels", "bad", "half a body")
 
@@ -87,7 +86,7 @@ def soak(url, known, requests, seed=0, clients=12):
             kind, (body, expected) = KINDS[number % len(KINDS)], rng.choice(known)
             heard = floats(await _hear(session, url, kind, body, rng))
             assert len(heard) == len(expected) or kind not in KINDS[:4], (kind, body)
-            assert np.abs(heard - expected[: len(heard)]).max(initial=0) < STREAMED_WITHIN * np.abs(expected).max()
+            assert not len(heard) or is_same(heard, expected[: len(heard)]), (kind, body)
             done[kind] += 1
 
     async def run():

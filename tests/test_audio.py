@@ -8,6 +8,7 @@ import soxr
 from helpers import need, vowel, write_audio
 from hypothesis import given
 from hypothesis import strategies as st
+from servers import is_same
 
 from gepard_train import files, fsq
 from gepard_train.audio import builtin, levels, pauses, vocoder
@@ -119,4 +120,8 @@ def test_the_builtin_codec_streams_without_seams(chunks):
     stream, whole = codec.stream(), codec.decode(codes)
     parts = [stream.push(part) for part in np.split(codes, np.cumsum(chunks)) if len(part)]
     streamed = np.concatenate([*parts, stream.finish()])
-    assert streamed.dtype == np.float32 and len(streamed) == len(whole) and np.abs(streamed - whole).max() < 2e-3
+    assert streamed.dtype == np.float32 and is_same(streamed, whole)
+    # From the same parameters, which the network rounds a little differently in chunks, nothing differs at all.
+    stream, steps = vocoder.Stream(), np.split(codec.parameters(codes), 4 * np.cumsum(chunks))
+    parts = [stream.push(part) for part in steps if len(part)]
+    assert np.abs(np.concatenate([*parts, stream.finish()]) - whole).max() < 1e-5

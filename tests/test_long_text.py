@@ -106,7 +106,7 @@ def test_speak_joins_a_long_text_in_order_however_it_is_batched(pretrained, monk
 
 
 def test_speak_takes_a_file_of_texts_and_names_what_was_capped(pretrained, capsys):
-    Path("lines.txt").write_text("\ufeffYes.\r\n\r\n  one two three please hold  \r\n", encoding="utf-8")
+    Path("lines.txt").write_text("\ufeff# Mine\r\nYes.\r\n\r\n  one two three please hold  \r\n", encoding="utf-8")
     keys = {"checkpoint": pretrained, "texts": "lines.txt", "seed": 0, "out": "clips", "max_frames": 2}
     cli("speak", keys)
     assert "cut off at 2 frames (max_frames), in: one two" in capsys.readouterr().err
@@ -128,6 +128,7 @@ def test_speak_takes_a_file_of_texts_and_names_what_was_capped(pretrained, capsy
         ({"texts": "lines.txt", "out": "one.wav"}, "must be a folder"),
         ({"texts": "lines.txt", "encoding": "klingon"}, "encoding=klingon"),
         ({"texts": "table.csv"}, "not plain text"),
+        ({"texts": "ids.txt"}, "is a table"),
         ({"text_file": "empty.txt"}, "is empty"),
         ({"text": "word " * 100_001}, "at most 500,000"),
         ({"text": "word " * 201, "split": False}, "at most 1,000"),
@@ -136,4 +137,5 @@ def test_speak_takes_a_file_of_texts_and_names_what_was_capped(pretrained, capsy
 def test_mistakes_come_before_the_checkpoint_is_looked_for(keys, message):
     for name, content in {"lines.txt": "Yes.", "table.csv": "id,text\n1,Yes.", "empty.txt": " \n"}.items():
         Path(name).write_text(content)
+    Path("ids.txt").write_text("a1|Yes.\na2|No.\n")
     assert message in refusal("speak", keys, checkpoint="./nowhere")

@@ -3,7 +3,7 @@
 import httpx
 import numpy as np
 import pytest
-from helpers import GOLDEN
+from helpers import GOLDEN, altered, without_stopping
 from servers import generation, serving
 
 import gepard_train
@@ -77,6 +77,14 @@ def test_first_chunks_come_first_and_then_the_stream_nearest_to_running_dry(benc
         streams[name].dry_at = 9.0
 
 
+def test_a_stream_that_keeps_running_dry_takes_larger_chunks(bench):
+    stream = (bench := bench(4)).add("a", 60)
+    for _ in range(6):
+        bench.next_chunk()
+        stream.dry_at = -1.0
+    assert [round(len(event.data) / 2_048) for _, event in bench.log] == [2, 2, 4, 8, 8, 8]
+
+
 def test_streams_wait_their_turn_for_a_slot(bench):
     bench = bench(2)
     for name in "abcde":
@@ -105,7 +113,7 @@ class Passing:
         return np.zeros(0, np.float32)
 
 
-@pytest.mark.parametrize(("silent", "kept"), [(100, 100), (5_000, 220), (60_000, 60_000), (70 * 1_024, 70 * 1_024)])
+@pytest.mark.parametrize(("silent", "kept"), [(100, 100), (5_000, 110), (60_000, 60_000), (70 * 1_024, 70 * 1_024)])
 def test_trimming_keeps_the_onset_and_leaves_a_long_silence_alone(silent, kept):
     audio = np.where(np.arange(70 * 1_024) < silent, 1e-3, 0.5).astype(np.float32)
     renderer, frames = Renderer(Passing(), 22_050, trims=True, follows_another=False), audio.reshape(-1, 1_024)
@@ -114,7 +122,8 @@ def test_trimming_keeps_the_onset_and_leaves_a_long_silence_alone(silent, kept):
 
 
 def test_a_fault_is_an_error_never_short_audio_and_the_server_goes_on(pretrained, monkeypatch):
-    with serving(pretrained, trim_silence=False, max_streams=1) as server:
+    endless = altered(pretrained, "endless", without_stopping)
+    with serving(endless, max_frames=9, trim_silence=False, max_streams=1) as server:
         engine, text = server.service._engine, "Please hold one two three. " * 4
 
         def failing_after(count):

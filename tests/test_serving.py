@@ -114,9 +114,9 @@ def test_a_capped_request_delivers_every_frame_and_says_so(server, expected):
     assert len(floats(live.content)) == 3 * 1_024 and is_same(floats(live.content)[:2_900], expected[:2_900])
     outcome = server.http.get(f"/requests/{live.headers['x-request-id']}").json()
     assert (outcome["capped"], outcome["frames"]) == (True, 3)
-    whole = server.speak(TEXT, max_frames=3, stream=False, output_format=RAW | {"container": "wav"})
+    whole = server.speak(TEXT, seed=1, max_frames=3, stream=False, output_format=RAW | {"container": "wav"})
     assert whole.headers["x-capped"] == "true" and int.from_bytes(whole.content[40:44], "little") == 3 * 4_096
-    assert '"capped": true' in server.http.post("/tts/sse", json=generation(TEXT, max_frames=3)).text
+    assert '"capped": true' in server.http.post("/tts/sse", json=generation(TEXT, seed=1, max_frames=3)).text
     assert server.metric("gepard_streams_total", outcome="capped") == before + 3
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import vowel, write_audio
+from helpers import altered, vowel, without_stopping, write_audio
 from servers import serving
 from test_pages import browser  # noqa: F401
 
@@ -17,7 +17,8 @@ AudioBufferSourceNode.prototype.start = function (at) { played.push([at, this.bu
 
 
 def test_it_asks_for_the_key_clones_plays_and_shows_refusals(browser, pretrained):  # noqa: F811
-    with serving(pretrained, api_key="secret", max_frames=9, trim_silence=False) as server:
+    endless = altered(pretrained, "endless", without_stopping)
+    with serving(endless, api_key="secret", max_frames=9, trim_silence=False) as server:
         page, requested, faults = browser.new_page(), [], []
         page.on("request", lambda request: requested.append(request))
         page.on("pageerror", lambda error: faults.append(error))

@@ -70,12 +70,12 @@ def test_speech_begins_while_the_context_is_open(connection, text, options):
 def test_flushes_mark_their_audio_and_a_cap_is_reported(connection):
     one = connection.context(timeout=60)  # Its closing message then names a voice that we do not have.
     for text in ("one two", "three please"):
-        one.send(transcript=text, voice="default", output_format=RAW, flush=True, max_frames=2)
+        one.send(transcript=text, voice="default", output_format=RAW, flush=True, max_frames=1)
     one.no_more_inputs()
     *events, done = one.receive()
     order = list(dict.fromkeys((event.type, event.flush_id) for event in events))
     assert order == [("chunk", 1), ("flush_done", 1), ("chunk", 2), ("flush_done", 2)]
-    assert (done.frames, done.capped) == (4, True)
+    assert (done.frames, done.capped) == (2, True)
 
 
 def test_cancelling_frees_the_slots_and_leaves_the_connection_usable(server, connection, voice):

@@ -3,7 +3,7 @@
 import io
 import struct
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import soundfile
@@ -84,14 +84,14 @@ class _Plain:
 
 class _Compressed:
     def __init__(self, format_: Format) -> None:
-        options = {
+        options: dict[str, dict[str, Any]] = {
             # At a constant bit rate, players can tell the length without the header that is written last.
             "mp3": {"format": "MP3", "bitrate_mode": "CONSTANT", "compression_level": 0.5},
             "opus": {"format": "OGG", "subtype": "OPUS"},
             "flac": {"format": "FLAC"},
-        }[format_.container]
+        }
         self._buffer, self._sent = io.BytesIO(), 0
-        self._sound = soundfile.SoundFile(self._buffer, "w", format_.rate, 1, **options)
+        self._sound = soundfile.SoundFile(self._buffer, "w", format_.rate, 1, **options[format_.container])
         # Many readers refuse a FLAC file whose header lacks the length.
         self._waits_for_the_end = format_.container == "flac"
 

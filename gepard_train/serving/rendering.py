@@ -10,6 +10,7 @@ from gepard_train.synthesis import joins
 
 # A longer silence is the model's doing, and its listener should hear that.
 _LONGEST_TRIM = 2 * SAMPLE_RATE
+_FADE_IN = joins.RISE[::2]  # 5 ms, which are kept before the first sound.
 _NOTHING = np.zeros(0, np.float32)
 
 
@@ -29,9 +30,9 @@ class Renderer:
             self._silence = samples
             return _NOTHING
         self._silence = None
-        if onset is not None and onset > len(joins.RISE):
-            samples = samples[onset - len(joins.RISE) :]
-            samples[: len(joins.RISE)] *= joins.RISE
+        if onset is not None and onset > len(_FADE_IN):
+            samples = samples[onset - len(_FADE_IN) :]
+            samples[: len(_FADE_IN)] *= _FADE_IN
         return samples
 
     def render(self, frames: list[np.ndarray], is_end: bool, more_may_follow: bool) -> np.ndarray:

@@ -1,6 +1,7 @@
 """One listener's speech, as the scheduler's thread sees it: what is left to say, and when it will run dry."""
 
 import enum
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -19,7 +20,8 @@ from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.decoding import Request
 
 LARGEST_CHUNK = 32
-# With less than this left to play, a stream takes what frames there are, and does not wait for a full chunk.
+_LEAST_WHEN_LATE = 8
+# With less than this left to play, a stream does not wait for a full chunk, but only for as much as it has left.
 PRESSING_SECONDS = 0.25
 # A stream rests while this much of its audio waits for a slow reader.
 UNREAD_SECONDS = 10.0
@@ -73,7 +75,8 @@ class Stream:
         self._encoder = order.format.encoder()
         self._renderer: Renderer | None = None
         self._held = np.zeros(0, np.float32)
-        self._chunk, self._utterances, self._frames, self._capped = first_chunk, 0, 0, False
+        self._chunk = self._least = first_chunk
+        self._utterances, self._frames, self._capped = 0, 0, False
         self.has_begun = self.is_over = False
         # When a player that began with the first chunk will have played all it was sent. Until then, the arrival.
         self.dry_at = time.monotonic()
@@ -129,7 +132,10 @@ class Stream:
         head = self._items[0]
         if isinstance(head, Mark) or head.request is None:
             return isinstance(head, Mark)
-        wanted = self._first_chunk if self.is_pressing(now) else self._chunk
+        wanted = self._chunk
+        if self.is_pressing(now):
+            wanted = min(wanted, max(self._least, math.ceil((self.dry_at - now) * fsq.FRAME_RATE)))
+        wanted = 1 if len(self._held) else wanted  # One more frame may complete the first chunk.
         return head.request.is_finished or len(head.request.frames) - head.decoded >= wanted
 
     def advance(self) -> None:
@@ -165,8 +171,11 @@ class Stream:
         is_sliver = not self.has_begun and len(samples) / rate < (self._first_chunk - 0.5) / fsq.FRAME_RATE
         self._held = samples if is_sliver and not is_end else samples[:0].copy()
         if len(samples) > len(self._held):
+            # Small chunks cost most for each frame, so an overloaded server that kept to them would never catch up.
+            if self.has_begun and one.decoded > len(frames) and time.monotonic() > self.dry_at:
+                self._least = max(self._least, min(2 * self._least, _LEAST_WHEN_LATE))
+            self._chunk = max(self._chunk, self._least, min(2 * len(frames), LARGEST_CHUNK))
             self._send(samples, len(samples) / rate)
-            self._chunk = max(self._chunk, min(2 * len(frames), LARGEST_CHUNK))
 
     def _send(self, samples: np.ndarray, seconds: float) -> None:
         data = self._encoder.push(samples)

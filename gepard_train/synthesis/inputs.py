@@ -45,22 +45,29 @@ def text_lines(name: Path, key: str, encoding: str | None = None) -> list[str]:
         codecs.lookup(encoding or "utf-8")
     except LookupError:
         raise GepardError(f"encoding={encoding} is not known. Give a name such as utf-8, cp1251 or gbk.") from None
-    not_plain = f"{key}={name} is not plain text. Save only the words to speak, as a .txt file."
-    require(name.suffix.lower() not in _NOT_PLAIN, not_plain)
+    fix = "Save only the words to speak, as a .txt file."
+    require(name.suffix.lower() not in _NOT_PLAIN, f"{key}={name} is not plain text. {fix}")
     lines = [unicodedata.normalize("NFC", line) for line in read_lines(name, encoding)]
-    require(not any(_CONTROL.search(line) for line in lines), not_plain)
-    require(any(line.strip() for line in lines), f"{key}={name} is empty. Write some words in it.")
+    for number, line in enumerate(lines, 1):
+        require(not _CONTROL.search(line), f"{name}, line {number}: this holds control codes, not text. {fix}")
+    filled = [line.strip() for line in lines if line.strip()]
+    is_table = len(filled) > 1 and any(all(mark in line for line in filled) for mark in "|\t")
+    require(not is_table, f"{key}={name} is a table, whose ids would be spoken too. {fix}")
+    require(filled, f"{key}={name} is empty. Write some words in it.")
     return lines
 
 
 def read_texts(name: Path, key: str, encoding: str | None = None) -> list[str]:
-    """One text a line, without the blank ones."""
+    """One text a line, without blank lines and comments."""
     texts = []
     for number, line in enumerate(text_lines(name, key, encoding), 1):
-        try:
-            texts += [" ".join(checked_text(line, MAX_LONG_CHARACTERS).split())] if line.strip() else []
-        except GepardError as error:
-            raise GepardError(f"{name}, line {number}: {error}") from None
+        if line.strip() and not line.lstrip().startswith("# "):
+            require(
+                len(line) <= MAX_LONG_CHARACTERS,
+                f"{name}, line {number}: a text has at most {MAX_LONG_CHARACTERS:,} characters. Split it.",
+            )
+            texts.append(" ".join(line.split()))
+    require(texts, f"{key}={name} holds only comments. Write some words in it.")
     return texts
 
 

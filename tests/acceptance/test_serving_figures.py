@@ -14,7 +14,7 @@ import pytest
 import soundfile
 import soxr
 from helpers import altered, process, without_stopping
-from servers import floats, served_by_the_command
+from servers import floats, is_same, served_by_the_command
 from soak import cases, soak
 from test_full_size import folder  # noqa: F401
 from test_nanocodec import archive  # noqa: F401
@@ -110,7 +110,7 @@ def test_a_recogniser_understands_every_route_as_it_does_whole_clips(server, voi
     error = max(np.abs(one - other).max() for one, other in zip(whole, streamed, strict=True))
     plain, same = wer(texts, whole), wer(texts, streamed)
     print(f"\nWER of whole clips {plain:.1%}, and streamed {same:.1%}; the largest difference is {error:.1e}")
-    assert error < 2e-3 and same == plain
+    assert all(map(is_same, streamed, whole)) and same == plain
     for name, fetch in routes(server).items():
         heard = wer(texts, [fetch(text, {"seed": seed}) for seed, text in enumerate(texts)])
         print(f"WER {heard:.1%} through {name}")
