@@ -13,10 +13,10 @@ EVERYTHING := $(patsubst %,$(VENV)/.extra-%,test test-full nemo demo serve)
 # Tests run vLLM with this Python. Name another, such as one with a GPU build, and none is built.
 export GEPARD_VLLM_PYTHON ?= $(abspath $(VLLM_VENV))/bin/python
 VLLM := $(if $(filter file,$(origin GEPARD_VLLM_PYTHON)),$(VLLM_VENV)/.installed)
-COMMANDS := dataset inspect finetune dpo dpo-sample dpo-score dpo-pairs dpo-train speak eval serve
+COMMANDS := dataset inspect finetune dpo dpo-sample dpo-score dpo-pairs dpo-train speak eval serve loadtest
 unexport ARGS
 
-.PHONY: help demo train merge verify upload dpo-sample-sharded bench lint test test-full test-gpu acceptance $(COMMANDS)
+.PHONY: help demo train merge verify upload doctor dpo-sample-sharded bench lint test test-full test-gpu acceptance $(COMMANDS)
 .PRECIOUS: $(VENV)/.extra-%
 .NOTPARALLEL:
 
@@ -24,7 +24,7 @@ help:
 	@echo 'make demo        every stage on the tiny model, ending in speech'
 	@echo 'make bench       our speed beside that of the published recipe'
 	@echo 'make test        the quick tests; also lint, test-full, test-gpu and acceptance'
-	@echo 'make COMMAND ARGS="key=value ..."   for train, merge, verify, upload, dpo-sample-sharded, $(COMMANDS)'
+	@echo 'make COMMAND ARGS="key=value ..."   for train, merge, verify, upload, doctor, dpo-sample-sharded, $(COMMANDS)'
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -45,20 +45,20 @@ $(COMMANDS): $(WITH_EXTRAS)
 	$(RUN) $@ $(KEYS)
 
 eval: $(VENV)/.extra-eval
-serve: $(VENV)/.extra-serve
+serve loadtest: $(VENV)/.extra-serve
 
 dpo-sample-sharded: $(WITH_EXTRAS)
 	$(RUN) dpo-sample shards=$(or $(SHARDS),auto) $(KEYS)
 
 bench: $(VENV)/.installed
-	$(BIN)/python -m benchmarks $(value ARGS)
+	PYTHONPATH=scripts $(BIN)/python -m bench $(value ARGS)
 
 train: $(WITH_EXTRAS)
 	$(RUN) pretrain $(KEYS)
 
 # Only voice= needs the codec.
 merge: $(if $(findstring voice=,$(value ARGS)),$(WITH_EXTRAS))
-merge verify: $(VENV)/.installed
+merge verify doctor: $(VENV)/.installed
 	$(RUN) $@ $(KEYS)
 
 upload: $(VENV)/.installed
@@ -77,7 +77,7 @@ test-full: $(EVERYTHING) $(VLLM)
 
 test-gpu: $(VENV)/.extra-test
 	GEPARD_TEST_ACCELERATOR=cuda $(BIN)/pytest -m "" $(value ARGS) \
-		$(patsubst %,tests/test_%.py,training resume ranks preference merge full_size) tests/acceptance/test_kills.py
+		$(patsubst %,tests/test_%.py,training resume ranks preference merge full_size fast_paths) tests/acceptance/test_kills.py
 
 acceptance: $(EVERYTHING) $(VLLM)
 	$(BIN)/pytest -m acceptance -s $(value ARGS)

@@ -17,13 +17,13 @@ stages:
     corpus: $out/corpus
     out: $out/pretrain
     # With the published optimiser and little jitter, this much training leaves the digits in the wrong order.
-    trainer: {optimiser: muon, steps: 5400, batch_size: 16, learning_rate: 5e-3, epsilon: 1e-8, validate_every: 500}
-    data: {code_jitter: 0.5}
+    trainer: {optimiser: muon, steps: 6000, batch_size: 16, learning_rate: 5e-3, epsilon: 1e-8, validate_every: 500}
+    data: {code_jitter: 0.5, textless_share: 0.06}
 
   recordings:
     command: demo-voices
     clips: 150
-    prompts: 36
+    prompts: 100
     out: $out/recordings
 
   dataset:
@@ -39,8 +39,8 @@ stages:
     out: $out/finetune
     # The tiny tokenizer makes one token of a word, so only one- and two-word phrases count as short.
     repetition: {apply_below: 4, target_text_tokens: 6}
-    data: {reference_min_seconds: 1.5, reference_max_seconds: 3, code_jitter: 0.5}
-    trainer: {steps: 120, batch_size: 16, learning_rate: 5e-4, validate_every: 40, precision: fp32}
+    data: {reference_min_seconds: 1.5, reference_max_seconds: 3, code_jitter: 0.5, textless_share: 0.06}
+    trainer: {steps: 200, batch_size: 16, learning_rate: 1e-3, validate_every: 50}
 
   dpo:
     command: dpo
@@ -65,3 +65,18 @@ stages:
     reference: $out/recordings/references/ljspeech.wav
     recogniser: openai/whisper-base
     out: $out/samples
+
+  eval:
+    command: eval
+    checkpoint: $out/final
+    baseline: $out/pretrain/final
+    voices: $out/recordings/references
+    # The shipped sets are ordinary English, and this model says nothing outside its grammar.
+    texts: $out/recordings/held-out.txt
+    general: $out/recordings/general.txt
+    edges: $out/recordings/edges.txt
+    short: $out/recordings/short.txt
+    limit: 24
+    repeats: 2
+    judges: {recogniser: openai/whisper-base, speaker: resemblyzer}
+    out: $out/eval

@@ -15,17 +15,17 @@ from gepard_train.demo import phrases
 from gepard_train.demo.piper import VOICES, PiperSpeaker
 from gepard_train.resources import shipped
 
-SENTENCES, DRILLS = 2_400, 700  # For each voice.
+SENTENCES, DRILLS, SPANS = 2_400, 700, 800  # For each voice.
 Spoken = tuple[str, str, np.ndarray]  # Speaker, text, tokens.
 
 
-def speak_and_encode(sentences: int, drills: int) -> Iterator[Spoken]:
+def speak_and_encode(sentences: int, drills: int, spans: int) -> Iterator[Spoken]:
     codec = load_codec(BUILTIN_ID)
-    with console.progress("speaking", (sentences + drills) * len(VOICES), "clips") as bar:
+    with console.progress("speaking", (sentences + drills + spans) * len(VOICES), "clips") as bar:
         for number, name in enumerate(VOICES):
             speaker = PiperSpeaker(name, number)
             texts = phrases.training_texts(sentences, number + 1, short_share=0.03)
-            for text in texts + phrases.order_drills(drills, number + 11):
+            for text in texts + phrases.order_drills(drills, number + 11) + phrases.spans(spans, number + 21):
                 yield name, text, fsq.pack(codec.encode(speaker.say(text)))
                 bar.update()
 
@@ -41,4 +41,4 @@ def write(clips: Iterable[Spoken], path: Path) -> None:
 
 
 if __name__ == "__main__":
-    write(speak_and_encode(SENTENCES, DRILLS), shipped("data", "demo", "pretrain.parquet"))
+    write(speak_and_encode(SENTENCES, DRILLS, SPANS), shipped("data", "demo", "pretrain.parquet"))

@@ -10,10 +10,12 @@ from pyarrow import parquet
 
 from gepard_train.commands.recipes import planned_stages
 from gepard_train.demo import phrases
+from gepard_train.demo.recordings import dpo_prompts, texts_to_record
 
 SHORTENED = [
     "corpus.limit=300", "pretrain.trainer.steps=30", "recordings.clips=6", "recordings.prompts=10",
     "finetune.trainer.steps=3", "dpo.sample.voices_per_text=1", "dpo.trainer.steps=2", "samples.limit=2",
+    "eval.limit=1", "eval.repeats=1", "eval.sampling.max_frames=20", "eval.judges.recogniser=openai/whisper-tiny",
     # So short a run says no words, and a pair can only come from gates that are set by length.
     "dpo.pairs.max_wer=99", "dpo.reward.nothing_heard=0", "dpo.pairs.min_gap=0",
 ]  # fmt: skip
@@ -22,10 +24,10 @@ SHORTENED = [
 def test_held_out_sentences_are_in_nothing_that_the_demo_trains_on():
     shipped = ROOT / "data/demo/pretrain.parquet"
     table = parquet.read_table(shipped, columns=["text", "speaker"])
-    trained = set(table["text"].to_pylist()).union(
-        *(phrases.training_texts(400, seed, 0.3) for seed in (100, 101, 200))
-    )
+    trained = set(table["text"].to_pylist()).union(dpo_prompts(400), *(texts_to_record(400, voice) for voice in (0, 1)))
     test, development = set(phrases.held_out_test()), set(phrases.held_out_development())
+    fragments = {text.lower() for part in ("test", "development") for text in phrases.fragments(part)}
+    assert len(fragments) == 80 and not fragments & {text.lower() for text in trained}
     assert len(test) == len(development) == 80 and not test & development and not (test | development) & trained
     assert shipped.stat().st_size < 5e6 and len(set(table["speaker"].to_pylist())) == 2
 
@@ -68,6 +70,7 @@ def test_a_shortened_demo_runs_from_the_built_wheel(tmp_path):
         len(metrics(demo / "dpo")) == 2
         and (demo / "samples/reference.wav").is_file()
         and (demo / "samples/001.txt").is_file()
+        and done.stdout.endswith(f"{demo / 'eval/report.html'}.\n")
     )
     lineage = json.loads((demo / "final/training_metadata.json").read_text())["lineage"]
     assert [entry["stage"] for entry in lineage] == ["pretrain", "sft", "dpo"]

@@ -148,7 +148,8 @@ def test_a_corpus_comes_back_as_the_same_corpus(hub, corpus):
     assert (repo.kind, repo.private) == ("dataset", True)
     assert model_in(files_in(Path(download("someone/corpus", "dataset")))) == own
     assert column("downloaded", "text") == column(corpus, "text")
-    run("dataset", source="someone/corpus", codec="builtin", out="again")
+    run("dataset", source="someone/corpus", out="again")
+    assert "builtin-v1" in Path("again/corpus.json").read_text()
     assert column("again", "nano_layer_8") == column(corpus, "nano_layer_8")
 
 

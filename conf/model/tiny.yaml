@@ -25,8 +25,6 @@ trainer:
   # At this rate, 1e-8 turns the rounding of near-zero gradients into steps that depend on the number of passes.
   epsilon: 1.0e-5
   save_every: 500
-  # Its matrices are too small for bf16 to repay the casts.
-  precision: fp32
 
 data:
   reference_min_seconds: 1.5

@@ -10,6 +10,7 @@ from transformers import AutoFeatureExtractor, AutoModelForAudioXVector
 
 from gepard_train import hub
 from gepard_train.audio import levels
+from gepard_train.audio.recogniser import hide_loading_bars
 from gepard_train.errors import GepardError, first_line, import_extra
 from gepard_train.fsq import SAMPLE_RATE
 
@@ -23,6 +24,7 @@ class SpeakerEncoder:
         folder = hub.locate(name, "judges.speaker")
         if not any(folder.glob("*.safetensors")):  # transformers reads this older format with weights_only.
             folder = hub.locate(name, "judges.speaker", ("*.json", "pytorch_model.bin"))
+        hide_loading_bars()
         try:
             self._extractor = AutoFeatureExtractor.from_pretrained(folder)
             self._model, loading = AutoModelForAudioXVector.from_pretrained(folder, output_loading_info=True)

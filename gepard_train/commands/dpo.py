@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 from gepard_train import console, files
 from gepard_train.commands.training_run import check_run_folder, train_and_export
 from gepard_train.errors import require
-from gepard_train.evaluation.history import ROUNDS_FILE
-from gepard_train.model.sources import Source, find_checkpoint
+from gepard_train.model.sources import ROUNDS_FILE, Source, find_checkpoint
 from gepard_train.preference.config import DpoConfig as Config
 from gepard_train.preference.workspace import PLAN_FILE, NoPairs, Workspace
 from gepard_train.training import launch

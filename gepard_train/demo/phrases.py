@@ -75,6 +75,19 @@ def training_texts(count: int, seed: int, short_share: float) -> list[str]:
     return [phrases[i % len(phrases)] for i in range(shorts)] + list(islice(allowed, count - shorts))
 
 
+def spans(count: int, seed: int) -> list[str]:
+    """Up to four words from anywhere in a sentence, so that a model can begin and end on any word. Never a fragment."""
+    rng, found = random.Random(seed), list[str]()
+    kept_out = {text.lower() for part in ("test", "development", "training") for text in fragments(part)}
+    for sentence in training_texts(4 * count, seed, short_share=0):
+        words = rng.choice(re.split(r"[.?] ?", sentence)[:-1]).replace(",", "").split()
+        start = rng.randrange(len(words))
+        text = " ".join(words[start : start + rng.choice((1, 2, 2, 3, 3, 4))]) + "."
+        if text.lower() not in kept_out and found.count(text) < 3:
+            found.append(text)
+    return found[:count]
+
+
 def order_drills(count: int, seed: int) -> list[str]:
     """Sentences with several digits or days. Only these make a model follow the order of its text."""
     templates = [one for one in _grammar()["sentences"] if max(one.count("{digit}"), one.count("{day}")) > 1]

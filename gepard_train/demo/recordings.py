@@ -8,10 +8,10 @@ from gepard_train.demo import phrases
 from gepard_train.demo.piper import VOICES, PiperSpeaker
 
 _REFERENCE_TEXT = "Hello. Thank you for calling, let me check your account."
-_SET_PHRASE_SHARE, _FRAGMENT_SHARE, _LONG_PROMPT_SHARE = 0.15, 0.3, 0.15
+_SET_PHRASE_SHARE, _FRAGMENT_SHARE, _LONG_PROMPT_SHARE = 0.15, 0.2, 0.15
 
 
-def _texts_to_record(count: int, voice: int) -> list[str]:
+def texts_to_record(count: int, voice: int) -> list[str]:
     fragments = phrases.fragments("training")[voice :: len(VOICES)][: round(count * _FRAGMENT_SHARE)]
     return fragments + phrases.training_texts(count - len(fragments), 100 + voice, _SET_PHRASE_SHARE)
 
@@ -31,7 +31,7 @@ def record(out: Path, clips_per_voice: int) -> None:
         for number, name in enumerate(VOICES):
             speaker = PiperSpeaker(name, seed=100 + number)
             write_wav(folder / "references" / f"{name}.wav", speaker.say(_REFERENCE_TEXT))
-            for index, text in enumerate(_texts_to_record(clips_per_voice, number)):
+            for index, text in enumerate(texts_to_record(clips_per_voice, number)):
                 write_wav(folder / "speech" / "wavs" / f"{name}-{index:03d}.wav", speaker.say(text))
                 rows.append(f"{name}-{index:03d}|{name}|{text}\n")
                 bar.update()

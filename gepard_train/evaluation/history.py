@@ -8,9 +8,8 @@ from gepard_train import console, files, hub
 from gepard_train.corpus.split import text_key
 from gepard_train.corpus.store import CORPUS_FILE, Corpus
 from gepard_train.errors import GepardError
-from gepard_train.model.sources import BASE_FILE, RUN_FILE, Source, find_checkpoint, recorded_source
+from gepard_train.model.sources import BASE_FILE, ROUNDS_FILE, RUN_FILE, Source, find_checkpoint, recorded_source
 
-ROUNDS_FILE = "rounds.json"
 _DEEPEST = 16
 
 

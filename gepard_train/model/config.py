@@ -11,7 +11,7 @@ from gepard_train import files, fsq
 from gepard_train.errors import GepardError, first_line, require
 from gepard_train.prompt import Repetition, SpecialTokens
 from gepard_train.scrubbing import scrubbed
-from gepard_train.settings import Settings, Share
+from gepard_train.settings import Settings, Share, overlaid
 
 FORMAT_VERSION = 1
 BACKBONE_FILE, GEPARD_FILE = "config.json", "gepard_config.json"
@@ -127,17 +127,10 @@ def lineage_of(metadata: dict[str, Any]) -> list[dict[str, Any]]:
     return [scrubbed(last)] if last["stage"] else []
 
 
-def _overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    return base | {
-        key: _overlaid(base[key], value) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
-        for key, value in changes.items()
-    }
-
-
 def write_config(config: GepardConfig, folder: Path) -> None:
     backbone = config.backbone | {"dtype": config.dtype}
     backbone.pop("torch_dtype", None)
-    raw = _overlaid(
+    raw = overlaid(
         {"stop_loss_weight": 2.0, "stop_pos_weight": 25.0} | config.original,
         {
             "model_type": "gepard",

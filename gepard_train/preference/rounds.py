@@ -14,10 +14,9 @@ from gepard_train.devices import choose_device
 from gepard_train.errors import require
 from gepard_train.evaluation import measures
 from gepard_train.evaluation.comparisons import total
-from gepard_train.evaluation.history import ROUNDS_FILE
 from gepard_train.evaluation.takes import Case, Speaker, Studio
 from gepard_train.evaluation.texts import read_prompts
-from gepard_train.model.sources import Source
+from gepard_train.model.sources import ROUNDS_FILE, Source
 from gepard_train.preference.config import DpoConfig
 from gepard_train.preference.planning import Material
 from gepard_train.preference.scoring import load_listener

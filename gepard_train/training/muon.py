@@ -1,6 +1,6 @@
 """Muon: momentum, orthogonalised before it is applied.
 
-`torch.optim.Muon` computes in bf16, which is many times slower than fp32 on CPUs that lack it.
+`torch.optim.Muon` always computes in bf16, which is many times slower than fp32 on CPUs that lack it.
 """
 
 from collections import defaultdict
@@ -30,13 +30,13 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 @torch.no_grad()
 def muon_step(parameters: Sequence[Tensor], momenta: Sequence[Tensor], rate: float, decay: float, ranks: Ranks) -> None:
     """Every rank orthogonalises whole matrices, and applies its own rows."""
-    by_shape = defaultdict(list)
+    by_shape, dtype = defaultdict(list), torch.bfloat16 if ranks.bf16 else torch.float32
     for parameter, momentum in zip(parameters, momenta, strict=True):
         assert parameter.grad is not None
         momentum.lerp_(parameter.grad, 1 - MOMENTUM)
         by_shape[parameter.shape].append((parameter, whole(parameter.grad.lerp(momentum, MOMENTUM))))
     for shape, members in by_shape.items():
-        updates = orthogonalised(torch.stack([direction for _, direction in members]))
+        updates = orthogonalised(torch.stack([direction for _, direction in members]).to(dtype))
         for (parameter, _), update in zip(members, updates, strict=True):
             own, start = local_part(parameter), ranks.first_row(parameter)
             # Scaled to the size of AdamW's updates, so that one learning rate serves both.

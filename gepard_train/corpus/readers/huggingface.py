@@ -109,13 +109,14 @@ def read_local(path: Path, folder: Folder, config: ReaderConfig) -> Reading:
 
 
 def loose_files(name: str) -> Path | None:
-    """A Hub dataset of audio files and a manifest cannot be streamed. It is downloaded, and read as a folder."""
+    """Audio files with a manifest cannot be streamed, and a corpus of ours names its codec in a file of its own."""
     from huggingface_hub import list_repo_files, snapshot_download
 
     repo, revision = hub.split_revision(name)
     with hub.download_errors(name):
         names = list_repo_files(repo, repo_type="dataset", revision=revision)
-        if any(file.endswith((".parquet", ".arrow", ".tar")) for file in names) or not any(map(is_audio, names)):
+        is_table = any(file.endswith((".parquet", ".arrow", ".tar")) for file in names)
+        if CORPUS_FILE not in names and (is_table or not any(map(is_audio, names))):
             return None
         return Path(snapshot_download(repo, repo_type="dataset", revision=revision))
 

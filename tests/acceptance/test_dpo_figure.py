@@ -1,0 +1,122 @@
+"""Does DPO make short prompts reliable in a single pass? The settings were chosen on the development fragments."""
+
+import json
+from collections import Counter
+from itertools import cycle
+
+import pytest
+import torch
+from helpers import cli
+
+import gepard_train
+from gepard_train.audio.codecs import BUILTIN_ID, load_codec
+from gepard_train.demo import phrases
+from gepard_train.demo.recordings import dpo_prompts
+from gepard_train.evaluation.comparisons import Check, compare, total
+from gepard_train.evaluation.config import Duration, Judges
+from gepard_train.evaluation.listening import Listener
+from gepard_train.evaluation.measures import FAILURES, WER
+from gepard_train.evaluation.takes import Case, Speaker, Studio
+from gepard_train.evaluation.voices import voice_of_file
+from gepard_train.synthesis.config import Sampling
+
+pytestmark = pytest.mark.acceptance
+PROMPTS = 200
+DPO = {
+    "rounds": 3,
+    "judges.recogniser": "facebook/wav2vec2-base-960h",
+    "judges.speaker": "null",
+    "validation.voice_share": 0,
+    "validation.repeats": 3,
+    "sample.voices_per_text": 2,
+    "sample.rollouts": 6,
+    "sample.temperature": 0.6,
+    "sample.min_cap": 60,
+    "pairs.per_group": 4,
+    "pairs.min_gap": 0.4,
+    "lora.targets": "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj",
+    "trainer.batch_size": 8,
+    "trainer.epochs": 3,
+    "trainer.learning_rate": 2e-4,
+    "trainer.rates.stop_head": 1,
+    "trainer.warmup_steps": 10,
+    "trainer.precision": "fp32",
+    "trainer.previews": 0,
+}
+
+
+def references(speech, split):
+    """Each AN4 speaker's longest clip."""
+    rows = sorted(
+        map(json.loads, (speech / f"an4/{split}.jsonl").read_text().splitlines()), key=lambda r: r["duration"]
+    )
+    return [
+        speech / "an4" / path for _, path in sorted({row["speaker"]: row["audio_filepath"] for row in rows}.items())
+    ]
+
+
+def improved(demo_run, speech):
+    """The model after the rounds, and the references that they trained on."""
+    folder, voices = demo_run / "three-rounds", sorted((demo_run / "recordings/references").iterdir())
+    voices += references(speech, "train")[::9]
+    folder.mkdir(exist_ok=True)
+    (folder / "prompts.txt").write_text("\n".join(dpo_prompts(PROMPTS)))
+    (folder / "validation.txt").write_text(
+        "\n".join(phrases.fragments("development") + phrases.held_out_development()[:10])
+    )
+    lists = {"prompts": folder / "prompts.txt", "validation.prompts": folder / "validation.txt"}
+    cli(
+        "dpo",
+        DPO | lists,
+        checkpoint=demo_run / "finetune/final",
+        voices=f"[{','.join(map(str, voices))}]",
+        out=folder / "dpo",
+    )
+    return folder / "dpo/final", voices
+
+
+def test_dpo_halves_the_failures_and_matches_guidance(demo_run, speech):
+    final, trained_voices = improved(demo_run, speech)
+    codec, new_prompts = load_codec(BUILTIN_ID), phrases.fragments("test")
+    seen, unseen = (
+        [voice_of_file(path, codec) for path in paths] for paths in (trained_voices, references(speech, "test"))
+    )
+    prompts, turns = (
+        [text for text in dpo_prompts(PROMPTS) if len(text.split()) <= 2] + new_prompts,
+        (cycle(seen), cycle(unseen)),
+    )
+    short = [Case(text, next(voices)) for text in prompts for voices in turns]
+    long = [Case(text, next(turns[number % 2])) for number, text in enumerate(phrases.held_out_test())]
+    listener = Listener(Judges(recogniser="openai/whisper-base", speaker=None), "en", codec, torch.device("cpu"))
+    studio, lora = Studio(listener, Duration(), 0, 64), gepard_train.load(demo_run / "finetune/final")
+    speakers = [
+        Speaker("LoRA", lora, Sampling()),
+        Speaker("DPO", gepard_train.load(final), Sampling()),
+        Speaker("two-pass", lora, Sampling(cfg_scale=3)),
+        Speaker("pretrained", gepard_train.load(demo_run / "pretrain/final"), Sampling()),
+    ]
+    parts = {
+        "all": lambda case: True,
+        "unseen prompts": lambda case: case.text in new_prompts,
+        "unseen voices": lambda case: case.voice in unseen,
+        "both unseen": lambda case: case.text in new_prompts and case.voice in unseen,
+    }
+    takes = {}
+    for speaker in speakers:
+        own = takes[speaker.name] = studio.record(speaker, short)
+        rates = {name: 1 - total(FAILURES, [one for one in own if has(one.case)]) for name, has in parts.items()}
+        print(
+            f"Clean, {speaker.name}:",
+            {name: f"{rate:.1%}" for name, rate in rates.items()},
+            Counter(one.outcome for one in own),
+            flush=True,
+        )
+    found = {}
+    for rival, part in [("two-pass", "all"), *(("LoRA", part) for part in parts)]:
+        sides = ([one for one in takes[name] if parts[part](one.case)] for name in ("DPO", rival))
+        found[rival, part] = one = compare(Check(f"{rival} to DPO, {part}", [], *sides), FAILURES)
+        print(one, one.count, one.interval)
+    sentences = compare(Check("sentences", [], *(studio.record(speakers[n], long) for n in (1, 0))), WER)
+    print(sentences, sentences.interval)
+    assert len(short) >= 400 and found["two-pass", "all"].interval[0] <= 0 and sentences.interval[0] <= 0
+    assert found["LoRA", "all"].candidate <= found["LoRA", "all"].baseline / 2
