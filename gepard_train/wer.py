@@ -27,6 +27,7 @@ _ORDINALS = (
 )
 # Symbols that a recogniser writes where the text may have words, and the other way round.
 _REWRITES = (
+    (re.compile("[\u0591-\u05bd\u05c1\u05c2\u0640\u064b-\u0652]"), ""),  # Hebrew and Arabic vowel points are optional.
     (re.compile(r"(?<=\d)(st|nd|rd|th)\b"), ""),
     (re.compile(r"\$ ?(\d+(?:,\d{3})*)\b(?!\.\d)"), r"\1 dollars"),
     (re.compile(r"\bdollar\b"), "dollars"),

@@ -62,6 +62,7 @@ stages:
     checkpoint: $out/refit/final
     baseline: $checkpoint
     corpus: $out/corpus
+    judges: {language: $language}
     out: $out/eval
 
   export:

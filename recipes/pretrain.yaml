@@ -5,6 +5,7 @@ inputs:
   codec: nanocodec
   devices: 4
   out: runs/reference
+  spoken: en # What the judges listen for.
 
 stages:
   corpus:
@@ -30,6 +31,7 @@ stages:
     checkpoint: $out/pretrain/final
     baseline: none
     corpus: $out/corpus
+    judges: {language: $spoken}
     out: $out/eval
 
   verify:

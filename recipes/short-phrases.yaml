@@ -6,6 +6,7 @@ inputs:
   prompts: null # A file of prompts for DPO. null: the English ones that ship.
   voices: $out/corpus
   language: null
+  spoken: $language # What the judges listen for, such as es. null: English.
 
 stages:
   corpus:
@@ -30,6 +31,7 @@ stages:
     voices: $voices
     rounds: 2
     shards: auto
+    judges: {language: $spoken}
     out: $out/dpo
 
   eval:
@@ -37,6 +39,7 @@ stages:
     checkpoint: $out/dpo/final
     baseline: $checkpoint
     corpus: $out/corpus
+    judges: {language: $spoken}
     out: $out/eval
 
   export:

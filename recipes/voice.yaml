@@ -7,6 +7,7 @@ inputs:
   speaker: voice # The name that every clip gets. null keeps those of the source.
   voice: auto # The recording that becomes the default voice. auto chooses one.
   language: null # A tag, if the checkpoint was trained with one.
+  spoken: $language # What the judges listen for, such as es. null: English.
 
 stages:
   corpus:
@@ -35,6 +36,7 @@ stages:
     checkpoint: $out/finetune/final
     baseline: $checkpoint
     corpus: $out/corpus
+    judges: {language: $spoken}
     out: $out/eval
 
   export:

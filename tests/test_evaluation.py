@@ -62,12 +62,13 @@ def evaluated(keys, **more):
 def test_a_checkpoint_is_no_different_from_itself_or_from_its_near_copy(keys, toy):
     results, found = evaluated(keys, fail_on_regression=True)
     assert results["outcome"] == "no clear difference" and results["notes"][0].startswith("Warning: ")
-    assert "'short phrases'" in results["notes"][0] and "already as good" in results["cloning"]
+    assert "'short phrases'" in results["notes"][0] and results["cloning"] is None
     wer, voice = found["held-out text", "WER"], found["voice and sound", "speaker similarity"]
     assert wer["candidate"] == wer["baseline"] < 0.3 and wer["ceiling"] == 0 and voice["candidate"] > 0.9
     assert sum(results["short_phrases"]["candidate"]["outcomes"].values()) == 16
     near = altered(toy / "run", "near", with_noise(0.01))
-    assert evaluated(keys, checkpoint=near, out="other")[0]["outcome"] == "no clear difference"
+    results, _ = evaluated(keys, checkpoint=near, out="other")
+    assert results["outcome"] == "no clear difference" and "already as good" in results["cloning"]
 
 
 def test_a_disabled_stop_head_is_caught_and_fails_the_command(keys, toy):
@@ -108,6 +109,9 @@ def test_a_baked_voice_is_compared_with_cloning(keys, toy, tmp_path):
     cli("finetune", trainer | more, checkpoint=toy / "run", corpus=theirs, out="voice")
     results, found = evaluated(keys, checkpoint="voice", corpus=theirs)
     assert found["against cloning", "speaker similarity"]["low"] > 0.5 and "beats zero-shot" in results["cloning"]
+    # Other people are cloned, and not compared with the baked voice.
+    _, found = evaluated(keys, checkpoint="voice", out="others")
+    assert found["against cloning", "WER"]["candidate"] == found["held-out text", "WER"]["candidate"]
 
 
 def test_a_list_with_recordings_gives_the_ceiling_and_warns_of_training_text(keys, toy):
@@ -122,6 +126,8 @@ def test_a_list_with_recordings_gives_the_ceiling_and_warns_of_training_text(key
     assert "2 of the 3 texts" in results["notes"][0] and results["verdict"].startswith("No baseline")
     assert found["held-out text", "WER"]["ceiling"] == found["held-out text", "WER"]["recordings"] == 0
     assert {clip["voice"] for clip in results["clips"]} == {"wavs/prompt"}
+    write_audio(Path("set/wavs/prompt.wav"), ToyCodec().decode(spoken(WORDS, 2)))
+    assert "texts was" in refusal("eval", keys, texts="set/meta.lst", short="none", baseline="none")
 
 
 def test_results_are_reused_and_never_replaced_unasked(keys, monkeypatch):
@@ -139,6 +145,8 @@ def test_results_are_reused_and_never_replaced_unasked(keys, monkeypatch):
 def test_mistakes_are_refused_before_anything_is_spoken(keys):
     Path("hindi.txt").write_text("नमस्ते दुनिया\nआप कैसे हैं, सब ठीक है\nबहुत बहुत धन्यवाद आपका\n", encoding="utf-8")
     assert "judges.language=" in refusal("eval", keys, texts="hindi.txt", short="none")
+    Path("spanish.txt").write_text("El tren de la tarde sale a las seis.\nGracias por la espera.\n")
+    assert "do not look English" in refusal("eval", keys, texts="spanish.txt")
     assert "Codec mismatch" in refusal("eval", keys, baseline=GOLDEN / "checkpoint")
     assert "texts=nowhere.txt does not exist" in refusal("eval", keys, texts="nowhere.txt")
     assert "nothing to speak" in refusal("eval", keys, corpus="null", short="none")

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -108,6 +109,13 @@ def test_intervals_cover_the_truth_when_takes_of_a_text_fail_together(texts, mon
         low, high = paired_interval(first, second, groups.tolist())
         covered, widths = covered + (low <= 0.2 <= high), [*widths, high - low]
     assert 0.92 <= covered / 300 <= 0.985 and np.mean(widths) < 2 / texts**0.5
+
+
+def test_a_term_must_be_heard_as_whole_words():
+    def missed(heard):
+        return total(measures.MISSED_TERMS, [replace(take(heard), case=Case("", None, None, ("IT", "NanoCodec")))])
+
+    assert (missed("the item is nano codec"), missed("I. T. and nanocodec"), missed("nanocodecs")) == (0.5, 0, 1)
 
 
 def test_a_few_texts_give_no_verdict():

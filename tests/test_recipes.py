@@ -21,6 +21,7 @@ from helpers import (
 )
 
 from gepard_train.commands import composing
+from gepard_train.commands.cli import dispatch
 from gepard_train.commands.recipes import planned_stages
 from gepard_train.training.config import FinetuneConfig, PretrainConfig
 from gepard_train.training.sizing import sized
@@ -77,6 +78,32 @@ def test_finished_stages_are_skipped_and_a_change_redoes_only_what_depends_on_it
     write_parquet(source, tokenised_rows(14))
     assert redone() == ["corpus", "pretrain", "final"]
     assert json.loads(Path("job/earlier-2/corpus/corpus.json").read_text())["rows"] == 12
+
+
+def test_a_typo_moves_nothing_and_a_replaced_recording_is_noticed():
+    Path("mine.yaml").write_text(TWO_STAGES.partition("  pretrain")[0])
+    for name in ("a", "b"):
+        write_audio(Path(f"{name}/1.wav"), vowel(ord(name)))
+        Path(f"{name}/list.csv").write_text("1.wav|Hello.\n")
+
+    def corpus(*sources):
+        dispatch(["run", "recipe=mine.yaml", "corpus.workers=1", *(f"source={source}" for source in sources)])
+        return json.loads(Path("job/corpus/corpus.json").read_text())
+
+    first = corpus("a/list.csv")
+    assert (
+        "does not exist" in refusal("run", recipe="mine.yaml", source="a/lsit.csv") and not Path("job/earlier").exists()
+    )
+    write_audio(Path("a/1.wav"), vowel(5))
+    assert corpus("a/list.csv")["fingerprint"] != first["fingerprint"] and corpus("a", "b")["rows"] == 2
+
+
+def test_what_a_late_stage_needs_is_checked_first():
+    Path("in").mkdir()
+    assert "eval.terms=typo.txt does not" in refusal("run", recipe="vocabulary", source="in", terms="typo.txt")
+    assert "Give your own with prompts=" in refusal("run", recipe="short-phrases", source="in", language="es")
+    Path("es.txt").write_text("Hola.")
+    assert "only English" in refusal("run", recipe="short-phrases", source="in", spoken="es", prompts="es.txt")
 
 
 def test_an_unfinished_stage_resumes_with_changed_keys(monkeypatch):

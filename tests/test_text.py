@@ -37,7 +37,7 @@ def test_repetition(tokens, copies):
         ("It’s OK", "its okay!", 0),
         ("the third of May, the twenty-first", "the 3rd of May the 21st", 0),
         ("twenty five dollars or eight percent", "$25 or 8%", 0),
-        ("٧ أيام", "7 أيام", 0),
+        ("٧ أَيَّام", "7 أيام", 0),
         ("four seven two", "482", 1),
         ("twenty", "two", 1),
         ("Got it.", "...", 2),

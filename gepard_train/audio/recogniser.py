@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCTC, AutoModelForSpeechSeq2Seq,
 from transformers.utils import logging
 
 from gepard_train import hub
+from gepard_train.audio.judge_files import is_named_english_only
 from gepard_train.devices import uses_bf16
 from gepard_train.errors import GepardError, first_line, require
 from gepard_train.fsq import SAMPLE_RATE
@@ -48,8 +49,7 @@ class Recogniser:
     def _knows_only_english(self) -> bool:
         if not self._is_whisper:  # A CTC model does not say, but can write only the letters that it has.
             return all(token.isascii() for token in self._processor.tokenizer.get_vocab())
-        # The distilled models keep Whisper's language tokens, but were trained on English alone.
-        return self._name.startswith("distil-whisper/") or not self._is_multilingual_whisper()
+        return is_named_english_only(self._name) or not self._is_multilingual_whisper()
 
     def _is_multilingual_whisper(self) -> bool:
         return self._is_whisper and getattr(self._model.generation_config, "is_multilingual", False)
@@ -89,7 +89,9 @@ class Recogniser:
     def _whisper(self, batch: list[np.ndarray]) -> list[str]:
         inputs = self._processor(batch, sampling_rate=_RATE, return_tensors="pt", return_attention_mask=True)
         # On noise Whisper can loop until its limit, so the limit follows the audio's length.
-        limit = min(440, 24 + 14 * max(map(len, batch)) // _RATE)
+        # Outside English a word can take a dozen tokens.
+        tokens_a_second = 14 if self._options.get("language", "en") == "en" else 50
+        limit = min(440, 24 + tokens_a_second * max(map(len, batch)) // _RATE)
         inputs = inputs.to(self._model.device, self._model.dtype)
         tokens = self._model.generate(**inputs, max_new_tokens=limit, **self._options)
         return self._processor.batch_decode(tokens, skip_special_tokens=True)

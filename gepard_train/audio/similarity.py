@@ -8,8 +8,8 @@ import soxr
 import torch
 from transformers import AutoFeatureExtractor, AutoModelForAudioXVector
 
-from gepard_train import hub
 from gepard_train.audio import levels
+from gepard_train.audio.judge_files import speaker_model_folder
 from gepard_train.audio.recogniser import hide_loading_bars
 from gepard_train.errors import GepardError, first_line, import_extra
 from gepard_train.fsq import SAMPLE_RATE
@@ -21,9 +21,7 @@ class SpeakerEncoder:
     """An x-vector model, such as microsoft/wavlm-base-plus-sv."""
 
     def __init__(self, name: str, device: torch.device | str = "cpu") -> None:
-        folder = hub.locate(name, "judges.speaker")
-        if not any(folder.glob("*.safetensors")):  # transformers reads this older format with weights_only.
-            folder = hub.locate(name, "judges.speaker", ("*.json", "pytorch_model.bin"))
+        folder = speaker_model_folder(name)
         hide_loading_bars()
         try:
             self._extractor = AutoFeatureExtractor.from_pretrained(folder)

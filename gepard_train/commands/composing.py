@@ -87,6 +87,8 @@ def _as_list(value: str, item: Any) -> list[str]:
 
 def _converted(key: str, value: Any, field: FieldInfo) -> Any:
     kinds = keys.alternatives(field.annotation)
+    if isinstance(value, list) and value and get_origin(kinds[0]) is not list:
+        raise GepardError(f"{key}= takes one value, and was given {len(value)}. Keep one.")
     if not isinstance(value, str):
         return value
     if type(None) in kinds and value in ("null", "None", ""):
@@ -159,6 +161,8 @@ def from_arguments(command: str, kind: type[Config], arguments: Sequence[str]) -
             from_files += flattened(read_yaml(Path(value).expanduser())).items()
         elif field and get_origin(field.annotation) is list:  # Repeating such a key adds to it.
             typed[key] = typed.get(key, []) + _converted(key, value, field)
+        elif field is None and key in typed:  # A recipe's input or a stage's key, which may take a list.
+            typed[key] = [*(typed[key] if isinstance(typed[key], list) else [typed[key]]), value]
         else:
             typed[key] = value
     folder = typed.get("config_dir") if keys.find(kind, "config_dir") else typed.pop("config_dir", None)

@@ -2,11 +2,13 @@
 
 from collections.abc import Collection
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gepard_train import console, files
 from gepard_train.commands.training_run import check_run_folder, train_and_export
 from gepard_train.errors import require
+from gepard_train.evaluation.texts import read_prompts
 from gepard_train.model.sources import ROUNDS_FILE, Source, find_checkpoint
 from gepard_train.preference.config import DpoConfig as Config
 from gepard_train.preference.workspace import PLAN_FILE, NoPairs, Workspace
@@ -19,7 +21,10 @@ STAGES = ("sample", "score", "pairs", "train")
 
 
 def check_ready(config: Config) -> None:
+    config.check_prompts_suit(config.judges.language)
     config.judges.fetch()
+    if config.prompts and Path(config.prompts).expanduser().exists():
+        read_prompts(config.prompts, "prompts")
 
 
 def _train(config: Config, source: Source) -> None:

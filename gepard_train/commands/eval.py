@@ -2,34 +2,46 @@ from pathlib import Path
 from typing import Any
 
 from gepard_train import files
-from gepard_train.corpus.store import Corpus
-from gepard_train.errors import import_extra, require
-from gepard_train.evaluation.config import NONE
+from gepard_train.commands.fingerprints import by_content, fingerprint, named_inputs
+from gepard_train.corpus.store import CORPUS_FILE, Corpus
+from gepard_train.errors import import_extra, require, some
 from gepard_train.evaluation.config import EvalConfig as Config
+from gepard_train.evaluation.languages import check_english
 from gepard_train.evaluation.models import Models, find_models
 from gepard_train.evaluation.texts import read_items
-from gepard_train.settings import differences
+from gepard_train.settings import differences, flattened
 
 FORMAT_VERSION = 1
 RESULTS_FILE, PAGE_FILE = "results.json", "report.html"
 _CHANGE_NO_RESULT = {"checkpoint", "baseline", "base", "out", "fail_on_regression", "device", "batch_size", "overwrite"}
 
 
+def _read_lists(config: Config) -> list[str]:
+    """The texts of the user's own files that exist. Reading them shows a fault before anything loads."""
+    names = {key: getattr(config, key) for key in ("texts", "general", "edges", "short", "terms")}
+    present = {key: name for key, name in names.items() if name and Path(name).expanduser().exists()}
+    return [item.text for key, name in present.items() for item in read_items(name, key, plain=key != "texts")]
+
+
 def check_ready(config: Config) -> None:
     if config.judges.quality:
         import_extra("speechmos", "eval")
     config.judges.fetch()
+    texts, folder = _read_lists(config), Path(config.corpus or "").expanduser()
+    corpus = Corpus(folder) if (folder / CORPUS_FILE).is_file() else None
+    if corpus and not config.judges.language and not corpus.sources[0]["language"]:
+        check_english(texts + [corpus.value(row, "text") for row in corpus.validation_rows[: config.limit]])
 
 
 def _inputs(config: Config, models: Models) -> dict[str, Any]:
-    """What the results depend on. Reading the texts here shows a fault in them before anything loads."""
-    contents = {role: source and source.fingerprint for role, source in vars(models).items()}
-    for key in ("texts", "general", "edges", "short", "terms"):
-        if (name := getattr(config, key)) not in (None, NONE):
-            read_items(name, key, plain=key != "texts")
-            contents[key] = files.digest([Path(name).expanduser()])
-    contents["corpus"] = config.corpus and Corpus(config.corpus).fingerprint
-    return config.model_dump(mode="json", exclude=_CHANGE_NO_RESULT) | {"the fingerprint of": contents}
+    """What the results depend on."""
+    keys = flattened(config.model_dump(mode="json", exclude=_CHANGE_NO_RESULT))
+    contents = {role: source and fingerprint(role, source.folder) for role, source in vars(models).items()}
+    for key, names in named_inputs(keys):
+        absent = [name for name in names if not Path(name).expanduser().exists()]
+        require(not absent, f"{key}={some(absent)} does not exist. Correct the path.")
+    _read_lists(config)
+    return keys | contents | by_content(keys)
 
 
 def _earlier(out: Path, inputs: dict[str, Any], overwrite: bool) -> dict[str, Any] | None:

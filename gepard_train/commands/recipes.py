@@ -46,10 +46,17 @@ def _read(path: Path, folders: list[Path], depth: int = 0) -> dict[str, Any]:
     return overlaid(_read(parent, folders, depth + 1), recipe)
 
 
-def _filled(value: Any, inputs: dict[str, str], path: Path) -> Any:
+def _filled(value: Any, inputs: dict[str, Any], path: Path) -> Any:
     """Inputs are put in once, and never read again for placeholders."""
     if isinstance(value, list):
         return [_filled(item, inputs, path) for item in value]
+    if isinstance(value, str) and isinstance(several := inputs.get(value.removeprefix("$")), list) and value[0] == "$":
+        return several
+    require(
+        not isinstance(value, str)
+        or not any(isinstance(inputs.get(n), list) for n in Template(value).get_identifiers()),
+        f"An input in '{value}' of {path} takes one value, and was given several. Keep one.",
+    )
     try:
         return Template(value).substitute(inputs)
     except (KeyError, ValueError, TypeError):
@@ -58,9 +65,9 @@ def _filled(value: Any, inputs: dict[str, str], path: Path) -> Any:
         ) from None
 
 
-def _inputs(declared: dict[str, Any], given: dict[str, Any], path: Path) -> dict[str, str]:
+def _inputs(declared: dict[str, Any], given: dict[str, Any], path: Path) -> dict[str, Any]:
     """A default may use the inputs before it. One without a default has to be given."""
-    inputs = {"data": str(shipped("data"))}
+    inputs: dict[str, Any] = {"data": str(shipped("data"))}
     for name, default in declared.items():
         inputs[name] = given[name] if name in given else _filled(default, inputs, path)
         require(inputs[name], f"{name}= is missing. The top of {path} says what the recipe's inputs are.")

@@ -1,16 +1,11 @@
 """Which stages of a recipe are finished, and on what. A stage is redone only when that has changed."""
 
-import hashlib
-import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from gepard_train import console, files
-from gepard_train.corpus.readers.folder import Folder
-from gepard_train.corpus.store import CORPUS_FILE, Corpus
-from gepard_train.model.config import GEPARD_FILE
+from gepard_train.commands.fingerprints import by_content
 from gepard_train.settings import differences, flattened
 
 FORMAT_VERSION = 1
@@ -19,40 +14,6 @@ _CHANGE_NO_RESULT = {
     *(f"trainer.{key}" for key in ("accelerator", "devices", "shard_size", "frame_budget", "activation_checkpointing")),
     *(f"trainer.{key}" for key in ("compile", "save_every", "keep", "previews", "log_every", "wandb")),
 }
-# The last parts of the keys that may name a file or folder.
-_PATH_KEYS = {
-    *("source", "path", "corpus", "checkpoint", "baseline", "base", "codec_of", "backbone", "fit_duration", "fit_on"),
-    *("voice", "voices", "reference", "prompts", "texts", "general", "edges", "short", "terms", "evaluation"),
-}
-_MOST_FILES_READ = 200
-
-
-def _fingerprint(path: Path) -> str:
-    """Of the content. A large folder of recordings is known by its listing; `dataset` then finds what is new in it."""
-    if path.is_file():
-        return files.digest([path])
-    if (path / CORPUS_FILE).is_file():
-        return Corpus(path).fingerprint
-    for model in (path / "final", path):
-        if (model / GEPARD_FILE).is_file():
-            return files.digest([*sorted(model.glob("*.safetensors")), model / GEPARD_FILE])
-    found = Folder(path).files
-    marks = (
-        files.digest([file]) if len(found) <= _MOST_FILES_READ else f"{file.stat().st_size} {file.stat().st_mtime_ns}"
-        for file in found
-    )
-    return hashlib.sha256(
-        ascii([(str(f.relative_to(path)), m) for f, m in zip(found, marks, strict=True)]).encode()
-    ).hexdigest()[:32]
-
-
-def _named_paths(keys: dict[str, Any]) -> Iterator[tuple[str, list[Path]]]:
-    for key, value in keys.items():
-        paths = [
-            Path(name).expanduser() for name in (value if isinstance(value, list) else [value]) if isinstance(name, str)
-        ]
-        if key.rpartition(".")[2] in _PATH_KEYS and paths and all(map(os.path.exists, paths)):
-            yield key, paths
 
 
 class StageRecord:
@@ -62,12 +23,16 @@ class StageRecord:
         self.out: Path = config.out
         self._path = files.beside(self.out, "stage.json")
         keys = {key: v for key, v in flattened(config.model_dump(mode="json")).items() if key not in _CHANGE_NO_RESULT}
-        inputs = {key: " ".join(map(_fingerprint, paths)) for key, paths in _named_paths(keys)}
+        inputs = by_content(keys)
         # A path counts by what it holds, so that a project's folder can move.
         self._now = {"keys": {key: value for key, value in keys.items() if key not in inputs}, "inputs": inputs}
         self._before = (
             files.read_stamped(self._path, FORMAT_VERSION) if self._path.is_file() and self.out.exists() else None
         )
+
+    @property
+    def has_begun(self) -> bool:
+        return self._before is not None
 
     def changes(self) -> list[str]:
         """Why what is at `out` cannot stand. An unfinished stage judges changed keys itself, and resumes if it can."""
@@ -82,7 +47,7 @@ class StageRecord:
     @property
     def printed(self) -> str | None:
         """What the stage printed as its result. None until it has finished."""
-        return self._before and self._before["printed"]  # type: ignore[return-value]
+        return self._before["printed"] if self._before else None
 
     def set_aside(self, folder: Path, reasons: list[str], keep_a_copy: bool) -> None:
         """Stages that go to the same folder still find one another there."""

@@ -80,7 +80,7 @@ class CorpusConfig(ReaderConfig):
     """nanocodec, builtin, a Hub name or a .nemo file. Unset: what tokenised rows say made them, or nanocodec."""
     audio: AudioConfig = AudioConfig()
     validation_share: float | None = Field(default=None, ge=0, le=0.5)
-    """The share of texts held out. Unset: 5%, less above 40,000 rows, and none under 20."""
+    """The share of texts held out. Unset: 5%; less above 40,000 rows, up to 15% under 280, and none under 20."""
     transcriber: str = "openai/whisper-large-v3-turbo"
     """The recogniser for recordings that have no transcripts."""
     workers: PositiveInt | None = None

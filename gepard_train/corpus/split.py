@@ -5,6 +5,8 @@ import re
 import unicodedata
 
 _USUAL_SHARE, _MOST_ROWS, _FEWEST_ROWS = 0.05, 2_000, 20
+# `eval` needs 8 texts for a verdict, and which are held out is a matter of chance.
+_ENOUGH_ROWS, _LARGEST_SHARE = 14, 0.15
 
 
 def text_key(text: str) -> str:
@@ -13,10 +15,10 @@ def text_key(text: str) -> str:
 
 
 def default_share(rows: int | None) -> float:
-    """Halved as a corpus grows, which only ever moves texts from validation to training."""
+    """It falls as a corpus grows, which only ever moves texts from validation to training."""
     if rows is not None and rows < _FEWEST_ROWS:
         return 0.0
-    share = _USUAL_SHARE
+    share = min(max(_USUAL_SHARE, _ENOUGH_ROWS / (rows or 1_000_000)), _LARGEST_SHARE)
     while share * (rows or 1_000_000) > _MOST_ROWS:
         share /= 2
     return share

@@ -14,7 +14,7 @@ from gepard_train.audio.reading import BadAudio, read_recording
 from gepard_train.corpus.store import NO_SPEAKER, Corpus
 from gepard_train.errors import GepardError, require
 from gepard_train.evaluation.config import NONE, EvalConfig
-from gepard_train.evaluation.listening import check_script
+from gepard_train.evaluation.languages import check_english
 from gepard_train.evaluation.takes import Case
 from gepard_train.evaluation.texts import Item, read_items, read_prompts
 from gepard_train.evaluation.voices import Voice, corpus_voices, read_voices, voice_of_file, voice_of_row
@@ -139,6 +139,7 @@ def case_sets(config: EvalConfig, source: Source, corpus: Corpus | None, codec: 
         CaseSet(EDGES, in_turn(_listed(config.edges, "edges")), config.edges is None),
         short,
     ]
-    check_script([case.text for one in sets if not one.is_shipped for case in one.cases], language)
+    if not (config.judges.language or source.config.language):
+        check_english([case.text for one in sets if not one.is_shipped for case in one.cases])
     require(any(one.cases for one in sets), "There is nothing to speak. Give texts=, or leave out general=none.")
     return [one for one in sets if one.cases]

@@ -11,13 +11,16 @@ from gepard_train.devices import choose_device, release_memory
 from gepard_train.errors import some
 from gepard_train.evaluation import history
 from gepard_train.evaluation import measures as m
+from gepard_train.evaluation.bootstrap import FEWEST_GROUPS
 from gepard_train.evaluation.cases import EDGES, GENERAL, HELD_OUT, SHORT, TERMS, CaseSet, case_sets
 from gepard_train.evaluation.comparisons import Check
 from gepard_train.evaluation.config import NONE, EvalConfig
 from gepard_train.evaluation.listening import Listener
 from gepard_train.evaluation.models import Models
 from gepard_train.evaluation.takes import Speaker, Studio, Take
+from gepard_train.evaluation.voices import Voice
 from gepard_train.model.checkpoint import read_metadata
+from gepard_train.model.default_voice import DefaultVoice, voice_of
 from gepard_train.model.sources import Source
 from gepard_train.prompt import primary_language
 from gepard_train.synthesis.api import load
@@ -97,6 +100,10 @@ def _notes(config: EvalConfig, models: Models, sets: list[CaseSet], corpus: Corp
     if not any(case.voice for one in sets for case in one.cases):
         notes.append("There is no reference, so the default voice speaks and similarity is not measured. Give voices=.")
     texts = {name: {case.text for case in by_name[name].cases} for name in (HELD_OUT, SHORT) if name in by_name}
+    if models.baseline and 0 < len(texts.get(HELD_OUT, ())) < FEWEST_GROUPS:
+        notes.append(
+            f"Under {FEWEST_GROUPS} held-out texts give no interval, and no verdict on them. Give more in texts=."
+        )
     trained = history.texts_in_training(set().union(*texts.values()), models.candidate, corpus)
     if trained is None and HELD_OUT in texts:
         notes.append("Whether the held-out text was in training could not be checked. Name the corpus with corpus=.")
@@ -109,12 +116,21 @@ def _notes(config: EvalConfig, models: Models, sets: list[CaseSet], corpus: Corp
     return notes
 
 
+def _is_baked(voice: Voice, source: Source) -> bool:
+    waiting = voice_of(source)
+    baked = waiting.description() if waiting else read_metadata(source.folder).get("voice")
+    own = DefaultVoice(voice.name, voice.codes).description()
+    return isinstance(baked, dict) and any(baked.get(key) == own[key] for key in ("name", "fingerprint"))
+
+
 def _against_cloning(session: _Session, config: EvalConfig, models: Models, ours: Takes, theirs: Takes) -> Check | None:
     """The fine-tune as it will be served, against what the base model does with a reference and no training."""
     main, base = session.main, models.base
     if not base or not base.config.slots or main.name != HELD_OUT or not all(case.voice for case in main.cases):
         return None
-    if read_metadata(models.candidate.folder).get("voice"):
+    if base.fingerprint == models.candidate.fingerprint:
+        return None
+    if all(case.voice and _is_baked(case.voice, models.candidate) for case in main.cases):
         ours = session.speak("the baked voice", models.candidate, config.sampling, [main], clones=False)
     if base is not models.baseline or config.baseline_cfg_scale is not None:
         theirs = session.speak("cloning", base, config.sampling, [main])

@@ -95,10 +95,13 @@ def verdict(comparisons: Sequence[Comparison]) -> tuple[str, str]:
     better, worse = ([one for one in deciding if one.outcome == outcome] for outcome in (BETTER, WORSE))
     if worse:
         return WORSE, f"Worse: {_listed(worse)}" + (f", although better in {_listed(better)}." if better else ".")
+    judged = {one.check for one in deciding if one.interval}
+    unjudged = list(dict.fromkeys(one.check for one in deciding if one.check not in judged))
+    ending = f"; there were too few texts to judge {', '.join(unjudged)}." if unjudged else "."
     if better:
-        return BETTER, f"Better: {_listed(better)}, and nothing is clearly worse."
+        return BETTER, f"Better: {_listed(better)}, and nothing is clearly worse{ending}"
     if all(one.baseline is None for one in deciding):
         return "no baseline", f"No baseline to compare with: {_listed(deciding)}."
     if all(one.interval is None for one in deciding):
         return UNCLEAR, "No clear difference: there are too few texts to tell."
-    return UNCLEAR, "No clear difference: no measure moved notably and beyond its interval."
+    return UNCLEAR, f"No clear difference: no measure moved notably and beyond its interval{ending}"

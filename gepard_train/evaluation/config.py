@@ -6,7 +6,9 @@ from pathlib import Path
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from gepard_train import hub
-from gepard_train.errors import missing_extra
+from gepard_train.audio.judge_files import is_named_english_only, speaker_model_folder
+from gepard_train.errors import missing_extra, require
+from gepard_train.prompt import primary_language
 from gepard_train.settings import Seed, Settings
 from gepard_train.synthesis.config import Sampling
 
@@ -39,11 +41,16 @@ class Judges(Settings):
 
     def fetch(self) -> None:
         """So that a recipe learns of a missing judge before it trains."""
+        require(
+            primary_language(self.language or "en") == "en" or not is_named_english_only(self.recogniser),
+            f"{self.recogniser} knows only English, but the language is '{self.language}'. Use "
+            "judges.recogniser=openai/whisper-large-v3-turbo.",
+        )
         hub.locate(self.recogniser, "judges.recogniser")
         if self.speaker == RESEMBLYZER and not find_spec(RESEMBLYZER):
             raise missing_extra("eval", "Resemblyzer is not installed")
         if self.speaker not in (None, RESEMBLYZER):
-            hub.locate(str(self.speaker), "judges.speaker")
+            speaker_model_folder(str(self.speaker))
 
 
 class EvalJudges(Judges):

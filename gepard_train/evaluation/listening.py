@@ -1,6 +1,5 @@
 """The judges, behind one call: sounds in, what was heard out. Evaluation and DPO's scoring both use it."""
 
-import unicodedata
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,11 +15,9 @@ from gepard_train.audio.quality import Dnsmos
 from gepard_train.audio.reading import read_recording
 from gepard_train.audio.recogniser import Recogniser
 from gepard_train.audio.similarity import speaker_encoder
-from gepard_train.errors import require
 from gepard_train.evaluation.config import Judges
 from gepard_train.evaluation.voices import Voice
 from gepard_train.fsq import SAMPLE_RATE
-from gepard_train.prompt import primary_language
 
 # Two batches are in memory at a time: one is being decoded while the other is heard.
 BATCH = 8
@@ -36,16 +33,6 @@ class Heard:
     speech_seconds: float
     similarity: float | None = None
     quality: float | None = None
-
-
-def check_script(texts: Sequence[str], language: str) -> None:
-    letters = [letter for text in texts for letter in text if letter.isalpha()]
-    latin = sum(unicodedata.name(letter, "").startswith("LATIN") for letter in letters)
-    require(
-        primary_language(language) != "en" or latin >= len(letters) / 2,
-        "The texts are not in English, which the recogniser would listen for. Name their language, as in "
-        "judges.language=ar.",
-    )
 
 
 def audio_of(sound: Sound, codec: Codec) -> np.ndarray:

@@ -51,8 +51,12 @@ def _of_kind(digits: bool) -> Callable[[Take], Fraction]:
 
 
 def _missed_terms(take: Take) -> Fraction:
-    heard = "".join(words(take.heard.text))  # Where a recogniser puts the spaces in a strange name is its own affair.
-    missed = sum("".join(words(term)) not in heard for term in take.case.terms)
+    heard = words(take.heard.text)
+    # Any run of whole words: where a recogniser puts the spaces in a strange name is its own affair.
+    runs = (
+        {"".join(heard[start:end]) for end in range(len(heard) + 1) for start in range(end)} if take.case.terms else ()
+    )
+    missed = sum("".join(words(term)) not in runs for term in take.case.terms)
     return (missed, len(take.case.terms)) if take.case.terms else None
 
 

@@ -65,5 +65,7 @@ def read_voices(names: Sequence[str], source: Source, codec: Callable[[], Codec]
             0 < len(recordings) <= MAX_VOICE_FILES,
             f"voices={name} holds {len(recordings):,} recordings. Give from 1 to {MAX_VOICE_FILES:,}, or a corpus.",
         )
-        voices += [voice_of_file(recording, codec()) for recording in recordings]
+        for recording in recordings:  # A subfolder is taken for one speaker's.
+            parts = recording.relative_to(path).parts
+            voices.append(voice_of_file(recording, codec(), parts[0] if len(parts) > 1 else None))
     return voices

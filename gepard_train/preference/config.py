@@ -5,9 +5,11 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from gepard_train.errors import require
 from gepard_train.evaluation.config import Duration, Judges
 from gepard_train.fsq import FRAME_RATE
 from gepard_train.model.recipe import LoraConfig
+from gepard_train.prompt import primary_language
 from gepard_train.settings import Seed, Settings, Share
 from gepard_train.synthesis.config import MAX_FRAMES
 from gepard_train.training.config import TrainerConfig
@@ -109,6 +111,12 @@ class DpoConfig(Settings):
     """Adds the chosen rollout's loss per frame at this weight, which keeps DPO from lowering both of a pair."""
     lora: LoraConfig
     trainer: TrainerConfig
+
+    def check_prompts_suit(self, language: str | None) -> None:
+        require(
+            self.prompts or primary_language(language or "en") == "en",
+            f"The prompts that ship are English, and the language is '{language}'. Give your own with prompts=.",
+        )
 
     @model_validator(mode="after")
     def _ordered(self) -> "DpoConfig":

@@ -26,6 +26,8 @@ from gepard_train.training.objective import PROMPT_ALLOWANCE, Job, Prompt, Share
 from gepard_train.training.ranks import Ranks
 from gepard_train.training.sizing import sized
 
+_MOST_HELD_OUT = 0.05
+
 
 def pair_weight(gap: float) -> float:
     return min(max(1 + gap / 3.5, 0.25), 4.0)
@@ -75,7 +77,8 @@ class Preference:
     def __init__(self, workspace: Workspace, pairs: list[Pair], config: DpoConfig, model: Gepard, ranks: Ranks) -> None:
         self._workspace, self._config, self._ranks = workspace, config, ranks
         self._likelihoods, self._language = PairLikelihoods(model, workspace), model.config.language or ""
-        share = split.default_share(len({self._text(pair) for pair in pairs}))
+        # Only for a curve, so that few are spared.
+        share = min(split.default_share(len({self._text(pair) for pair in pairs})), _MOST_HELD_OUT)
         self._training = [pair for pair in pairs if not split.is_held_out(self._text(pair), share)]
         self._held_out = [pair for pair in pairs if split.is_held_out(self._text(pair), share)]
         self._held_out = self._held_out[: config.trainer.validation_size]

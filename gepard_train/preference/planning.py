@@ -44,6 +44,7 @@ def fitted_duration(corpus: Corpus) -> Duration:
 
 
 def read_material(config: DpoConfig, source: Source) -> Material:
+    config.check_prompts_suit(config.judges.language or source.config.language)
     prompts = read_prompts(config.prompts or shipped("data", "dpo_prompts.txt"), "prompts")
     codec, duration = cache(partial(load_codec, source.config.codec_id)), config.duration
     voices = read_voices(config.voices, source, codec, config.sample.max_voices, config.sample.seed)

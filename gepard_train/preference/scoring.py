@@ -9,7 +9,8 @@ import torch
 from gepard_train import files
 from gepard_train.audio.codecs import load_codec
 from gepard_train.errors import require
-from gepard_train.evaluation.listening import Listener, check_script
+from gepard_train.evaluation.languages import check_english
+from gepard_train.evaluation.listening import Listener
 from gepard_train.evaluation.voices import Voice
 from gepard_train.model.sources import Source
 from gepard_train.preference.config import DpoConfig
@@ -63,7 +64,8 @@ class Scorer:
             )
         self._listener = None
         if workspace.missing("scores"):
-            check_script([group.text for group in workspace.groups], _language(config, source))
+            if not (config.judges.language or source.config.language):
+                check_english([group.text for group in workspace.groups])
             if len(self._devices) == 1:
                 self._listener = load_listener(config, source, self._devices[0], bool(workspace.voices))
             else:  # Only to see that they load: each shard has its own.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gepard_train import fsq
-from gepard_train.corpus.examples import training_texts
+from gepard_train.corpus.examples import Examples, training_texts
 from gepard_train.corpus.store import Corpus
 from gepard_train.model import lora
 from gepard_train.model.fresh import fresh_model
@@ -43,7 +43,10 @@ def _job(
         "languages": sorted({source["language"] for source in corpus.sources if source["language"]}),
     }
     described = config.model_dump(mode="json")
-    config = config.model_copy(update={"trainer": sized(config.trainer, len(corpus.training_rows))})
+    if config.trainer.min_steps:
+        weights = Examples(corpus, model.config, model.tokenizer, config.data).weights()
+        epoch = len(corpus.training_rows) if weights is None else max(round(float(weights.sum())), 1)
+        config = config.model_copy(update={"trainer": sized(config.trainer, epoch)})
     objective = partial(Supervised, corpus, config)
     return Job(stage, config.out, config.trainer, model, objective, described, identity, parent, data)
 

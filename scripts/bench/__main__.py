@@ -53,15 +53,15 @@ def main() -> None:
         "torch": torch.__version__,
     } | sizes
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    if arguments.out.exists():
+        arguments.out.rename(files.unused_path(arguments.out.with_stem(f"{arguments.out.stem}-earlier")))
     with tempfile.TemporaryDirectory(dir=arguments.out.parent) as folder:
         work = Workload(Path(folder), device.type, sizes["layers"], sizes["clips_a_step"], sizes["groups"])
         work.create()
         for task in arguments.tasks:
             results[task] = contest(task, work, arguments.repeats)
+            files.write_json(arguments.out, results)
             print(_line(task, results[task]), flush=True)
-    if arguments.out.exists():
-        arguments.out.rename(files.unused_path(arguments.out.with_stem(f"{arguments.out.stem}-earlier")))
-    files.write_json(arguments.out, results)
     print(f"The figures are in {arguments.out}.")
 
 

@@ -21,6 +21,7 @@ from gepard_train.model.sources import find_checkpoint
 from gepard_train.model.tokenizer import TextTokenizer
 from gepard_train.preference import rollouts
 from gepard_train.preference.config import DpoConfig
+from gepard_train.preference.shards import shard_devices
 from gepard_train.preference.workspace import Group, Workspace
 from gepard_train.synthesis.decoding import Request
 from gepard_train.training import loop, stages
@@ -59,7 +60,7 @@ class Rollouts:
         groups = [Group(text, number) for number, text in enumerate(texts)]
         self.workspace.create(self._source, self._config.model_dump(include={"sample", "duration"}), groups, references)
         self._load, self._requests, self._prompts = cache(rollouts.load), rollouts.group_requests, 0
-        self._load(self._source.folder, work.device).model.decoder.stop_head.bias.data.fill_(-1e4)
+        self._load(self._source.folder, shard_devices(self._config)[0]).model.decoder.stop_head.bias.data.fill_(-1e4)
 
     def _fixed_lengths(self, group: int, prompt: list[int], prefix: torch.Tensor, *rest: Any) -> list[Request]:
         requests = self._requests(group, prompt, prefix, *rest)
