@@ -7,6 +7,7 @@ from pathlib import Path
 from helpers import tokenised_rows, vowel, write_audio
 from servers import RAW, eventually, generation, serving
 from soak import cases, soak
+from websockets.sync.client import connect
 
 import gepard_train
 from gepard_train.serving.stream import Stream
@@ -37,3 +38,13 @@ def test_a_client_that_stops_reading_loses_its_stream(pretrained):
             b"POST /tts/bytes HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
         )
         assert eventually(lambda: server.metric("gepard_streams_total", outcome="cancelled")) and server.becomes_idle()
+
+
+def test_a_websocket_that_stops_reading_loses_its_contexts(pretrained):
+    body = generation("Please hold one two three. " * 700, output_format=RAW | {"sample_rate": 48_000})
+    with serving(pretrained, idle_seconds=0.3) as server:
+        url = server.url.replace("http", "ws") + "/tts/websocket"
+        with connect(url, proxy=None, max_queue=1, close_timeout=0.1) as client:
+            client.send(json.dumps(body))
+            assert eventually(lambda: server.metric("gepard_streams_total", outcome="cancelled"))
+            assert server.becomes_idle()

@@ -2,6 +2,8 @@
 
 from typing import Protocol
 
+import torch
+
 from gepard_train.synthesis.api import Synthesiser
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.decoding import Request
@@ -50,9 +52,11 @@ class TorchEngine:
     def add(self, request: Request) -> None:
         self._loop.add(request)
 
+    @torch.inference_mode()
     def cancel(self, request: Request) -> None:
         self._loop.cancel(request)
 
+    @torch.inference_mode()  # It takes a tenth off a small model's step.
     def step(self) -> list[Request]:
         return self._loop.step()
 

@@ -22,7 +22,7 @@ from test_nanocodec import archive  # noqa: F401
 import gepard_train
 from gepard_train.audio.reading import read_recording
 from gepard_train.audio.recogniser import Recogniser
-from gepard_train.demo.phrases import held_out_development
+from gepard_train.demo.phrases import held_out_development, training_texts
 from gepard_train.synthesis.sentences import split_text
 from gepard_train.wer import total_word_errors
 
@@ -118,7 +118,8 @@ def test_a_recogniser_understands_every_route_as_it_does_whole_clips(server, voi
 
 
 def load(url, **keys):
-    Path("texts.txt").write_text("\n".join(held_out_development()))
+    # All different, because the decode loop remembers recent prompts.
+    Path("texts.txt").write_text("\n".join(dict.fromkeys(training_texts(20_000, 1, 0))))
     done = process("loadtest", keys, url=url, texts="texts.txt", out="load.json")
     print(f"\n{done.stdout}")
     assert done.returncode == 0, done.stderr

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import random
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -38,8 +39,10 @@ class Driver:
     def __init__(
         self, config: LoadConfig, texts: Sequence[str], extra: dict[str, Any], session: aiohttp.ClientSession
     ) -> None:
-        self._config, self._texts, self._extra, self._session = config, texts, extra, session
+        self._config, self._extra, self._session = config, extra, session
         self._url, self._model, self._rng = speech_url(config.url), config.model, random.Random(config.seed)
+        # None comes again before all have come, since a server may remember a prompt.
+        self._texts = itertools.cycle(self._rng.sample(texts, len(texts)))
         self._attempts: list[Attempt] = []
 
     async def prepare(self) -> None:
@@ -64,7 +67,7 @@ class Driver:
     def _body(self) -> dict[str, Any]:
         fields = {
             "model": self._model or "tts-1",
-            "input": self._rng.choice(self._texts),
+            "input": next(self._texts),
             "voice": self._rng.choice(self._config.voice),
             "response_format": self._config.format,
             "stream_format": "audio",  # Without it, vLLM-Omni answers only when it has finished.
@@ -93,7 +96,7 @@ class Driver:
 
     @contextlib.asynccontextmanager
     async def _level(self) -> AsyncIterator[tuple[asyncio.TaskGroup, float]]:
-        self._attempts, self._rng = [], random.Random(self._config.seed)
+        self._attempts = []
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._config.seconds + self._config.grace_seconds), asyncio.TaskGroup() as tasks:
                 yield tasks, time.monotonic() + self._config.seconds
