@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 import gepard_train
 from gepard_train.model import attention
+from gepard_train.model.sequence import Row, pack
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.decoding import DecodeLoop, Request
 from gepard_train.training import speed
@@ -39,11 +40,15 @@ def masked_attention(lengths, query, key, value):
     return F.scaled_dot_product_attention(query, key, value, visible, enable_gqa=True).transpose(1, 2)
 
 
-@settings(max_examples=15)
-@given(st.lists(st.integers(1, 40), min_size=1, max_size=4), st.sampled_from([torch.float32, torch.bfloat16]))
-def test_attention_clip_by_clip_equals_one_masked_square(lengths, dtype):
+@settings(max_examples=30)
+@given(
+    st.lists(st.integers(1, 40), min_size=1, max_size=4),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+    st.sampled_from([16, 128]),
+)
+def test_attention_clip_by_clip_equals_one_masked_square(lengths, dtype, width):
     torch.manual_seed(0)
-    inputs = [torch.randn(1, heads, sum(lengths), 16).bfloat16().float().requires_grad_() for heads in (4, 2, 2)]
+    inputs = [torch.randn(1, heads, sum(lengths), width).bfloat16().float().requires_grad_() for heads in (4, 2, 2)]
     fast = with_gradients(attention.one_by_one(lengths, *(one.to(dtype) for one in inputs)), inputs)
     for ours, plain in zip(fast, with_gradients(masked_attention(lengths, *inputs), inputs), strict=True):
         assert (ours - plain).norm() <= (1e-5 if dtype == torch.float32 else 0.02) * plain.norm() + 1e-5
@@ -72,6 +77,18 @@ def test_cross_attention_on_the_queries_side_equals_the_usual(voice):
     plain = module.out_proj(F.scaled_dot_product_attention(*heads, ~padding[:, None, None]).transpose(1, 2).flatten(2))
     fast = module(queries, context, padding[:, None])
     torch.testing.assert_close(with_gradients(fast, inputs), with_gradients(plain, inputs), atol=1e-4, rtol=1e-4)
+
+
+def test_rounding_the_rows_up_changes_no_logit_or_gradient(voice, monkeypatch):
+    model, rng = voice.model, np.random.default_rng(0)
+    packed, found = pack([Row([5, 6], random_codes(rng, frames)) for frames in (7, 30)], 8, model.device), []
+    for is_autocast in (False, True):  # Only the rounding, in fp32.
+        monkeypatch.setattr("gepard_train.model.gepard.torch.is_autocast_enabled", lambda *_, on=is_autocast: on)
+        logits = model.decoder(packed, model.voice([None, None]).prefixes)
+        found.append(
+            with_gradients(torch.cat([logits.codes, logits.stop[:, None]], 1), list(model.decoder.parameters()))
+        )
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
 def test_quick_dropout_drops_its_share_at_random_and_keeps_the_mean():

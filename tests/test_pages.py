@@ -54,9 +54,17 @@ def test_the_evaluation_page_plays_side_by_side_and_keeps_text_as_text(browser, 
     check(browser, "eval/report.html", f"Evaluation of {pretrained / 'final'}", 2 * (3 + 2 + 4 + 4), charts=2)
 
 
-def test_the_notebook_runs(corpus, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [
+        ("inspect_corpus", ("96 clips", "image/svg+xml", "<audio", "Too little audio")),
+        ("listen", ("Got it. (", "<audio")),
+    ],
+)
+def test_the_notebooks_run(name, parts, corpus, pretrained, monkeypatch):
     monkeypatch.setenv("GEPARD_CORPUS", str(corpus))
-    notebook = need("nbformat").read(ROOT / "notebooks/inspect_corpus.ipynb", 4)
+    monkeypatch.setenv("GEPARD_CHECKPOINT", str(pretrained))
+    notebook = need("nbformat").read(ROOT / f"notebooks/{name}.ipynb", 4)
     need("nbclient").NotebookClient(notebook, timeout=300).execute()
     shown = str([cell.get("outputs") for cell in notebook.cells])
-    assert all(part in shown for part in ("96 clips", "image/svg+xml", "<audio", "Too little audio"))
+    assert all(part in shown for part in parts)

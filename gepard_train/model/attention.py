@@ -19,6 +19,8 @@ from transformers import AttentionInterface
 from gepard_train.devices import to_device
 
 IMPLEMENTATION = "gepard_packed"
+# Narrower heads are too little work to repay the bf16 kernel that a CPU compiles for each length.
+_WIDE_HEAD = 128
 # (layer, query [1, heads, N, d], key and value [1, kv heads, N, d]) to [1, N, heads, d]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
@@ -36,7 +38,12 @@ def by_products(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def one_by_one(lengths: Sequence[int], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    way = by_products if query.is_cpu and query.dtype == torch.bfloat16 else _by_kernel
+    way, dtype = _by_kernel, query.dtype
+    if query.is_cpu and dtype == torch.bfloat16:
+        if query.shape[3] < _WIDE_HEAD:
+            with torch.autocast("cpu", enabled=False):
+                return one_by_one(lengths, query.float(), key.float(), value.float()).to(dtype)
+        way = by_products
     # Split as positions by heads, the order in memory, so that the backward pass joins the gradients without a shuffle.
     parts = zip(*(tensor.transpose(1, 2).split(list(lengths), 1) for tensor in (query, key, value)), strict=True)
     return torch.cat([way(*(tensor.transpose(1, 2) for tensor in part)).transpose(1, 2) for part in parts], 1)

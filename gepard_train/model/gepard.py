@@ -19,6 +19,8 @@ from gepard_train.model.sequence import Packed
 from gepard_train.model.tokenizer import TextTokenizer
 
 CONTRAST_WIDTH = 128
+# In bf16 a CPU compiles a kernel for each new shape, which takes a small model a third of its step.
+_CPU_ROWS = 32
 
 
 class Logits(NamedTuple):
@@ -51,19 +53,28 @@ class Decoder(nn.Module):
         self.stop_head = nn.Linear(config.width, 1)
 
     def forward(self, packed: Packed, prefixes: Tensor | None, attend: attention.Attend | None = None) -> Logits:
-        parts = [self.backbone.embed_tokens(packed.text_ids), self.frames(packed.codes)]
+        rounds = packed.codes.is_cpu and attend is None and torch.is_autocast_enabled("cpu")
+
+        def filled(rows: Tensor) -> Tensor:
+            spare = -len(rows) % _CPU_ROWS * rounds
+            return torch.cat([rows, rows.new_zeros(spare, *rows.shape[1:])]) if spare else rows
+
+        parts = [self.backbone.embed_tokens(packed.text_ids), self.frames(filled(packed.codes))]
         if prefixes is not None:
             parts.insert(0, prefixes.flatten(0, 1))
         # The residual stream stays in fp32, also when sharding holds the weights in bf16.
-        inputs = torch.cat([part.float() for part in parts]).index_select(0, packed.order)
+        inputs = torch.cat([part.float() for part in parts]).index_select(0, filled(packed.order))
+        filler = len(inputs) - len(packed.order)  # A sequence of its own, which nothing reads.
         hidden = self.backbone(
             inputs_embeds=inputs[None],
-            position_ids=packed.positions[None],
+            position_ids=filled(packed.positions)[None],
             use_cache=False,
-            attend=attend or attention.within_sequences(packed.lengths),
+            attend=attend or attention.within_sequences(packed.lengths + [filler] * (filler > 0)),
         ).last_hidden_state[0]
-        hidden = hidden.index_select(0, packed.outputs)
-        return Logits(self.code_heads(hidden).float(), self.stop_head(hidden).float().squeeze(-1).clone())
+        hidden, count = hidden.index_select(0, filled(packed.outputs)), len(packed.outputs)
+        return Logits(
+            self.code_heads(hidden).float()[:count].clone(), self.stop_head(hidden).float()[:count, 0].clone()
+        )
 
 
 class Voice(nn.Module):
