@@ -12,8 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch.nn import functional as F
+from transformers import WhisperConfig, WhisperModel
 
 import gepard_train
+from gepard_train.audio import whisper_attention
 from gepard_train.model import attention
 from gepard_train.model.sequence import Row, pack
 from gepard_train.synthesis.config import Sampling
@@ -89,6 +91,21 @@ def test_rounding_the_rows_up_changes_no_logit_or_gradient(voice, monkeypatch):
             with_gradients(torch.cat([logits.codes, logits.stop[:, None]], 1), list(model.decoder.parameters()))
         )
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+def test_whisper_hears_the_same_with_attention_in_blocks():
+    torch.manual_seed(0)
+    sizes = {
+        f"{side}_{name}": size
+        for side in ("encoder", "decoder")
+        for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 16))
+    }
+    model = WhisperModel(WhisperConfig(**sizes, d_model=16, init_std=0.3)).eval()
+    inputs = {"input_features": torch.randn(2, 80, 3_000), "decoder_input_ids": torch.tensor([[1, 2, 3], [4, 5, 6]])}
+    plain = model(**inputs).last_hidden_state
+    model.set_attn_implementation(whisper_attention.IMPLEMENTATION)
+    fast = model(**inputs).last_hidden_state
+    assert 0 < (fast - plain).abs().max() < 1e-4
 
 
 def test_quick_dropout_drops_its_share_at_random_and_keeps_the_mean():

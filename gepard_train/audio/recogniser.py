@@ -10,8 +10,9 @@ from transformers import AutoConfig, AutoModelForCTC, AutoModelForSpeechSeq2Seq,
 from transformers.utils import logging
 
 from gepard_train import hub
+from gepard_train.audio import whisper_attention
 from gepard_train.audio.judge_files import is_named_english_only
-from gepard_train.devices import uses_bf16
+from gepard_train.devices import keep_freed_memory, uses_bf16
 from gepard_train.errors import GepardError, first_line, require
 from gepard_train.fsq import SAMPLE_RATE
 from gepard_train.prompt import primary_language
@@ -42,6 +43,9 @@ class Recogniser:
                 "Try openai/whisper-small."
             ) from error
         self._model.to(device, torch.bfloat16 if uses_bf16(torch.device(device)) else torch.float32).eval()
+        if self._is_whisper and self._model.device.type == "cpu" and self._model.dtype == torch.bfloat16:
+            self._model.set_attn_implementation(whisper_attention.IMPLEMENTATION)
+            keep_freed_memory()
         self._name = name
         self._options: dict[str, str | None] = {}
         self.listen_for(language)

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.acceptance
 PROMPTS = 200
 DPO = {
     "rounds": 3,
+    "shards": 2,
     "judges.recogniser": "facebook/wav2vec2-base-960h",
     "judges.speaker": "null",
     "validation.voice_share": 0,
