@@ -28,6 +28,7 @@ from helpers import (
 )
 
 import gepard_train
+from gepard_train.commands import composing
 from gepard_train.evaluation.config import Duration
 from gepard_train.evaluation.history import parent_of
 from gepard_train.model.gepard import Logits
@@ -35,10 +36,11 @@ from gepard_train.model.likelihood import likelihood
 from gepard_train.model.loading import load_adapted, load_model
 from gepard_train.model.sequence import Row, pack
 from gepard_train.model.sources import find_checkpoint
-from gepard_train.preference.config import PairConfig, Reward, SampleConfig
+from gepard_train.preference.config import DpoConfig, PairConfig, Reward, SampleConfig
 from gepard_train.preference.objective import PairLikelihoods, dpo_losses, margins, pair_weight
-from gepard_train.preference.planning import plan_groups
+from gepard_train.preference.planning import Material, plan_groups
 from gepard_train.preference.reward import judge, pair_up
+from gepard_train.preference.rounds import held_out
 from gepard_train.preference.workspace import Rollout, Score, Workspace
 
 
@@ -254,6 +256,10 @@ def test_rounds_chain_hold_out_prompts_and_voices_and_keep_the_best(keys, monkey
     cli("dpo", keys, rounds=3)
     assert json.loads(Path("run/rounds.json").read_text())["rounds"][3]["failures"] == 1
     assert "validation.repeats was 4" in refusal("dpo", keys | {"validation.repeats": 2}, rounds=2)
+    config = composing.from_arguments(
+        "dpo", DpoConfig, ["validation.prompts=validation.txt", "validation.hold_out=false"]
+    )
+    assert held_out(Material(["yes.", "Hold!"], [], Duration()), config)[0].prompts == ["yes.", "Hold!"]
     assert "holds several rounds" in refusal("dpo", keys)
     assert "chains all four" in refusal("dpo-sample", keys, rounds=2)
 

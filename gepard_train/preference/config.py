@@ -72,6 +72,8 @@ class PairConfig(Settings):
 class Validation(Settings):
     prompts: str | None = None
     """A file of prompts to compare the rounds on. Unset: a share of prompts is held out for it."""
+    hold_out: bool = True
+    """false trains on that file's prompts too, for when they are the very phrases that will be served."""
     prompt_share: float = Field(default=0.1, gt=0, le=0.5)
     """That share, which comes to at most 200 prompts."""
     voice_share: float = Field(default=0.2, ge=0, le=0.5)

@@ -40,7 +40,7 @@ def held_out(material: Material, config: DpoConfig) -> tuple[Material, Material]
     settings, keys = config.validation, [text_key(prompt) for prompt in material.prompts]
     if settings.prompts:
         prompts = read_prompts(settings.prompts, "validation.prompts")
-        held = set(map(text_key, prompts))
+        held = set(map(text_key, prompts)) if settings.hold_out else set()
     else:
         held = _lowest_hashes(keys, min(max(round(settings.prompt_share * len(set(keys))), 1), _MOST_PROMPTS))
         prompts = [prompt for prompt, key in zip(material.prompts, keys, strict=True) if key in held]
@@ -88,9 +88,9 @@ class Rounds:
         )
         # The shipped prompts may have grown since, which must not move a validation prompt into training.
         prompts = self._record["validation_prompts"]
-        held = set(map(text_key, prompts))
-        self._validation = replace(self._validation, prompts=prompts)
-        self.training = replace(self.training, prompts=[p for p in material.prompts if text_key(p) not in held])
+        if not self._config.validation.prompts:
+            held, self._validation = set(map(text_key, prompts)), replace(self._validation, prompts=prompts)
+            self.training = replace(self.training, prompts=[p for p in material.prompts if text_key(p) not in held])
 
     def folder(self, number: int) -> Path:
         return self._config.out / f"round-{number}"

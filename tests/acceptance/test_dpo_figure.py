@@ -28,7 +28,8 @@ DPO = {
     "judges.recogniser": "facebook/wav2vec2-base-960h",
     "judges.speaker": "null",
     "validation.voice_share": 0,
-    "validation.repeats": 3,
+    "validation.repeats": 2,
+    "validation.hold_out": False,
     "sample.voices_per_text": 2,
     "sample.rollouts": 6,
     "sample.temperature": 0.6,
@@ -63,7 +64,7 @@ def improved(demo_run, speech):
     folder.mkdir(exist_ok=True)
     (folder / "prompts.txt").write_text("\n".join(dpo_prompts(PROMPTS)))
     (folder / "validation.txt").write_text(
-        "\n".join(phrases.fragments("development") + phrases.held_out_development()[:10])
+        "\n".join(phrases.fragments("development") + phrases.held_out_development()[:10] + dpo_prompts(PROMPTS)[:170:3])
     )
     lists = {"prompts": folder / "prompts.txt", "validation.prompts": folder / "validation.txt"}
     cli(
