@@ -47,7 +47,8 @@ def install_command(extra: str) -> str:
         return f'run: pip install "gepard-train[{extra}] @ git+{origin["url"]}@{origin["vcs_info"]["commit_id"]}"'
     if "archive_info" in origin:
         return f'run: pip install "gepard-train[{extra}] @ {origin["url"]}"'
-    return f'run in the gepard-train folder: pip install -c constraints.txt ".[{extra}]"'
+    pins = "" if extra == "vllm" else " -c constraints.txt"  # vLLM has narrower bounds of its own.
+    return f'run in the gepard-train folder: pip install{pins} ".[{extra}]"'
 
 
 def missing_extra(extra: str, reason: str) -> GepardError:

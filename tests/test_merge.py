@@ -142,3 +142,9 @@ torch.save(list(map(helpers.logits_of, models)), "logits")
         adapted = logits_of(load_adapted(find_checkpoint(source)))
         print(f"{source}: within {(merged - adapted).abs().max():.1e}, moved by {(base - adapted).abs().max():.1e}")
         assert (merged - adapted).abs().max() < 1e-4 < 1e-2 < (base - adapted).abs().max()
+
+
+def test_an_adapter_never_replaces_its_own_base(pretrained, corpus):
+    cli("merge", checkpoint=pretrained, out="merged")
+    cli("finetune", {"trainer.steps": 1, "trainer.previews": 0}, checkpoint="merged", corpus=corpus, out="run")
+    assert "would replace" in refusal("merge", checkpoint="run/adapter", out="merged", overwrite=True)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from transformers import Qwen3_5TextModel
 import gepard_train
 from gepard_train import GepardError
 from gepard_train.model.checkpoint import to_published, write_checkpoint
+from gepard_train.model.config import trained_languages
 from gepard_train.model.likelihood import likelihood
 from gepard_train.model.sequence import Row, pack
 
@@ -120,3 +122,8 @@ def test_cut_off_weights_are_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(GepardError, match="cut off"):
         gepard_train.load(path.parent)
+
+
+def test_the_tags_of_earlier_stages_outlive_dpo(model):
+    lineage = [{"stage": "sft", "data": {"languages": ["en", "nl"]}}, {"stage": "dpo", "data": {"pairs": 9}}]
+    assert trained_languages(replace(model.config, language="nl"), lineage[1] | {"lineage": lineage}) == ["nl", "en"]

@@ -43,6 +43,8 @@ def run(config: Config) -> None:
     source = find_checkpoint(config.checkpoint)
     source.check_outside(config.out)
     if not files.is_vacant(config.out):
+        if source.is_adapter:  # Its run needs the base for as long as it lives.
+            source.base(config.base).check_outside(config.out)
         weights = [path.name for path in config.out.glob("*.safetensors")]
         require(
             weights == ["model.safetensors"] and (config.out / GEPARD_FILE).is_file(),

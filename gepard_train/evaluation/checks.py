@@ -20,6 +20,7 @@ from gepard_train.evaluation.models import Models
 from gepard_train.evaluation.takes import Speaker, Studio, Take
 from gepard_train.evaluation.voices import Voice
 from gepard_train.model.checkpoint import read_metadata
+from gepard_train.model.config import trained_languages
 from gepard_train.model.default_voice import DefaultVoice, voice_of
 from gepard_train.model.sources import Source
 from gepard_train.prompt import primary_language
@@ -51,8 +52,8 @@ class Evidence:
 
 def _english_tag(source: Source) -> str:
     """What it was given before English text in training: a replayed corpus has its own tag, or none."""
-    tags = [source.config.language, *(read_metadata(source.folder).get("data") or {}).get("languages", [])]
-    return next((tag for tag in tags if tag and primary_language(tag) == "en"), "")
+    tags = trained_languages(source.config, read_metadata(source.folder))
+    return next((tag for tag in tags if primary_language(tag) == "en"), "")
 
 
 class _Session:

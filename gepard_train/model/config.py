@@ -127,6 +127,13 @@ def lineage_of(metadata: dict[str, Any]) -> list[dict[str, Any]]:
     return [scrubbed(last)] if last["stage"] else []
 
 
+def trained_languages(config: GepardConfig, metadata: dict[str, Any]) -> list[str]:
+    """Every tag that any of its stages trained with, its own first."""
+    data = [stage["data"] for stage in (metadata, *lineage_of(metadata)) if isinstance(stage.get("data"), dict)]
+    tags = [config.language, *(tag for one in data for tag in one.get("languages") or ())]
+    return [tag for tag in dict.fromkeys(tags) if isinstance(tag, str) and tag]
+
+
 def write_config(config: GepardConfig, folder: Path) -> None:
     backbone = config.backbone | {"dtype": config.dtype}
     backbone.pop("torch_dtype", None)

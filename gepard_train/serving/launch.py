@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from gepard_train.devices import choose_device
 from gepard_train.model.checkpoint import read_metadata
+from gepard_train.model.config import trained_languages
 from gepard_train.model.loading import load_model
 from gepard_train.model.sources import Source
 from gepard_train.serving.app import create_app
@@ -41,9 +42,8 @@ def load_service(config: ServerConfig, source: Source, recordings: dict[str, np.
     if config.engine == "torch":
         engine = TorchEngine(synthesiser)
     engine.check(config)
-    tags = [source.config.language, *(read_metadata(source.folder).get("data") or {}).get("languages", [])]
     voices = Voices(synthesiser, recordings, config.max_voices)
-    return Service(config, synthesiser, engine, voices, [tag for tag in tags if tag])
+    return Service(config, synthesiser, engine, voices, trained_languages(source.config, read_metadata(source.folder)))
 
 
 def http_server(service: Service) -> uvicorn.Server:

@@ -91,9 +91,9 @@ class Synthesiser:
         return prompt_ids(ids, config.special_tokens, config.repetition.copies(len(ids)))
 
     def decode_loop(self, batch_size: int = BATCH_SIZE) -> DecodeLoop:
-        # A CPU keeps fp32, where results can be compared exactly.
-        device = self.model.device
-        return DecodeLoop(self.model, batch_size, bf16=device.type == "cuda" and uses_bf16(device))
+        # A CPU keeps fp32, where results can be compared exactly. So does a model saved in it, to keep a small update.
+        device, is_halved = self.model.device, self.model.config.dtype != "float32"
+        return DecodeLoop(self.model, batch_size, bf16=is_halved and device.type == "cuda" and uses_bf16(device))
 
     @overload
     def generate(self, text: str, *args: Any, **kwargs: Any) -> Speech: ...

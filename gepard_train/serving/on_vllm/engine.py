@@ -21,6 +21,7 @@ from gepard_train.synthesis.decoding import Request
 # An utterance has at most 320 bytes, and so as many tokens; the rest is for the slots, the tag and the markers.
 _LONGEST_PROMPT = 512
 _ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_LOGGING_LEVEL": "WARNING"}
+_ENVIRONMENT["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # Looking for a GPU has woken CUDA, which a fork cannot use.
 
 
 def _required_arguments(source: Source, handles: int) -> dict[str, Any]:
@@ -74,6 +75,7 @@ def _start(arguments: dict[str, Any], required: dict[str, Any], given: dict[str,
 class VllmEngine:
     def __init__(self, source: Source, slots: int, handles: int, arguments: dict[str, Any]) -> None:
         defaults = {
+            "dtype": source.config.dtype,  # Left to itself, vLLM would halve a float32 export.
             "max_num_seqs": slots,
             "max_model_len": _LONGEST_PROMPT + min(MAX_FRAMES, handles),
             "gpu_memory_utilization": 0.7,  # The codec needs the rest.
