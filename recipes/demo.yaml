@@ -51,7 +51,7 @@ stages:
     sample: {voices_per_text: 2, rollouts: 4}
     # Not the recogniser that measures the result.
     judges: {recogniser: facebook/wav2vec2-base-960h, speaker: null}
-    trainer: {batch_size: 8, learning_rate: 2e-5, precision: fp32}
+    trainer: {batch_size: 8, learning_rate: 2e-4, rates: {stop_head: 1}, precision: fp32}
 
   merge:
     command: merge
@@ -70,6 +70,7 @@ stages:
     command: eval
     checkpoint: $out/final
     baseline: $out/pretrain/final
+    corpus: $out/corpus
     voices: $out/recordings/references
     # The shipped sets are ordinary English, and this model says nothing outside its grammar.
     texts: $out/recordings/held-out.txt

@@ -37,5 +37,6 @@ def suggested_repetition(bins: list[LengthBin]) -> dict[str, int] | None:
         own, longer = bins[place], bins[place + 1 :]
         clips, failures = sum(one.clips for one in longer), sum(one.failures for one in longer)
         if min(own.clips, clips) >= _FEWEST_CLIPS and own.failures / own.clips > failures / clips + _NOTABLE_EXCESS:
-            return {"apply_below": longer[0].tokens, "target_text_tokens": longer[0].tokens + _TARGET_MARGIN}
+            end = _BIN_STARTS[bisect_right(_BIN_STARTS, own.tokens)]
+            return {"apply_below": end, "target_text_tokens": end + _TARGET_MARGIN}
     return None

@@ -23,7 +23,7 @@ class Measure:
     decides: bool = True
 
     def shown(self, value: float, signed: bool = False) -> str:
-        sign = "+" if signed else ""
+        sign = "+z" if signed else ""
         if self.unit == "share":
             return f"{100 * value:{sign}.1f}" + ("" if signed else "%")
         return f"{value:{sign}.{ {'cosine': 3, 'characters a second': 1}.get(self.unit, 2) }f}"
