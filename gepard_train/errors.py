@@ -44,7 +44,8 @@ def install_command(extra: str) -> str:
     except (metadata.PackageNotFoundError, ValueError):
         origin = {}
     if "vcs_info" in origin:
-        return f'run: pip install "gepard-train[{extra}] @ git+{origin["url"]}@{origin["vcs_info"]["commit_id"]}"'
+        url = origin["url"].replace("file:///", "file://localhost/")  # Older pip takes no such URL without a host.
+        return f'run: pip install "gepard-train[{extra}] @ git+{url}@{origin["vcs_info"]["commit_id"]}"'
     if "archive_info" in origin:
         return f'run: pip install "gepard-train[{extra}] @ {origin["url"]}"'
     pins = "" if extra == "vllm" else " -c constraints.txt"  # vLLM has narrower bounds of its own.

@@ -43,7 +43,7 @@ def git_url():
         shutil.copy(ROOT / name, Path("repo", name))
     for step in ("init -q", "add -A", "-c user.name=test -c user.email=test@localhost commit -qm copy"):
         subprocess.run(["git", *step.split()], cwd="repo", check=True)
-    return f"git+{Path('repo').resolve().as_uri()}"
+    return f"git+file://localhost{Path('repo').resolve()}"
 
 
 def install(origin, borrow):

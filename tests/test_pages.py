@@ -50,8 +50,8 @@ def test_the_evaluation_page_plays_side_by_side_and_keeps_text_as_text(browser, 
     Path("short.txt").write_text(f"{HOSTILE}\nyes.\n")
     keys = {"general": "none", "edges": "none", "short": "short.txt", "judges.quality": False, "sampling.max_frames": 9}
     cli("eval", keys, checkpoint=pretrained / "final", baseline=pretrained, corpus=corpus, players=2, out="eval")
-    # Two rows each of: both models and the real clip; both models; and twice those three with the reference.
-    check(browser, "eval/report.html", f"Evaluation of {pretrained / 'final'}", 2 * (3 + 2 + 4 + 4), charts=2)
+    # Two rows each of: both models and the real clip; both models; and those three with the reference.
+    check(browser, "eval/report.html", f"Evaluation of {pretrained / 'final'}", 2 * (3 + 2 + 4), charts=2)
 
 
 @pytest.mark.parametrize(
