@@ -109,8 +109,6 @@ class DpoConfig(Settings):
     pairs: PairConfig = PairConfig()
     beta: PositiveFloat = 2.0
     """The sharpness of the preference loss."""
-    imitation: NonNegativeFloat = 0.0
-    """Adds the chosen rollout's loss per frame at this weight, which keeps DPO from lowering both of a pair."""
     lora: LoraConfig
     trainer: TrainerConfig
 

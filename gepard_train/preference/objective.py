@@ -123,8 +123,7 @@ class Preference:
             )
             margin = margins(policy, reference, lengths)
             metrics = {"margin": (weights * margin).sum(), "accuracy": (weights * (margin > 0)).sum()}
-            imitation = -policy[:, 0] / lengths[:, 0]
-            loss = (weights * (dpo_losses(margin, self._config.beta) + self._config.imitation * imitation)).sum()
+            loss = (weights * dpo_losses(margin, self._config.beta)).sum()
             yield Share(loss, metrics, counts * sum(map(pair_cost, pairs)), counts * int(frames.sum()))
 
 
