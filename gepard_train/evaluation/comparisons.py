@@ -64,6 +64,7 @@ def compare(check: Check, measure: Measure, confidence: float = CONFIDENCE) -> C
     """Over the cases where both systems' takes can be measured."""
     both = zip(check.candidate, check.baseline or check.candidate, strict=True)
     pairs = [pair for pair in both if all(measure.of(take) is not None for take in pair)]
+    pairs = [pair for pair in pairs if pair[1].errors.rate <= measure.baseline_max_wer]
     ours, theirs = [take for take, _ in pairs], [take for _, take in pairs]
     if (value := total(measure, ours)) is None:
         return None

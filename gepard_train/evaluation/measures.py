@@ -1,5 +1,6 @@
 """What is measured on a take. Each measure is a numerator and a denominator, so that it can be summed over takes."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -21,6 +22,8 @@ class Measure:
     # A smaller difference is nothing that a listener would notice, however sure it is. Relative, for direction 0.
     notable: float
     decides: bool = True
+    # Cases where the baseline's WER is higher are left out.
+    baseline_max_wer: float = math.inf
 
     def shown(self, value: float, signed: bool = False) -> str:
         sign = "+z" if signed else ""
@@ -39,8 +42,8 @@ def _errors(counted: WordErrors) -> Fraction:
 
 
 def _rate(take: Take) -> Fraction:
-    """A clip that says something else, or never ends, tells nothing about pace."""
-    is_telling = take.stopped and take.errors.rate <= 0.5 and take.heard.speech_seconds > 0
+    """Misheard clips count, since rushed speech is misheard. One that never ends tells nothing about pace."""
+    is_telling = take.stopped and take.heard.speech_seconds > 0
     # A digit is said as a word of about four letters.
     letters = sum(4 if word.isdecimal() else len(word) for word in words(take.case.text))
     return (letters, take.heard.speech_seconds) if is_telling else None
@@ -69,5 +72,6 @@ FAILURES = Measure("failures", "share", lambda take: (take.outcome != CLEAN, 1),
 CAPPED = Measure("clips that never stop", "share", lambda take: (not take.stopped, 1), -1, 0.01)
 SIMILARITY = Measure("speaker similarity", "cosine", lambda take: _mean(take.heard.similarity), 1, 0.01)
 QUALITY = Measure("DNSMOS", "MOS", lambda take: _mean(take.heard.quality), 1, 0.1)
-RATE = Measure("speaking rate", "characters a second", _rate, 0, 0.1)
+# A baseline that skips half its text must not set the pace.
+RATE = Measure("speaking rate", "characters a second", _rate, 0, 0.1, baseline_max_wer=0.5)
 SILENCE = Measure("leading silence", "seconds", lambda take: (take.heard.leading_silence, 1), -1, 0.15)
