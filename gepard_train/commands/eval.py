@@ -36,7 +36,9 @@ def check_ready(config: Config) -> None:
 def _inputs(config: Config, models: Models) -> dict[str, Any]:
     """What the results depend on."""
     keys = flattened(config.model_dump(mode="json", exclude=_CHANGE_NO_RESULT))
-    contents = {role: source and fingerprint(role, source.folder) for role, source in vars(models).items()}
+    folders = {source.folder for source in vars(models).values() if source}  # The base is usually the baseline.
+    marks = {folder: fingerprint("checkpoint", folder) for folder in folders}
+    contents = {role: source and marks[source.folder] for role, source in vars(models).items()}
     for key, names in named_inputs(keys):
         absent = [name for name in names if not Path(name).expanduser().exists()]
         require(not absent, f"{key}={some(absent)} does not exist. Correct the path.")

@@ -13,7 +13,8 @@ from gepard_train.corpus.store import CORPUS_FILE, Corpus
 from gepard_train.errors import GepardError
 from gepard_train.evaluation.texts import read_items
 from gepard_train.model.config import GEPARD_FILE
-from gepard_train.model.sources import RUN_FILE
+from gepard_train.model.default_voice import voice_file
+from gepard_train.model.sources import Source
 
 # The last parts of the keys that may name a file or folder, and what they may hold instead.
 _PATH_KEYS = {
@@ -59,11 +60,8 @@ def fingerprint(key: str, name: str | Path) -> str:
         return Corpus(path).fingerprint
     model = next((folder for folder in (path / "final", path) if (folder / GEPARD_FILE).is_file()), None)
     if model:
-        # A step speaks in its run's voice.
-        voice = (
-            model.parent if (model / "state.json").is_file() and (model.parent / RUN_FILE).is_file() else model
-        ) / "voice.json"
-        marks = _marks([*sorted(model.glob("*.safetensors")), model / GEPARD_FILE, *filter(Path.is_file, [voice])])
+        voice = voice_file(Source(str(model), model))
+        marks = _marks([*sorted(model.glob("*.safetensors")), model / GEPARD_FILE, *filter(None, [voice])])
     elif path.is_file():
         marks = [files.digest([path]), *_marks(_audio_named_in(path, key))]
     else:

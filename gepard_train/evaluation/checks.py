@@ -63,7 +63,7 @@ class _Session:
         judges = config.judges.model_copy(update={} if has_voices else {"speaker": None})
         self._listener = Listener(judges, language, codec, choose_device(config.device), config.judges.quality)
         self._studio = Studio(self._listener, config.duration, config.seed, config.batch_size)
-        self.sets, self.main = sets, sets[0]
+        self.main = sets[0]
 
     def speak(self, role: str, source: Source, sampling: Sampling, sets: list[CaseSet], clones: bool = True) -> Takes:
         """One model at a time is in memory."""

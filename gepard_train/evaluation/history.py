@@ -8,6 +8,7 @@ from gepard_train import console, files, hub
 from gepard_train.corpus.split import text_key
 from gepard_train.corpus.store import CORPUS_FILE, Corpus
 from gepard_train.errors import GepardError
+from gepard_train.model.config import read_metadata
 from gepard_train.model.sources import BASE_FILE, ROUNDS_FILE, RUN_FILE, Source, find_checkpoint, recorded_source
 
 _DEEPEST = 16
@@ -24,8 +25,7 @@ def parent_of(source: Source) -> Source | None:
         return source.base()
     if (rounds := source.folder.parent / ROUNDS_FILE).is_file():
         return recorded_source(files.read_json(rounds)["checkpoint"], rounds.parent)
-    metadata = source.folder / "training_metadata.json"
-    recorded = str(files.read_json(metadata).get("finetuned_from") or "") if metadata.is_file() else ""
+    recorded = str(read_metadata(source.folder).get("finetuned_from") or "")
     if hub.is_hub_name(recorded):
         return find_checkpoint(recorded, "baseline")
     adapter, named = source.folder.parent / "adapter", _run_config(source).get("checkpoint")

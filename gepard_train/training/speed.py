@@ -12,7 +12,7 @@ from gepard_train.model import lora, shards, text_rows
 from gepard_train.training.objective import Job, Objective
 from gepard_train.training.ranks import Ranks
 
-# Compiling takes about a minute. This much work takes a few cores five, and is then a fifth quicker.
+# Compiling takes about a minute, and this much work takes a few cores about five.
 _FLOPS_THAT_REPAY_COMPILING = 1e14
 
 
