@@ -5,13 +5,13 @@ import gc
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from gepard_train.errors import GepardError, require
+from gepard_train.settings import Precision
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -26,7 +26,7 @@ def choose_device(name: str = "auto") -> torch.device:
     return device
 
 
-def uses_bf16(device: torch.device, precision: Literal["auto", "bf16", "fp32"] = "auto") -> bool:
+def uses_bf16(device: torch.device, precision: Precision = "auto") -> bool:
     """With `auto`, only where the hardware has it: emulated bf16 is slower than fp32."""
     if precision != "auto":
         return precision == "bf16"

@@ -1,11 +1,12 @@
 """The base of every typed config. A key's docstring is what `--help` shows for it."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Precision = Literal["auto", "bf16", "fp32"]
 
 
 class Settings(BaseModel):

@@ -129,8 +129,8 @@ class HalfDeaf:
 
     heard: ClassVar[list] = []
 
-    def __init__(self, *_):
-        pass
+    def __init__(self, name, language, device, precision):
+        assert precision == "fp32"
 
     def transcribe(self, clips, _):
         self.heard += [len(clip) for clip in clips]
@@ -264,8 +264,18 @@ def test_rounds_chain_hold_out_prompts_and_voices_and_keep_the_best(keys, monkey
     assert "chains all four" in refusal("dpo-sample", keys, rounds=2)
 
 
+@pytest.fixture
+def one_thread(monkeypatch):
+    """Here and in the shards. What a recogniser makes of noise hangs on rounding, and that on the threads."""
+    before = torch.get_num_threads()
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.mark.full
-def test_sharded_stages_survive_kill_9_with_nothing_lost_or_doubled(pretrained, corpus):
+def test_sharded_stages_survive_kill_9_with_nothing_lost_or_doubled(pretrained, corpus, one_thread):
     Path("prompts.txt").write_text("\n".join(f"{first} {second}." for first in WORDS for second in WORDS[:6]))
     keys = {"checkpoint": pretrained, "prompts": "prompts.txt", "voices": corpus, "trainer.precision": "fp32"}
     keys |= {"sample.rollouts": 2, "sample.voices_per_text": 2, "sample.min_cap": 12, "sample.max_cap": 12}

@@ -16,6 +16,7 @@ from gepard_train.devices import keep_freed_memory, uses_bf16
 from gepard_train.errors import GepardError, first_line, require
 from gepard_train.fsq import SAMPLE_RATE
 from gepard_train.prompt import primary_language
+from gepard_train.settings import Precision
 
 _RATE = 16_000
 _WHISPER_WINDOW = 30 * _RATE
@@ -28,7 +29,9 @@ def hide_loading_bars() -> None:
 
 
 class Recogniser:
-    def __init__(self, name: str, language: str | None = "en", device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self, name: str, language: str | None = "en", device: torch.device | str = "cpu", precision: Precision = "auto"
+    ) -> None:
         """`language` is a tag such as pt or pt-BR. With None, a multilingual Whisper detects it."""
         folder = hub.locate(name, "recogniser")
         hide_loading_bars()
@@ -42,7 +45,7 @@ class Recogniser:
                 f"{name} is not a Whisper or CTC recogniser with safetensors weights ({first_line(error)}). "
                 "Try openai/whisper-small."
             ) from error
-        self._model.to(device, torch.bfloat16 if uses_bf16(torch.device(device)) else torch.float32).eval()
+        self._model.to(device, torch.bfloat16 if uses_bf16(torch.device(device), precision) else torch.float32).eval()
         if self._is_whisper and self._model.device.type == "cpu" and self._model.dtype == torch.bfloat16:
             self._model.set_attn_implementation(whisper_attention.IMPLEMENTATION)
             keep_freed_memory()

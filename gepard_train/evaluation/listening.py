@@ -18,6 +18,7 @@ from gepard_train.audio.similarity import speaker_encoder
 from gepard_train.evaluation.config import Judges
 from gepard_train.evaluation.voices import Voice
 from gepard_train.fsq import SAMPLE_RATE
+from gepard_train.settings import Precision
 
 # Two batches are in memory at a time: one is being decoded while the other is heard.
 BATCH = 8
@@ -43,11 +44,17 @@ class Listener:
     """Making one loads the judges, so make it before anything expensive."""
 
     def __init__(
-        self, judges: Judges, language: str, codec: Codec, device: torch.device, quality: bool = False
+        self,
+        judges: Judges,
+        language: str,
+        codec: Codec,
+        device: torch.device,
+        quality: bool = False,
+        precision: Precision = "auto",
     ) -> None:
         self._codec, self.language = codec, language
         self._quality = Dnsmos() if quality else None
-        self._recogniser = Recogniser(judges.recogniser, language, device)
+        self._recogniser = Recogniser(judges.recogniser, language, device, precision)
         self._speakers = speaker_encoder(judges.speaker, device) if judges.speaker else None
         self._voice_embedding = cache(self._embed_voice)
 

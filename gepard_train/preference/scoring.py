@@ -25,7 +25,8 @@ def _language(config: DpoConfig, source: Source) -> str:
 
 def load_listener(config: DpoConfig, source: Source, device: str, compares_voices: bool) -> Listener:
     judges = config.judges if compares_voices else config.judges.model_copy(update={"speaker": None})
-    return Listener(judges, _language(config, source), load_codec(source.config.codec_id, device), torch.device(device))
+    codec, language = load_codec(source.config.codec_id, device), _language(config, source)
+    return Listener(judges, language, codec, torch.device(device), precision=config.trainer.precision)
 
 
 def _score_chunks(

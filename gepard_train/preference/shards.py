@@ -75,7 +75,7 @@ def _in_processes(work: Work, chunks: list[int], devices: list[str], advance: Ca
 
 
 def spread(name: str, work: Work, chunks: list[int], devices: list[str], workspace: Workspace) -> None:
-    """With several devices, `work` must be picklable. No result depends on how many there are."""
+    """With several devices, `work` must be picklable. How many there are changes only rounding."""
     size = workspace.plan["settings"]["sample"]["rollouts"]
     total, left = len(workspace.groups) * size, sum(len(workspace.groups_in(chunk)) for chunk in chunks) * size
     workspace.remove_scratch_files()

@@ -10,7 +10,7 @@ from gepard_train.corpus.config import ExampleConfig
 from gepard_train.errors import require
 from gepard_train.model.recipe import LoraConfig, ModelConfig
 from gepard_train.prompt import Repetition
-from gepard_train.settings import Seed, Settings, Share
+from gepard_train.settings import Precision, Seed, Settings, Share
 
 Group = Literal["backbone", "text_table", "audio", "stop_head", "voice"]
 
@@ -62,7 +62,7 @@ class TrainerConfig(Settings):
     """Ranks on this machine. Unset: every visible GPU, or one CPU process."""
     shard_size: PositiveInt | None = None
     """Shard over groups of this many ranks and replicate across them. Unset: shard over all."""
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    precision: Precision = "auto"
     """What to compute in; weights stay fp32. auto is bf16 where the device has it."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass: a third slower, in much less memory."""
