@@ -1,6 +1,7 @@
 import importlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -66,6 +67,14 @@ def refusal(command, keys=None, **more):
 
 def process(command, keys=None, **more):
     return subprocess.run([*COMMAND, *arguments(command, keys, **more)], capture_output=True, text=True, timeout=3_000)
+
+
+def succeed(*command):
+    """Its output. It must show no warning, though this process has hidden them."""
+    clean = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONWARNINGS")}
+    done = subprocess.run(list(map(str, command)), env=clean, capture_output=True, text=True)
+    assert done.returncode == 0 and not re.search("Traceback|[a-z]Warning", done.stderr), done.stderr
+    return done.stdout
 
 
 def start(command, keys=None, **more):

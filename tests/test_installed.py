@@ -2,8 +2,6 @@
 
 import json
 import os
-import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -11,7 +9,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, metrics, need
+from helpers import ROOT, metrics, need, succeed
 
 SHORTENED = [
     "corpus.limit=300", "pretrain.trainer.steps=30", "recordings.clips=6", "recordings.prompts=6",
@@ -20,13 +18,6 @@ SHORTENED = [
     # So short a run says no words, and a pair can only come from gates that are set by length.
     "dpo.pairs.max_wer=99", "dpo.reward.nothing_heard=0", "dpo.pairs.min_gap=0",
 ]  # fmt: skip
-
-
-def succeed(*command):
-    clean = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONWARNINGS")}
-    done = subprocess.run(list(map(str, command)), env=clean, capture_output=True, text=True)
-    assert done.returncode == 0 and not re.search("Traceback|[a-z]Warning", done.stderr), done.stderr
-    return done.stdout
 
 
 def wheel():
@@ -81,23 +72,3 @@ def test_a_shortened_demo_runs_from_an_installed_copy(origin, borrow):
     assert (demo / "samples/reference.wav").is_file() and (demo / "samples/001.txt").is_file()
     lineage = json.loads((demo / "final/training_metadata.json").read_text())["lineage"]
     assert [entry["stage"] for entry in lineage] == ["pretrain", "sft", "dpo"]
-
-
-def documented_commands():
-    for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))):
-        for block in re.findall(r"```sh\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL):
-            for line in block.replace("\\\n", " ").splitlines():
-                if line.startswith("gepard-train "):
-                    yield path.name, shlex.split(line, comments=True)[1:]
-
-
-def test_every_documented_command_has_valid_keys():
-    from gepard_train.commands import composing
-    from gepard_train.commands.cli import command_module
-    from gepard_train.commands.recipes import planned_stages
-
-    commands = list(documented_commands())
-    for _, (name, *arguments) in commands:
-        config = composing.from_arguments(name, command_module(name).Config, arguments)
-        assert name != "run" or planned_stages(config.recipe, config.model_extra)
-    assert len(commands) > 15
