@@ -31,6 +31,13 @@ def progress(description: str, total: int | None, unit: str, initial: int = 0) -
     )
 
 
+def hide_loading_bars() -> None:
+    """Those of transformers, whose own switch would hide the bars of downloads too."""
+    from transformers.utils import logging
+
+    logging.set_tqdm_hook(lambda make, arguments, named: make(*arguments, **named | {"disable": True}))
+
+
 def quieten_libraries() -> None:
     """Must run before the libraries are imported. Child processes inherit it."""
     for name, value in {

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from servers import serving
 
-from gepard_train.audio.reading import wav_bytes
+from gepard_train.audio.writing import wav_bytes
 from gepard_train.serving.load.figures import UNFINISHED, Attempt, summarise
 from gepard_train.serving.load.player import Player
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -126,4 +125,4 @@ def test_cut_off_weights_are_refused(tmp_path):
 
 def test_the_tags_of_earlier_stages_outlive_dpo(model):
     lineage = [{"stage": "sft", "data": {"languages": ["en", "nl"]}}, {"stage": "dpo", "data": {"pairs": 9}}]
-    assert trained_languages(replace(model.config, language="nl"), lineage[1] | {"lineage": lineage}) == ["nl", "en"]
+    assert trained_languages("nl", lineage[1] | {"lineage": lineage}) == ["nl", "en"]

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from servers import RAW, floats, generation, is_same, served_by_the_command, serving, spoken_whole
 
 import gepard_train
-from gepard_train.audio.reading import wav_bytes
+from gepard_train.audio.writing import wav_bytes
 
 TEXT = "Please hold one two three."
 LONG = f"{TEXT} Thanks, order ready Monday! Code two yes please hold. " * 3

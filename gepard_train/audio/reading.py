@@ -1,4 +1,4 @@
-"""Audio files in, as mono at 22,050 Hz; WAV out."""
+"""Audio files in, as mono at 22,050 Hz."""
 
 import io
 import re
@@ -11,7 +11,6 @@ import numpy as np
 import soundfile
 import soxr
 
-from gepard_train import files
 from gepard_train.errors import GepardError, first_line, import_extra
 from gepard_train.fsq import SAMPLE_RATE
 
@@ -152,21 +151,3 @@ def read_recording(
     if wanted is not None and count < wanted - rate // 2:
         raise BadAudio("cut off", f"the recording ends before {end:g} s; correct the segment's times")
     return to_recording(np.concatenate(parts) if parts else np.zeros((0, 1), np.float32), rate)
-
-
-def wav_bytes(samples: np.ndarray) -> bytes:
-    buffer = io.BytesIO()
-    soundfile.write(buffer, np.clip(samples, -1, 1), SAMPLE_RATE, "PCM_16", format="WAV")
-    return buffer.getvalue()
-
-
-def mp3_bytes(samples: np.ndarray) -> bytes:
-    """For pages: every browser plays it, in a tenth of a WAV's size."""
-    buffer = io.BytesIO()
-    soundfile.write(buffer, np.clip(samples, -1, 1), SAMPLE_RATE, format="MP3")
-    return buffer.getvalue()
-
-
-def write_wav(path: Path, samples: np.ndarray) -> None:
-    with files.atomic_file(path) as scratch:
-        scratch.write_bytes(wav_bytes(samples))

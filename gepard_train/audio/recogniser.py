@@ -7,9 +7,8 @@ import numpy as np
 import soxr
 import torch
 from transformers import AutoConfig, AutoModelForCTC, AutoModelForSpeechSeq2Seq, AutoProcessor
-from transformers.utils import logging
 
-from gepard_train import hub
+from gepard_train import console, hub
 from gepard_train.audio import whisper_attention
 from gepard_train.audio.judge_files import is_named_english_only
 from gepard_train.devices import keep_freed_memory, uses_bf16
@@ -23,18 +22,13 @@ _WHISPER_WINDOW = 30 * _RATE
 _SHORTEST = _RATE // 10  # A CTC model's convolutions fail on less.
 
 
-def hide_loading_bars() -> None:
-    """transformers' own switch would hide those of downloads too."""
-    logging.set_tqdm_hook(lambda make, arguments, named: make(*arguments, **named | {"disable": True}))
-
-
 class Recogniser:
     def __init__(
         self, name: str, language: str | None = "en", device: torch.device | str = "cpu", precision: Precision = "auto"
     ) -> None:
         """`language` is a tag such as pt or pt-BR. With None, a multilingual Whisper detects it."""
         folder = hub.locate(name, "recogniser")
-        hide_loading_bars()
+        console.hide_loading_bars()
         try:
             self._is_whisper = AutoConfig.from_pretrained(folder).model_type == "whisper"
             architecture = AutoModelForSpeechSeq2Seq if self._is_whisper else AutoModelForCTC

@@ -8,9 +8,9 @@ import soxr
 import torch
 from transformers import AutoFeatureExtractor, AutoModelForAudioXVector
 
+from gepard_train import console
 from gepard_train.audio import levels
 from gepard_train.audio.judge_files import speaker_model_folder
-from gepard_train.audio.recogniser import hide_loading_bars
 from gepard_train.errors import GepardError, first_line, import_extra
 from gepard_train.fsq import SAMPLE_RATE
 
@@ -22,7 +22,7 @@ class SpeakerEncoder:
 
     def __init__(self, name: str, device: torch.device | str = "cpu") -> None:
         folder = speaker_model_folder(name)
-        hide_loading_bars()
+        console.hide_loading_bars()
         try:
             self._extractor = AutoFeatureExtractor.from_pretrained(folder)
             self._model, loading = AutoModelForAudioXVector.from_pretrained(folder, output_loading_info=True)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gepard_train.audio.codecs import Codec
-from gepard_train.audio.reading import mp3_bytes
+from gepard_train.audio.writing import mp3_bytes
 from gepard_train.corpus.advice import advice
 from gepard_train.corpus.store import Corpus
 from gepard_train.corpus.survey import Survey

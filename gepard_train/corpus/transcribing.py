@@ -8,7 +8,8 @@ from typing import Any
 
 from gepard_train import console, files
 from gepard_train.audio.pauses import cut_in_pauses
-from gepard_train.audio.reading import BadAudio, write_wav
+from gepard_train.audio.reading import BadAudio
+from gepard_train.audio.writing import write_wav
 from gepard_train.corpus.config import SourceConfig
 from gepard_train.corpus.readers.clip import Clip, Reading, clean
 from gepard_train.corpus.readers.detect import read_source

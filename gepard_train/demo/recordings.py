@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from gepard_train import console, files
-from gepard_train.audio.reading import write_wav
+from gepard_train.audio.writing import write_wav
 from gepard_train.demo import phrases
 from gepard_train.demo.piper import VOICES, PiperSpeaker
 

@@ -19,8 +19,7 @@ from gepard_train.evaluation.listening import Listener
 from gepard_train.evaluation.models import Models
 from gepard_train.evaluation.takes import Speaker, Studio, Take
 from gepard_train.evaluation.voices import Voice
-from gepard_train.model.checkpoint import read_metadata
-from gepard_train.model.config import trained_languages
+from gepard_train.model.config import read_metadata, trained_languages
 from gepard_train.model.default_voice import DefaultVoice, voice_of
 from gepard_train.model.sources import Source
 from gepard_train.prompt import primary_language
@@ -52,7 +51,7 @@ class Evidence:
 
 def _english_tag(source: Source) -> str:
     """What it was given before English text in training: a replayed corpus has its own tag, or none."""
-    tags = trained_languages(source.config, read_metadata(source.folder))
+    tags = trained_languages(source.config.language, read_metadata(source.folder))
     return next((tag for tag in tags if primary_language(tag) == "en"), "")
 
 

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from gepard_train.audio.codecs import Codec
-from gepard_train.audio.reading import mp3_bytes
+from gepard_train.audio.writing import mp3_bytes
 from gepard_train.evaluation.checks import CLONING, VOICE, Evidence
 from gepard_train.evaluation.comparisons import Check, Comparison
 from gepard_train.evaluation.listening import audio_of

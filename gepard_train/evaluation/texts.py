@@ -13,7 +13,7 @@ from gepard_train.corpus.readers.records import column_for
 from gepard_train.corpus.readers.text_files import read_lines
 from gepard_train.corpus.split import text_key
 from gepard_train.errors import GepardError, require
-from gepard_train.synthesis.inputs import MAX_CHARACTERS
+from gepard_train.synthesis.inputs import MAX_CHARACTERS, spoken_lines
 
 MAX_TEXTS, MAX_BYTES = 200_000, 256 << 20
 _REFERENCE_COLUMNS = ("reference", "reference_audio", "ref_audio", "prompt_wav", "prompt_audio")
@@ -56,12 +56,9 @@ def _header(lines: list[str], path: Path) -> tuple[int, str, list[str]] | None:
 def _table(lines: list[str], index: int, mark: str, names: list[str], path: Path) -> Iterator[Record]:
     while not names[-1]:
         names = names[:-1]
-    ends_in_text = names[-1] == column_for("text", names, ReaderConfig())
-    for number, cells in delimited.rows_of(lines, index + 1, mark, False, is_audio):
-        while len(cells) > len(names) and not cells[-1].strip():
-            cells = cells[:-1]
-        if len(cells) > len(names) and ends_in_text and mark in ",;":  # Typed without quotes.
-            cells = [*cells[: len(names) - 1], mark.join(cells[len(names) - 1 :])]
+    text = column_for("text", names, ReaderConfig())
+    for number, row in delimited.rows_of(lines, index + 1, mark, False, is_audio):
+        cells = delimited.narrowed(row, names, text, mark, padded=True)
         require(
             len(cells) <= len(names),
             f"{path}, line {number}: {len(cells)} cells where {len(names)} are expected. Check its quotes.",
@@ -92,9 +89,7 @@ def _records(lines: list[str], path: Path) -> Iterator[Record]:
 
 
 def _plain(lines: list[str]) -> Iterator[Record]:
-    return (
-        (n, {"text": line}) for n, line in enumerate(lines, 1) if line.strip() and not line.lstrip().startswith("# ")
-    )
+    return ((number, {"text": line}) for number, line in spoken_lines(lines))
 
 
 def _item(record: dict[str, Any], place: str, folder: Folder) -> Item:

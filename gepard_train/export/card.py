@@ -13,7 +13,7 @@ from gepard_train.audio.codecs import BUILTIN_ID
 from gepard_train.corpus.store import Corpus
 from gepard_train.export import verify
 from gepard_train.export.contents import Contents
-from gepard_train.model.config import lineage_of
+from gepard_train.model.config import lineage_of, trained_languages
 from gepard_train.prompt import primary_language
 from gepard_train.scrubbing import scrubbed_text
 
@@ -83,7 +83,7 @@ def of_model(
     stages, base_model = lineage_of(metadata), metadata.get("base_model")
     names = (base_model, *(stage.get("finetuned_from") for stage in stages))
     parents = [parent for parent in dict.fromkeys(map(_repo_of, names)) if parent and parent != repo]
-    tags = [verify.language(found), *(tag for stage in stages for tag in _data(stage).get("languages") or ())]
+    tags = trained_languages(verify.language(found), metadata)
     front = {"pipeline_tag": "text-to-speech", "tags": ["gepard"], "license": licence, "language": _languages(tags)}
     voice = metadata.get("voice")
     return _card(

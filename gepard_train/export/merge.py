@@ -18,7 +18,7 @@ from gepard_train.model.default_voice import DefaultVoice, record_voice, voice_o
 from gepard_train.model.gepard import Gepard
 from gepard_train.model.loading import TRAINED_FILE, bake, load_adapted, load_model, stored_tensors
 from gepard_train.model.sequence import Row
-from gepard_train.model.sources import BASE_FILE, Source, saved_steps
+from gepard_train.model.sources import BASE_FILE, STATE_FILE, Source, saved_steps
 from gepard_train.scrubbing import scrubbed
 
 _NOTABLE_ROUNDING = 0.2
@@ -113,7 +113,7 @@ def write_adapter(step: Source, out: Path) -> None:
     adapters = {name: tensor for name, tensor in tensors.items() if ".lora_" in name}
     with files.atomic_folder(out) as folder:
         for path in step.folder.iterdir():
-            if path.suffix != ".safetensors" and path.name != "state.json":
+            if path.suffix != ".safetensors" and path.name != STATE_FILE:
                 shutil.copyfile(path, folder / path.name)
         record_voice(folder, voice_of(step))
         write_tensors(lora.to_peft_names(adapters), folder / lora.WEIGHTS_FILE)

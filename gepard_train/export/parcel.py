@@ -13,13 +13,14 @@ from gepard_train.corpus import store
 from gepard_train.errors import GepardError, require
 from gepard_train.model import tokenizer
 from gepard_train.model.config import BACKBONE_FILE, GEPARD_FILE, METADATA_FILE, WEIGHTS_FILE
+from gepard_train.model.sources import BASE_FILE, STATE_FILE
 from gepard_train.scrubbing import TOKEN, scrubbed, scrubbed_text
 
 Files = dict[str, Path | bytes]
 _SERVABLE = (WEIGHTS_FILE, BACKBONE_FILE, GEPARD_FILE, METADATA_FILE, *tokenizer.FILES)
 # What an earlier upload may have left that would be taken for a part of this one.
 _REPLACED = {
-    "model": (*_SERVABLE, "*.safetensors", "*.safetensors.index.json", "base.json", "state.json"),
+    "model": (*_SERVABLE, "*.safetensors", "*.safetensors.index.json", BASE_FILE, STATE_FILE),
     "dataset": ("data-*.arrow",),
 }
 # Where a config may hold a path. Its other strings, such as a tokenizer's, can look like one and must stay.

@@ -14,7 +14,7 @@ from gepard_train.files import read_json
 from gepard_train.model import upstream
 from gepard_train.model.config import BACKBONE_FILE, GEPARD_FILE, LEFTOVERS, WEIGHTS_FILE, CompressorConfig, known_keys
 from gepard_train.model.headers import EXPONENTS, is_finite
-from gepard_train.model.sources import BASE_FILE
+from gepard_train.model.sources import BASE_FILE, STATE_FILE
 from gepard_train.prompt import Repetition, SpecialTokens
 
 Faults = Iterator[str]
@@ -26,7 +26,7 @@ _REPLACE = "Get the checkpoint again, or export it again from its run."
 
 
 def merged(found: Contents) -> Faults:
-    is_partial = any((found.folder / name).is_file() for name in (BASE_FILE, "state.json"))
+    is_partial = any((found.folder / name).is_file() for name in (BASE_FILE, STATE_FILE))
     if is_partial or upstream.names_adapters(found.headers.get(WEIGHTS_FILE, ())):
         yield "It is a training step or an unmerged adapter. Export it with `gepard-train merge`."
 

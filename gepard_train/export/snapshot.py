@@ -10,7 +10,7 @@ from gepard_train import files, hub
 from gepard_train.errors import require
 from gepard_train.export.parcel import Files, as_json, cleaned
 from gepard_train.model import shards
-from gepard_train.model.sources import BASE_FILE, RUN_FILE, saved_steps
+from gepard_train.model.sources import BASE_FILE, RUN_FILE, STATE_FILE, saved_steps
 from gepard_train.scrubbing import scrubbed, scrubbed_text, without_private_keys
 
 _AS_THEY_ARE = ("metrics.jsonl", "voice.json", "*.parquet", "rollouts/*.parquet", "scores/*.parquet")
@@ -30,7 +30,7 @@ def _step_files(step: Path) -> Files:
     for name, content in found.items():
         if isinstance(content, bytes):  # As `files.digest` will find it.
             state["digests"][name] = hashlib.sha256(hashlib.sha256(content).digest()).hexdigest()[:32]
-    return {f"{step.name}/{name}": content for name, content in (found | {shards.STATE_FILE: as_json(state)}).items()}
+    return {f"{step.name}/{name}": content for name, content in (found | {STATE_FILE: as_json(state)}).items()}
 
 
 def _records(run: Path) -> Files:

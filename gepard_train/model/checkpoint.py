@@ -12,8 +12,6 @@ from torch import Tensor
 from gepard_train import fsq
 from gepard_train.errors import GepardError, first_line, require, some
 from gepard_train.model.config import LEFTOVERS, WEIGHTS_FILE, GepardConfig, write_config
-from gepard_train.model.config import METADATA_FILE as METADATA_FILE
-from gepard_train.model.config import read_metadata as read_metadata
 from gepard_train.model.gepard import Gepard
 from gepard_train.model.tokenizer import TextTokenizer
 

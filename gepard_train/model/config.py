@@ -127,10 +127,10 @@ def lineage_of(metadata: dict[str, Any]) -> list[dict[str, Any]]:
     return [scrubbed(last)] if last["stage"] else []
 
 
-def trained_languages(config: GepardConfig, metadata: dict[str, Any]) -> list[str]:
-    """Every tag that any of its stages trained with, its own first."""
+def trained_languages(own: str | None, metadata: dict[str, Any]) -> list[str]:
+    """Every tag that any of a checkpoint's stages trained with, its own first."""
     data = [stage["data"] for stage in (metadata, *lineage_of(metadata)) if isinstance(stage.get("data"), dict)]
-    tags = [config.language, *(tag for one in data for tag in one.get("languages") or ())]
+    tags = [own, *(tag for one in data for tag in one.get("languages") or ())]
     return [tag for tag in dict.fromkeys(tags) if isinstance(tag, str) and tag]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from gepard_train import files, fsq
 from gepard_train.errors import GepardError
-from gepard_train.model.sources import RUN_FILE, Source
+from gepard_train.model.sources import RUN_FILE, STATE_FILE, Source
 
 FORMAT_VERSION = 1
 VOICE_FILE = "voice.json"
@@ -43,7 +43,7 @@ def record_voice(folder: Path, voice: DefaultVoice | None) -> None:
 def voice_file(source: Source) -> Path | None:
     """An adapter has its own. A step has its run's, which a later command may change."""
     run = source.folder.resolve().parent
-    is_step = (source.folder / "state.json").is_file() and (run / RUN_FILE).is_file()
+    is_step = (source.folder / STATE_FILE).is_file() and (run / RUN_FILE).is_file()
     path = (run if is_step else source.folder) / VOICE_FILE
     return path if path.is_file() and not source.is_merged else None
 

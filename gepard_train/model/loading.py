@@ -13,7 +13,7 @@ from gepard_train.model.checkpoint import checked, from_published, read_tensors,
 from gepard_train.model.config import WEIGHTS_FILE
 from gepard_train.model.default_voice import DefaultVoice, voice_of
 from gepard_train.model.gepard import Gepard
-from gepard_train.model.sources import BASE_FILE, Source
+from gepard_train.model.sources import BASE_FILE, STATE_FILE, Source
 from gepard_train.model.tokenizer import TextTokenizer
 
 # Beside an adapter: whole tensors that were trained with it, such as DPO's stop head.
@@ -23,7 +23,7 @@ TRAINED_FILE = "trained.safetensors"
 def stored_tensors(source: Source) -> dict[str, Tensor]:
     """Under their published names. For an adapter, only what it trained."""
     folder = source.folder
-    if (folder / shards.STATE_FILE).is_file():
+    if (folder / STATE_FILE).is_file():
         shards.check_sound(folder)
         return to_published(shards.ShardReader(folder).weights())
     if (folder / BASE_FILE).is_file():

@@ -12,11 +12,11 @@ from torch import Tensor
 from gepard_train import files
 from gepard_train.errors import require
 from gepard_train.model.checkpoint import read_tensors
+from gepard_train.model.sources import STATE_FILE
 from gepard_train.model.text_rows import with_whole_table
 
 # Version 2 may hold the text table in parts: see `text_rows`.
 FORMAT_VERSION = 2
-STATE_FILE = "state.json"
 WEIGHTS = "weights/"
 
 

@@ -14,6 +14,8 @@ from gepard_train.model.config import GEPARD_FILE, WEIGHTS_FILE, GepardConfig, r
 FORMAT_VERSION = 1
 # In a folder that holds only what training changed, this says what it was changed from.
 BASE_FILE = "base.json"
+# Only a step of a run has this.
+STATE_FILE = "state.json"
 RUN_FILE, ROUNDS_FILE = "run.json", "rounds.json"
 DESCRIPTIONS = ("*.json", "*.txt", "*.jinja")
 
@@ -43,7 +45,7 @@ class Source:
 
     @property
     def is_merged(self) -> bool:
-        return not self.is_adapter and not (self.folder / "state.json").is_file()
+        return not self.is_adapter and not (self.folder / STATE_FILE).is_file()
 
     @cached_property
     def fingerprint(self) -> str:

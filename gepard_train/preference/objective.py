@@ -22,7 +22,7 @@ from gepard_train.preference.config import DpoConfig
 from gepard_train.preference.workspace import Pair, Workspace
 from gepard_train.synthesis.api import Synthesiser
 from gepard_train.training.loop import train
-from gepard_train.training.objective import PROMPT_ALLOWANCE, Job, Prompt, Share
+from gepard_train.training.objective import PROMPT_ALLOWANCE, Job, Prompt, Share, pass_size
 from gepard_train.training.ranks import Ranks
 from gepard_train.training.sizing import sized
 
@@ -77,6 +77,7 @@ class Preference:
     def __init__(self, workspace: Workspace, pairs: list[Pair], config: DpoConfig, model: Gepard, ranks: Ranks) -> None:
         self._workspace, self._config, self._ranks = workspace, config, ranks
         self._likelihoods, self._language = PairLikelihoods(model, workspace), model.config.language or ""
+        self._pass_size = pass_size(config.trainer, model, ranks)
         # Only for a curve, so that few are spared.
         share = min(split.default_share(len({self._text(pair) for pair in pairs})), _MOST_HELD_OUT)
         self._training = [pair for pair in pairs if not split.is_held_out(self._text(pair), share)]
@@ -108,9 +109,7 @@ class Preference:
     def shares(self, step: int | None) -> Iterator[Share]:
         ranks, everyone = self._ranks, self._held_out if step is None else self._pairs(step)
         total_weight = sum(pair_weight(pair.gap) for pair in everyone)
-        for members in divide(list(map(pair_cost, everyone)), self._config.trainer.frame_budget, ranks.count)[
-            ranks.rank
-        ]:
+        for members in divide(list(map(pair_cost, everyone)), self._pass_size, ranks.count)[ranks.rank]:
             # A rank with no pair for a pass still has to take part in it, at weight zero.
             pairs, counts = [everyone[member] for member in members] or everyone[:1], bool(members)
             with ranks.autocast():

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 import soundfile
 
-from gepard_train.audio.samples import raw_bytes
+from gepard_train.audio.writing import raw_bytes
 from gepard_train.serving.refusals import Refusal
 
 Container = Literal["raw", "wav", "mp3", "opus", "flac"]

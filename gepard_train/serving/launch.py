@@ -13,8 +13,7 @@ import uvicorn
 from threadpoolctl import threadpool_limits
 
 from gepard_train.devices import choose_device
-from gepard_train.model.checkpoint import read_metadata
-from gepard_train.model.config import trained_languages
+from gepard_train.model.config import read_metadata, trained_languages
 from gepard_train.model.loading import load_model
 from gepard_train.model.sources import Source
 from gepard_train.serving.app import create_app
@@ -43,7 +42,8 @@ def load_service(config: ServerConfig, source: Source, recordings: dict[str, np.
         engine = TorchEngine(synthesiser)
     engine.check(config)
     voices = Voices(synthesiser, recordings, config.max_voices)
-    return Service(config, synthesiser, engine, voices, trained_languages(source.config, read_metadata(source.folder)))
+    tags = trained_languages(source.config.language, read_metadata(source.folder))
+    return Service(config, synthesiser, engine, voices, tags)
 
 
 def http_server(service: Service) -> uvicorn.Server:

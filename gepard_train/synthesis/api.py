@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gepard_train import fsq
 from gepard_train.audio.codecs import Codec, load_codec
-from gepard_train.audio.reading import write_wav
+from gepard_train.audio.writing import write_wav
 from gepard_train.devices import choose_device, uses_bf16
 from gepard_train.errors import GepardError, require
 from gepard_train.model.gepard import Gepard

@@ -57,16 +57,20 @@ def text_lines(name: Path, key: str, encoding: str | None = None) -> list[str]:
     return lines
 
 
+def spoken_lines(lines: list[str]) -> list[tuple[int, str]]:
+    """With their numbers, and without blank lines and comments."""
+    return [(n, line) for n, line in enumerate(lines, 1) if line.strip() and not line.lstrip().startswith("# ")]
+
+
 def read_texts(name: Path, key: str, encoding: str | None = None) -> list[str]:
-    """One text a line, without blank lines and comments."""
+    """One text a line."""
     texts = []
-    for number, line in enumerate(text_lines(name, key, encoding), 1):
-        if line.strip() and not line.lstrip().startswith("# "):
-            require(
-                len(line) <= MAX_LONG_CHARACTERS,
-                f"{name}, line {number}: a text has at most {MAX_LONG_CHARACTERS:,} characters. Split it.",
-            )
-            texts.append(" ".join(line.split()))
+    for number, line in spoken_lines(text_lines(name, key, encoding)):
+        require(
+            len(line) <= MAX_LONG_CHARACTERS,
+            f"{name}, line {number}: a text has at most {MAX_LONG_CHARACTERS:,} characters. Split it.",
+        )
+        texts.append(" ".join(line.split()))
     require(texts, f"{key}={name} holds only comments. Write some words in it.")
     return texts
 

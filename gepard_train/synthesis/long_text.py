@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gepard_train import console, files
-from gepard_train.audio.samples import raw_bytes
+from gepard_train.audio.writing import raw_bytes
 from gepard_train.fsq import SAMPLE_RATE
 from gepard_train.synthesis import joins
 from gepard_train.synthesis.api import BATCH_SIZE, Reference, Speech, Synthesiser

@@ -13,8 +13,9 @@ from torch.distributed.tensor import DTensor
 from gepard_train import console, files
 from gepard_train.errors import GepardError, require
 from gepard_train.model import lora, shards, text_rows
-from gepard_train.model.checkpoint import METADATA_FILE, write_description, write_tensors
-from gepard_train.model.sources import BASE_FILE, saved_steps, step_of
+from gepard_train.model.checkpoint import write_description, write_tensors
+from gepard_train.model.config import METADATA_FILE
+from gepard_train.model.sources import BASE_FILE, STATE_FILE, saved_steps, step_of
 from gepard_train.training.objective import Job
 from gepard_train.training.optimiser import Optimiser
 from gepard_train.training.ranks import Ranks, local_part
@@ -73,7 +74,7 @@ def save(job: Job, optimiser: Optimiser, ranks: Ranks, progress: Progress, metad
         if ranks.is_first:
             state = {"format_version": shards.FORMAT_VERSION, "shards": ranks.shards} | asdict(progress)
             files.write_json(
-                scratch / shards.STATE_FILE, state | {"digests": {n: d for one in digests for n, d in one.items()}}
+                scratch / STATE_FILE, state | {"digests": {n: d for one in digests for n, d in one.items()}}
             )
             scratch.rename(folder)
             files.sync(job.out)

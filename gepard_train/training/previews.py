@@ -8,7 +8,7 @@ import torch
 
 from gepard_train import console, files
 from gepard_train.audio.codecs import Codec, load_codec
-from gepard_train.audio.reading import write_wav
+from gepard_train.audio.writing import write_wav
 from gepard_train.errors import GepardError, first_line
 from gepard_train.fsq import FRAME_RATE
 from gepard_train.synthesis.api import Synthesiser, default_cap

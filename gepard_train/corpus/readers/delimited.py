@@ -34,6 +34,16 @@ def cells_of(line: str, delimiter: str, literal: bool = False) -> list[str]:
     return _cell_by_cell(line, delimiter)
 
 
+def narrowed(cells: list[str], names: list[str], text: str | None, delimiter: str, padded: bool) -> list[str]:
+    """A row with more cells than names loses its padding, and a last column of text gets its commas back."""
+    is_punctuation = delimiter in ",;"
+    while len(cells) > len(names) and not cells[-1].strip() and (padded or not is_punctuation):
+        cells = cells[:-1]
+    if len(cells) > len(names) and names[-1] == text and is_punctuation:
+        return [*cells[: len(names) - 1], delimiter.join(cells[len(names) - 1 :])]
+    return cells
+
+
 def without_spreadsheet_padding(lines: list[str]) -> list[str]:
     """A spreadsheet splits a pipe file at its commas, and saves it with every row padded to the widest."""
     head = [line for line in lines[:500] if line.strip()]

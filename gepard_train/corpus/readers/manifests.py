@@ -104,12 +104,7 @@ def _read_json(lines: list[str], path: Path, folder: Folder, config: ReaderConfi
 
 def _fitted(cells: list[str], names: list[str], columns: Columns, delimiter: str, padded: bool) -> list[str] | None:
     """The cells under the names, or None where that cannot be told."""
-    is_punctuation = delimiter in ",;"
-    while len(cells) > len(names) and not cells[-1].strip() and (padded or not is_punctuation):
-        cells = cells[:-1]
-    if len(cells) > len(names) and names[-1] == columns.text and is_punctuation:
-        cells = [*cells[: len(names) - 1], delimiter.join(cells[len(names) - 1 :])]  # Typed without quotes.
-    cells = [cell.strip() for cell in cells]
+    cells = [cell.strip() for cell in delimited.narrowed(cells, names, columns.text, delimiter, padded)]
     needed = [names.index(name) for name in (columns.audio, "raw" if "raw" in names else columns.text) if name]
     return cells if max(needed) < len(cells) <= len(names) else None
 

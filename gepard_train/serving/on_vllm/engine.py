@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from gepard_train import fsq
-from gepard_train.errors import GepardError, first_line, require, some, suggestion
+from gepard_train.errors import GepardError, first_line, install_command, require, some, suggestion
 from gepard_train.model.sources import Source
 from gepard_train.serving import on_vllm
 from gepard_train.serving.on_vllm import tokens
@@ -55,7 +55,7 @@ def _start(arguments: dict[str, Any], required: dict[str, Any], given: dict[str,
     require(not clashes, f"vllm_args sets {some(sorted(clashes))}, which Gepard needs as it is. Leave that out.")
     require(
         any(one.module == on_vllm.__name__ for one in importlib.metadata.entry_points(group="vllm.general_plugins")),
-        'vLLM cannot find the Gepard plugin. In the gepard-train folder, run: pip install ".[vllm]"',
+        f"vLLM cannot find the Gepard plugin. To install it, {install_command('vllm')}",
     )
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
