@@ -1,9 +1,12 @@
 """The demo's two speakers: public-domain Piper voices."""
 
+from pathlib import Path
+
 import numpy as np
 
-from gepard_train import hub
+from gepard_train import files, hub
 from gepard_train.errors import import_extra
+from gepard_train.processes import usable_cores
 
 VOICES = {
     "ljspeech": "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
@@ -22,7 +25,10 @@ class PiperSpeaker:
         runtime.disable_telemetry_events()
         runtime.set_seed(seed)
         model, config = (hub.download_file("rhasspy/piper-voices", VOICES[name] + end) for end in ("", ".json"))
-        self._voice = piper.PiperVoice.load(model, config)
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = usable_cores()  # Left alone, it counts cores that this process may not use.
+        session = runtime.InferenceSession(str(model), options, ["CPUExecutionProvider"])
+        self._voice = piper.PiperVoice(session, piper.PiperConfig.from_dict(files.read_json(Path(config))))
         self._settings = piper.SynthesisConfig(noise_scale=NOISE_SCALE, noise_w_scale=NOISE_SCALE, volume=0.7)
         self.sample_rate: int = self._voice.config.sample_rate
 
