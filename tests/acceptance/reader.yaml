@@ -20,5 +20,5 @@ stages:
     model.vocabulary: 448
     corpus: $out/corpus
     out: $out/pretrain
-    trainer: {optimiser: muon, steps: 12000, batch_size: 16, learning_rate: 5e-3, epsilon: 1e-8, compile: false}
+    trainer: {optimiser: muon, steps: 21000, batch_size: 16, learning_rate: 5e-3, epsilon: 1e-8, compile: false}
     data: {code_jitter: 0.5}

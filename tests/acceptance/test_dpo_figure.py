@@ -11,6 +11,7 @@ from helpers import cli
 import gepard_train
 from gepard_train.audio.codecs import BUILTIN_ID, load_codec
 from gepard_train.demo import phrases
+from gepard_train.demo.piper import VOICES, PiperSpeaker
 from gepard_train.demo.recordings import dpo_prompts
 from gepard_train.evaluation.comparisons import Check, compare, total
 from gepard_train.evaluation.config import Duration, Judges
@@ -77,16 +78,24 @@ def improved(demo_run, speech):
     return folder / "dpo/final", voices
 
 
+def ceiling(studio, codec, prompts):
+    """The voices that the model learnt from, through the codec: what fails here is the codec's or the judge's fault."""
+    takes = {}
+    for name in VOICES:
+        speaker = PiperSpeaker(name)
+        sounds = [codec.encode(speaker.say(text)) for text in prompts]
+        takes[name] = studio.takes_of(name, sounds, [Case(text, None) for text in prompts])
+    return takes
+
+
 def test_dpo_halves_the_failures_and_matches_guidance(demo_run, speech):
     final, trained_voices = improved(demo_run, speech)
     codec, new_prompts = load_codec(BUILTIN_ID), phrases.fragments("test")
     seen, unseen = (
         [voice_of_file(path, codec) for path in paths] for paths in (trained_voices, references(speech, "test"))
     )
-    prompts, turns = (
-        [text for text in dpo_prompts(PROMPTS) if len(text.split()) <= 2] + new_prompts,
-        (cycle(seen), cycle(unseen)),
-    )
+    trained_prompts = [text for text in dpo_prompts(PROMPTS) if len(text.split()) <= 2]
+    prompts, turns = trained_prompts + new_prompts, (cycle(seen), cycle(unseen))
     short = [Case(text, next(voices)) for text in prompts for voices in turns]
     long = [Case(text, next(turns[number % 2])) for number, text in enumerate(phrases.held_out_test())]
     listener = Listener(Judges(recogniser="openai/whisper-base", speaker=None), "en", codec, torch.device("cpu"))
@@ -103,6 +112,8 @@ def test_dpo_halves_the_failures_and_matches_guidance(demo_run, speech):
         "unseen voices": lambda case: case.voice in unseen,
         "both unseen": lambda case: case.text in new_prompts and case.voice in unseen,
     }
+    for name, own in ceiling(studio, codec, trained_prompts[::3]).items():
+        print(f"Clean, Piper's {name} through the codec: {1 - total(FAILURES, own):.1%}")
     takes = {}
     for speaker in speakers:
         own = takes[speaker.name] = studio.record(speaker, short)
