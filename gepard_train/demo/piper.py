@@ -19,14 +19,15 @@ LEAD_IN = 4_096
 
 
 class PiperSpeaker:
-    def __init__(self, name: str, seed: int = 0) -> None:
+    def __init__(self, name: str, seed: int = 0, threads: int | None = None) -> None:
         piper = import_extra("piper", "demo")
         runtime = import_extra("onnxruntime", "demo")
         runtime.disable_telemetry_events()
         runtime.set_seed(seed)
         model, config = (hub.download_file("rhasspy/piper-voices", VOICES[name] + end) for end in ("", ".json"))
         options = runtime.SessionOptions()
-        options.intra_op_num_threads = usable_cores()  # Left alone, it counts cores that this process may not use.
+        # Left alone, it counts cores that this process may not use.
+        options.intra_op_num_threads = threads or usable_cores()
         session = runtime.InferenceSession(str(model), options, ["CPUExecutionProvider"])
         self._voice = piper.PiperVoice(session, piper.PiperConfig.from_dict(files.read_json(Path(config))))
         self._settings = piper.SynthesisConfig(noise_scale=NOISE_SCALE, noise_w_scale=NOISE_SCALE, volume=0.7)

@@ -15,10 +15,13 @@ stages:
   pretrain:
     command: pretrain
     model: tiny
-    # Deeper than the demo's, with tokens of a letter or two, so that it can spell out words that it never heard.
+    # Larger than the demo's, with tokens of a letter or two, so that it can spell out words that it never heard.
     model.layers: 6
+    model.width: 192
+    model.heads: 6
+    model.mlp_width: 512
     model.vocabulary: 448
     corpus: $out/corpus
     out: $out/pretrain
-    trainer: {optimiser: muon, steps: 21000, batch_size: 16, learning_rate: 5e-3, epsilon: 1e-8, compile: false}
+    trainer: {optimiser: muon, steps: 21000, batch_size: 16, learning_rate: 5e-3, epsilon: 1e-8}
     data: {code_jitter: 0.5}
