@@ -23,5 +23,5 @@ stages:
     model.vocabulary: 448
     corpus: $out/corpus
     out: $out/pretrain
-    trainer: {optimiser: muon, steps: 21000, batch_size: 16, learning_rate: 5e-3, epsilon: 1e-8}
+    trainer: {optimiser: muon, steps: 15000, batch_size: 16, learning_rate: 5e-3, epsilon: 1e-8}
     data: {code_jitter: 0.5}
