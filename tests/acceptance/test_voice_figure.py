@@ -11,8 +11,8 @@ from helpers import ROOT, cli
 
 pytestmark = pytest.mark.acceptance
 VOICE = {
-    "finetune.lora.rank": 32,
-    "finetune.lora.alpha": 64,
+    "finetune.lora.rank": 64,
+    "finetune.lora.alpha": 128,
     "finetune.lora.targets": "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj",
     "finetune.repetition.enabled": False,
     "finetune.data.reference_min_seconds": 1.5,
@@ -20,7 +20,9 @@ VOICE = {
     "finetune.data.code_jitter": 0.5,
     "finetune.trainer.batch_size": 16,
     "finetune.trainer.epochs": 8,
-    "finetune.trainer.learning_rate": 2e-3,
+    "finetune.trainer.optimiser": "muon",
+    "finetune.trainer.learning_rate": 3e-3,
+    "finetune.trainer.warmup_steps": 30,
     "eval.judges.recogniser": "openai/whisper-base",
     "eval.judges.speaker": "resemblyzer",
     "eval.general": "none",
