@@ -6,7 +6,7 @@ from helpers import ROOT
 
 LAYERS = [
     "pages", "audio", "model", "corpus", "synthesis", "training", "evaluation", "preference", "export", "serving",
-    "demo", "commands",
+    "demo", "builtin", "commands",
 ]  # fmt: skip
 
 

@@ -36,7 +36,11 @@ class BuiltinCodec:
         return linear("last", hidden) + linear("skip", inputs)
 
     def encode(self, audio: np.ndarray) -> np.ndarray:
-        steps = (vocoder.analyse(audio) - self._weights["centre"]) / self._weights["spread"]
+        return self.quantise(vocoder.analyse(audio))
+
+    def quantise(self, parameters: np.ndarray) -> np.ndarray:
+        """The vocoder's parameters [4 * T, 42] to codes [T, 32]."""
+        steps = (parameters - self._weights["centre"]) / self._weights["spread"]
         frames = steps.reshape(-1, vocoder.STEPS_PER_FRAME * vocoder.PARAMETERS)
         latent = np.tanh(self._network("encoder", _with_neighbours(frames, 1, 1)))
         return np.rint((latent + 1) / 2 * (np.array(fsq.LEVELS) - 1)).astype(np.uint8)

@@ -34,7 +34,7 @@ COMMANDS = {
     "run": "Run a recipe of several stages, such as recipe=voice or recipe=demo.",
     "doctor": "Report this machine's devices, extras, disk and reachable models.",
 }
-_ONLY_IN_RECIPES = ("check-tokenizer", "demo-voices", "demo-samples")
+_ONLY_IN_RECIPES = ("builtin-corpus", "check-tokenizer", "demo-voices", "demo-samples")
 
 
 def command_module(name: str, in_recipe: bool = False) -> ModuleType:

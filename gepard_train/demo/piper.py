@@ -33,6 +33,10 @@ class PiperSpeaker:
         self._settings = piper.SynthesisConfig(noise_scale=NOISE_SCALE, noise_w_scale=NOISE_SCALE, volume=0.7)
         self.sample_rate: int = self._voice.config.sample_rate
 
+    def phonemes(self, text: str) -> str:
+        """In IPA, with spaces between words."""
+        return " ".join("".join(sentence) for sentence in self._voice.phonemize(text))
+
     def say(self, text: str) -> np.ndarray:
         pause = np.zeros(self.sample_rate // 8, np.float32)
         sentences = [chunk.audio_float_array for chunk in self._voice.synthesize(text, self._settings)]

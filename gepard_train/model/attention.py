@@ -23,6 +23,8 @@ IMPLEMENTATION = "gepard_packed"
 _WIDE_HEAD = 128
 # (layer, query [1, heads, N, d], key and value [1, kv heads, N, d]) to [1, N, heads, d]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+# Is shown each layer's number, query and key, for a loss on the attention itself.
+Observe = Callable[[int, Tensor, Tensor], None]
 
 
 def _by_kernel(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -75,10 +77,12 @@ def flash_agrees(device: torch.device, dtype: torch.dtype, heads: int, kv_heads:
         return all((a - b).float().norm() <= 0.02 * a.float().norm() for a, b in zip(plain, fast, strict=True))
 
 
-def within_sequences(lengths: Sequence[int]) -> Attend:
+def within_sequences(lengths: Sequence[int], observe: Observe | None = None) -> Attend:
     """Causal attention inside each sequence. Its cost is the sum of their squares, not the square of their sum."""
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if observe:
+            observe(layer, query, key)
         may_flash = query.is_cuda and query.dtype != torch.float32
         if may_flash and flash_agrees(query.device, query.dtype, query.shape[1], key.shape[1], query.shape[3]):
             return all_at_once(lengths, query, key, value)

@@ -1,6 +1,6 @@
 """A model that has never heard speech."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,10 @@ from gepard_train.errors import require
 from gepard_train.model.checkpoint import checked, read_tensors
 from gepard_train.model.config import GepardConfig, servable_backbone
 from gepard_train.model.gepard import Gepard
+from gepard_train.model.letter_to_sound import Sound
+from gepard_train.model.phonemes import phoneme_tokenizer
 from gepard_train.model.recipe import ModelConfig
-from gepard_train.model.tokenizer import TextTokenizer, train_tokenizer
+from gepard_train.model.tokenizer import TextTokenizer, train_tokenizer, with_markers
 
 _SIZES = {
     "layers": "num_hidden_layers",
@@ -60,10 +62,14 @@ def _backbone_weights(folder: Path) -> dict[str, Tensor]:
     }
 
 
-def fresh_model(settings: ModelConfig, codec_id: str, texts: Iterable[str], seed: int) -> Gepard:
-    """`texts` is read only when there is no pretrained backbone, to train the tokenizer."""
+def fresh_model(
+    settings: ModelConfig, codec_id: str, texts: Iterable[str], seed: int, dictionary: Mapping[str, Sound] | None = None
+) -> Gepard:
+    """With no pretrained backbone, the tokenizer is made from the pronouncing `dictionary`, or else from `texts`."""
     folder = hub.locate(settings.backbone, "model.backbone") if settings.backbone else None
-    if folder is None:
+    if dictionary:
+        tokenizer, special = with_markers(phoneme_tokenizer(dictionary))
+    elif folder is None:
         # vLLM-Omni puts the speaker slots at ids just past the tokenizer's.
         tokenizer, special = train_tokenizer(texts, settings.vocabulary - settings.compressor.num_queries)
     else:

@@ -52,7 +52,13 @@ class Decoder(nn.Module):
         self.code_heads = nn.Linear(config.width, fsq.TOTAL_LEVELS)
         self.stop_head = nn.Linear(config.width, 1)
 
-    def forward(self, packed: Packed, prefixes: Tensor | None, attend: attention.Attend | None = None) -> Logits:
+    def forward(
+        self,
+        packed: Packed,
+        prefixes: Tensor | None,
+        attend: attention.Attend | None = None,
+        observe: attention.Observe | None = None,
+    ) -> Logits:
         rounds = packed.codes.is_cpu and attend is None and torch.is_autocast_enabled("cpu")
 
         def filled(rows: Tensor) -> Tensor:
@@ -69,7 +75,7 @@ class Decoder(nn.Module):
             inputs_embeds=inputs[None],
             position_ids=filled(packed.positions)[None],
             use_cache=False,
-            attend=attend or attention.within_sequences(packed.lengths + [filler] * (filler > 0)),
+            attend=attend or attention.within_sequences(packed.lengths + [filler] * (filler > 0), observe),
         ).last_hidden_state[0]
         hidden, count = hidden.index_select(0, filled(packed.outputs)), len(packed.outputs)
         return Logits(

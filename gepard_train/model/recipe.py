@@ -1,5 +1,6 @@
 """Settings for making a model or adding to one. Free of torch, so that they validate at once."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -16,6 +17,8 @@ class ModelConfig(Settings):
     """A pretrained Qwen3.5 text model. Unset: random weights, and a tokenizer trained on the corpus."""
     special_tokens: SpecialTokens | None = None
     """The ids of the markers in a pretrained backbone's vocabulary."""
+    pronunciations: Path | None = None
+    """A pronouncing dictionary: a word and its phonemes on each line. The model then reads phonemes, not letters."""
     layers: PositiveInt
     """Transformer layers."""
     width: PositiveInt
@@ -46,6 +49,8 @@ class ModelConfig(Settings):
             raise ValueError("model.width must be even, and a multiple of model.compressor.num_heads")
         if self.backbone and not self.special_tokens:
             raise ValueError("a pretrained model.backbone needs model.special_tokens")
+        if self.backbone and self.pronunciations:
+            raise ValueError("a pretrained model.backbone has its own tokenizer, so leave model.pronunciations out")
         return self
 
 

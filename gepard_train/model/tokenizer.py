@@ -22,6 +22,8 @@ FILES = (
     "chat_template.jinja",
 )
 _MARKERS = ("start_of_speech", "end_of_speech", "start_of_text", "end_of_text", "tts_pad")
+# A phoneme tokenizer takes milliseconds for a text, and a small corpus meets each of its texts many times.
+_REMEMBERED_TEXTS = 20_000
 
 
 class TextTokenizer:
@@ -29,6 +31,7 @@ class TextTokenizer:
 
     def __init__(self, contents: dict[str, bytes], origin: str) -> None:
         self._contents, self._origin = contents, origin
+        self._remembered: dict[str, list[int]] = {}
 
     @classmethod
     def read(cls, folder: Path) -> "TextTokenizer":
@@ -61,7 +64,12 @@ class TextTokenizer:
         return len(self._backend)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return self._backend(list(texts), add_special_tokens=False)["input_ids"] if texts else []
+        if len(self._remembered) > _REMEMBERED_TEXTS:
+            self._remembered = {}
+        known = self._remembered
+        if new := list({text for text in texts if text not in known}):
+            known.update(zip(new, self._backend(new, add_special_tokens=False)["input_ids"], strict=True))
+        return [list(known[text]) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids)))
@@ -77,6 +85,10 @@ def train_tokenizer(texts: Iterable[str], size: int) -> tuple[TextTokenizer, Spe
         vocab_size=size - len(_MARKERS), min_frequency=4, initial_alphabet=alphabet, show_progress=False
     )
     tokenizer.train_from_iterator(texts, trainer)
+    return with_markers(tokenizer)
+
+
+def with_markers(tokenizer: Tokenizer) -> tuple[TextTokenizer, SpecialTokens]:
     markers = [f"<|{name}|>" for name in _MARKERS]
     tokenizer.add_special_tokens(markers)
     ids: dict[str, Any] = {name: tokenizer.token_to_id(marker) for name, marker in zip(_MARKERS, markers, strict=True)}

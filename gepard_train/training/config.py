@@ -91,6 +91,8 @@ class LossConfig(Settings):
     """The stop loss's weight."""
     stop_positive_weight: PositiveFloat = 25.0
     """The weight of the one position in a clip where stopping is right."""
+    alignment_weight: NonNegativeFloat = 0.0
+    """Leads two heads of each middle layer along the text. For a small model that reads phonemes or letters."""
     diversity_weight: NonNegativeFloat = 0.3
     """Keeps the speaker slots from collapsing into one."""
     diversity_margin: PositiveFloat = 0.5

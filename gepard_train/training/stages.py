@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from gepard_train import fsq
+from gepard_train import files, fsq
 from gepard_train.corpus.examples import Examples, training_texts
+from gepard_train.corpus.readers.text_files import read_lines
 from gepard_train.corpus.store import Corpus
 from gepard_train.model import lora
 from gepard_train.model.fresh import fresh_model
 from gepard_train.model.gepard import Gepard
 from gepard_train.model.loading import load_model
+from gepard_train.model.phonemes import parse_dictionary
 from gepard_train.model.sources import Source
 from gepard_train.training.config import FinetuneConfig, PretrainConfig, SupervisedConfig
 from gepard_train.training.loop import train
@@ -53,9 +55,15 @@ def _job(
 
 def pretraining_job(config: PretrainConfig) -> Job:
     corpus = Corpus(config.corpus)
-    model = fresh_model(config.model, corpus.codec_id, training_texts(corpus), config.trainer.seed)
+    path = config.model.pronunciations
+    dictionary = parse_dictionary(read_lines(path, None), path) if path else None
+    model = fresh_model(config.model, corpus.codec_id, training_texts(corpus), config.trainer.seed, dictionary)
     model.config = replace(model.config, repetition=config.repetition)
-    return _job("pretrain", config, corpus, model, {"model": config.model.model_dump()}, None)
+    # The dictionary may move, but not change.
+    identity = config.model.model_dump() | {
+        "pronunciations": path and f"a file with fingerprint {files.digest([path])}"
+    }
+    return _job("pretrain", config, corpus, model, {"model": identity}, None)
 
 
 def finetuning_job(config: FinetuneConfig, source: Source) -> Job:

@@ -17,6 +17,7 @@ from gepard_train.model.likelihood import likelihood
 from gepard_train.model.sequence import Row, pack
 from gepard_train.prompt import prompt_ids
 from gepard_train.training.config import SupervisedConfig
+from gepard_train.training.guided_attention import GuidedAttention
 from gepard_train.training.objective import PROMPT_ALLOWANCE, Prompt, Share, pass_size
 from gepard_train.training.ranks import Ranks
 from gepard_train.training.speaker_losses import contrastive_loss, diversity_losses, query_similarities, ramp
@@ -37,6 +38,7 @@ class Supervised:
     def __init__(self, corpus: Corpus, config: SupervisedConfig, model: Gepard, ranks: Ranks) -> None:
         self._corpus, self._config, self._model, self._ranks = corpus, config, model, ranks
         self._examples = Examples(corpus, model.config, model.tokenizer, config.data)
+        self._guide = GuidedAttention(self._examples, model.config) if config.loss.alignment_weight else None
         rows, trainer = corpus.training_rows, config.trainer
         speakers = corpus.index["speaker"][rows]
         self._sampler = Sampler(len(rows), trainer.batch_size, trainer.seed, speakers, self._examples.weights())
@@ -122,15 +124,19 @@ class Supervised:
         config, device = self._config.loss, self._ranks.device
         packed = pack([example.row for example in examples], self._model.config.slots, device)
         with self._ranks.autocast():
-            logits = self._model.decoder(packed, prefixes)
+            logits = self._model.decoder(packed, prefixes, observe=self._guide.observe if self._guide else None)
         targets = to_device(np.concatenate([example.targets for example in examples]), device).long()
         terms = likelihood(logits, packed, targets)
         channels = -terms.codes.sum(0) * (counts / frames)
         stop = terms.stop_cross_entropy(config.stop_positive_weight).sum() * (counts / outputs)
         metrics = {"code_loss": channels.sum(), "stop_loss": stop, "channel_loss": channels}
-        return Share(
-            channels.sum() + config.stop_weight * stop, metrics, counts * sum(packed.lengths), counts * len(targets)
-        )
+        loss = channels.sum() + config.stop_weight * stop
+        if self._guide:
+            prompts = [example.row.prompt for example in examples]
+            clips = [example.targets for example in examples]
+            metrics["alignment_loss"] = self._guide.loss(packed, prompts, clips) * (counts / frames)
+            loss = loss + config.alignment_weight * metrics["alignment_loss"]
+        return Share(loss, metrics, counts * sum(packed.lengths), counts * len(targets))
 
     def _regularise(
         self, voices: Voices, speakers: dict[int, int], size: int, step: int, metrics: dict[str, Tensor]

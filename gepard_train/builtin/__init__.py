@@ -1,0 +1,1 @@
+"""The speech that `checkpoint=builtin` learns from, and how it is made."""
