@@ -14,13 +14,14 @@ EVERYTHING := $(patsubst %,$(VENV)/.extra-%,test test-full nemo demo serve)
 export GEPARD_VLLM_PYTHON ?= $(abspath $(VLLM_VENV))/bin/python
 VLLM := $(if $(filter file,$(origin GEPARD_VLLM_PYTHON)),$(VLLM_VENV)/.installed)
 COMMANDS := dataset inspect finetune dpo dpo-sample dpo-score dpo-pairs dpo-train speak eval serve loadtest
-unexport ARGS
+unexport ARGS SOURCE
 
-.PHONY: help demo train merge verify upload doctor dpo-sample-sharded bench lint test test-full test-gpu acceptance $(COMMANDS)
+.PHONY: help quickstart demo train merge verify upload doctor dpo-sample-sharded bench lint test test-full test-gpu acceptance $(COMMANDS)
 .PRECIOUS: $(VENV)/.extra-%
 .NOTPARALLEL:
 
 help:
+	@echo 'make quickstart  a new voice for the built-in model, with before and after to hear; SOURCE=folder takes yours'
 	@echo 'make demo        every stage on the tiny model, ending in speech'
 	@echo 'make bench       our speed beside that of the published recipe'
 	@echo 'make test        the quick tests; also lint, test-full, test-gpu and acceptance'
@@ -37,6 +38,13 @@ $(VENV)/.extra-%: $(VENV)/.installed
 
 $(VLLM_VENV)/.installed: scripts/build_vllm_env.sh $(wildcard scripts/vllm_cpu/*.* scripts/vllm_cpu/*/*.py)
 	PYTHON=$(PYTHON) scripts/build_vllm_env.sh $(VLLM_VENV)
+
+# A smaller evaluation than the recipe's own, to end in minutes. It says what it can detect.
+QUICK_EVAL := eval.limit=60 eval.edges=none eval.short=none eval.judges.quality=false eval.players=4
+quickstart: export QUICKSTART_SOURCE := $(or $(value SOURCE),runs/quickstart-recordings)
+quickstart: $(VENV)/.extra-demo
+	$(if $(value SOURCE),,$(BIN)/python scripts/make_quickstart_recordings.py "$$QUICKSTART_SOURCE")
+	$(RUN) run recipe=voice checkpoint=builtin source="$$QUICKSTART_SOURCE" out=runs/quickstart $(QUICK_EVAL) $(KEYS)
 
 demo: $(VENV)/.extra-demo
 	$(RUN) run recipe=demo $(KEYS)

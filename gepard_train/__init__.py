@@ -3,21 +3,36 @@
 The names below are the whole public API. Submodules may change between releases.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from gepard_train.errors import GepardError
 
 if TYPE_CHECKING:
+    from gepard_train.stages.api import dataset, dpo, evaluate, finetune, merge, pretrain, run
+    from gepard_train.stages.result import Result
     from gepard_train.synthesis.api import Speech, Synthesiser, load
 
 __version__ = "0.1.0"
-__all__ = ["GepardError", "Speech", "Synthesiser", "load"]
+__all__ = [
+    "GepardError",
+    "Result",
+    "Speech",
+    "Synthesiser",
+    "dataset",
+    "dpo",
+    "evaluate",
+    "finetune",
+    "load",
+    "merge",
+    "pretrain",
+    "run",
+]
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, and `gepard-train --help` must not wait for it.
     if name in __all__:
-        from gepard_train.synthesis import api
-
-        return getattr(api, name)
+        home = "synthesis.api" if name in ("Speech", "Synthesiser", "load") else "stages.api"
+        return getattr(importlib.import_module(f"gepard_train.{home}"), name)
     raise AttributeError(f"module 'gepard_train' has no attribute '{name}'")

@@ -1,9 +1,11 @@
 """The one exception that stands for a user's mistake, and helpers to word it."""
 
 import difflib
+import errno
 import importlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from types import ModuleType
 
@@ -54,6 +56,18 @@ def install_command(extra: str) -> str:
 
 def missing_extra(extra: str, reason: str) -> GepardError:
     return GepardError(f"This needs the '{extra}' extra ({reason}). To get it, {install_command(extra)}")
+
+
+@contextmanager
+def os_errors() -> Iterator[None]:
+    """A full disk or a missing permission is the user's to mend, so it becomes a GepardError that says how."""
+    try:
+        yield
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        fix = "Free some disk space" if is_full else "Check the path and its permissions"
+        where = f"{error.filename}: " if error.filename else ""
+        raise GepardError(f"{where}{error.strerror or error}. {fix}, then give the command again.") from error
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -89,6 +89,14 @@ def is_vacant(folder: Path) -> bool:
     )
 
 
+def check_output_folder(folder: Path, kind: str, is_ours: bool) -> None:
+    """A stage writes only into a folder that is empty, or that holds its own kind of result."""
+    require(
+        is_ours or is_vacant(folder),
+        f"out={folder} holds other files, and is not {kind}. Choose an empty or new folder.",
+    )
+
+
 def check_output_file(path: Path, overwrite: bool) -> None:
     require(not path.is_dir(), f"out={path} is a folder. Give a file name.")
     require(overwrite or not path.exists(), f"{path} already exists. Choose another out=, or add overwrite=true.")

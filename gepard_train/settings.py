@@ -1,6 +1,7 @@
 """The base of every typed config. A key's docstring is what `--help` shows for it."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -13,6 +14,35 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
+
+
+Config = TypeVar("Config", bound=Settings)
+
+# Keys that say where, how fast or how visibly a job runs. Changing one never redoes a result, and never refuses one.
+CHANGE_NO_RESULT = {
+    *("out", "overwrite", "device", "workers", "shards", "fail_on_regression", "listen.device", "callbacks"),
+    *(f"trainer.{key}" for key in ("accelerator", "devices", "shard_size", "frame_budget", "activation_checkpointing")),
+    *(f"trainer.{key}" for key in ("compile", "save_every", "keep", "previews", "log_every", "wandb")),
+}
+
+
+def is_given(config: Settings, key: str) -> bool:
+    """Whether the dotted key was set by the user or a config file, as opposed to having its class's default."""
+    name, _, rest = key.partition(".")
+    return name in config.model_fields_set and (not rest or is_given(getattr(config, name), rest))
+
+
+def _with_value(config: Config, key: str, value: Any) -> Config:
+    name, _, rest = key.partition(".")
+    return config.model_copy(update={name: _with_value(getattr(config, name), rest, value) if rest else value})
+
+
+def with_defaults(config: Config, defaults: Mapping[str, Any]) -> Config:
+    """For defaults that depend on the checkpoint or the corpus: sets each of these dotted keys that was not given."""
+    for key, value in defaults.items():
+        if not is_given(config, key):
+            config = _with_value(config, key, value)
+    return config
 
 
 def flattened(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -36,6 +36,7 @@ stages:
     # Off for now, so that the next stage sees which lengths fail in this language.
     repetition: {enabled: false}
     trainer: {learning_rate: 1e-4, min_steps: 1000}
+    listen: {enabled: true, judges: {language: $language, speaker: null}}
 
   lengths:
     command: eval
@@ -56,6 +57,7 @@ stages:
     repetition: {fit_on: $out/lengths}
     data: {favour_short: true}
     trainer: {learning_rate: 1e-4, epochs: 1, min_steps: 300}
+    listen: {enabled: true, judges: {language: $language, speaker: null}}
 
   eval:
     command: eval
@@ -73,3 +75,7 @@ stages:
   verify:
     command: verify
     checkpoint: $out/final
+
+follows:
+  finetune.listen.judges.recogniser: eval.judges.recogniser
+  refit.listen.judges.recogniser: eval.judges.recogniser

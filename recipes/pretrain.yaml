@@ -25,6 +25,7 @@ stages:
     corpus: $out/corpus
     out: $out/pretrain
     trainer: {devices: $devices}
+    listen: {enabled: true, judges: {language: $spoken}}
 
   eval:
     command: eval
@@ -37,3 +38,7 @@ stages:
   verify:
     command: verify
     checkpoint: $out/pretrain/final
+
+follows:
+  pretrain.listen.judges.recogniser: eval.judges.recogniser
+  pretrain.listen.judges.speaker: eval.judges.speaker

@@ -23,6 +23,7 @@ stages:
     out: $out/finetune
     data: {favour_short: true}
     trainer: {min_steps: 300}
+    listen: {enabled: true, judges: {language: $spoken}}
 
   dpo:
     command: dpo
@@ -50,3 +51,7 @@ stages:
   verify:
     command: verify
     checkpoint: $out/final
+
+follows:
+  finetune.listen.judges.recogniser: eval.judges.recogniser
+  finetune.listen.judges.speaker: eval.judges.speaker

@@ -2,8 +2,8 @@
 # For a house style with several speakers, add speaker=null, and voice= naming a recording of the one to serve.
 inputs:
   source: # A folder of recordings, or anything else that `dataset` reads.
-  checkpoint: nineninesix/gepard-1.0
-  out: runs/voice
+  checkpoint: nineninesix/gepard-1.0 # The base model. builtin is a small one for trying the job on a CPU.
+  out: runs/voice # The folder for everything. The same command again resumes it.
   speaker: voice # The name that every clip gets. null keeps those of the source.
   voice: auto # The recording that becomes the default voice. auto chooses one.
   language: null # A tag, if the checkpoint was trained with one.
@@ -16,6 +16,7 @@ stages:
     codec_of: $checkpoint
     speaker: $speaker
     language: $language
+    check: {enabled: true, language: $spoken}
     out: $out/corpus
 
   report:
@@ -30,6 +31,7 @@ stages:
     voice: $voice
     out: $out/finetune
     trainer: {min_steps: 300}
+    listen: {enabled: true, judges: {language: $spoken}}
 
   eval:
     command: eval
@@ -40,10 +42,27 @@ stages:
     out: $out/eval
 
   export:
-    command: merge
+    command: hand-over
     checkpoint: $out/finetune/final
+    # If the fine-tune is worse, the result is this model with the voice cloned.
+    fallback: $checkpoint
+    evaluation: $out/eval
+    corpus: $out/corpus
     out: $out/final
 
   verify:
     command: verify
     checkpoint: $out/final
+
+  samples:
+    command: before-and-after
+    checkpoint: $out/finetune/final
+    baseline: $checkpoint
+    corpus: $out/corpus
+    out: $out/samples
+
+# Judges that you name for the evaluation serve the earlier stages too, so they need naming only once.
+follows:
+  corpus.check.recogniser: eval.judges.recogniser
+  finetune.listen.judges.recogniser: eval.judges.recogniser
+  finetune.listen.judges.speaker: eval.judges.speaker

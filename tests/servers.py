@@ -22,7 +22,7 @@ from gepard_train.serving.address import bind
 from gepard_train.serving.config import ServerConfig
 from gepard_train.serving.voices import read_folder
 from gepard_train.synthesis import joins
-from gepard_train.synthesis.sentences import split_text
+from gepard_train.text.sentences import split_text
 
 RAW = {"container": "raw", "encoding": "pcm_f32le", "sample_rate": 22_050}
 _ADDRESS = re.compile(r"^Serving .* at (\S+)\n", re.MULTILINE)

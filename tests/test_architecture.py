@@ -5,8 +5,8 @@ import sys
 from helpers import ROOT
 
 LAYERS = [
-    "pages", "audio", "model", "corpus", "synthesis", "training", "evaluation", "preference", "export", "serving",
-    "demo", "builtin", "commands",
+    "text", "pages", "audio", "model", "corpus", "synthesis", "scoring", "training", "preference", "evaluation",
+    "export", "serving", "demo", "builtin", "stages", "commands",
 ]  # fmt: skip
 
 
@@ -22,15 +22,25 @@ def level(name):
     return LAYERS.index(name) if name in LAYERS else -1
 
 
-def test_imports_point_only_upwards_and_only_commands_know_hydra():
+def test_imports_point_only_upwards_and_only_one_module_knows_hydra():
     package = ROOT / "gepard_train"
     assert {path.parent.name for path in package.glob("*/__init__.py")} <= set(LAYERS)
     for path in set(package.rglob("*.py")) - {package / "__init__.py", package / "__main__.py"}:
         own = path.relative_to(package).parts[0]
         for name in imports(path):
             top, _, rest = name.partition(".")
-            assert top != "hydra" or own == "commands", path
+            assert top != "hydra" or path.name == "composing.py", path
             assert top != "gepard_train" or level(rest.partition(".")[0]) <= level(own), (path, name)
+
+
+def test_commands_only_parse_and_print_and_no_one_else_prints():
+    package = ROOT / "gepard_train"
+    for path in (package / "commands").glob("*.py"):
+        used = {name.split(".")[1] for name in imports(path) if name.startswith("gepard_train.")}
+        assert used <= {"commands", "console", "errors", "settings", "stages"}, path
+    for path in set(package.rglob("*.py")) - {*(package / "commands").glob("*.py"), package / "console.py"}:
+        calls = [node.func for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.Call)]
+        assert not any(getattr(call, "id", None) == "print" for call in calls), path
 
 
 def test_help_and_early_errors_import_nothing_heavy():

@@ -6,12 +6,12 @@ from helpers import GOLDEN, MICRO, cli, process, refusal
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gepard_train.commands import composing, keys
-from gepard_train.commands.cli import COMMANDS, command_module
+from gepard_train.stages import composing, keys
+from gepard_train.stages.registry import COMMANDS, find_stage
 
 
 def config_of(command, *arguments):
-    return composing.from_arguments(command, command_module(command).Config, arguments)
+    return composing.from_arguments(command, find_stage(command).config_class, arguments)
 
 
 @given(st.text() | st.sampled_from(["Well, it's 5 € (or ${x})", "007", "null", "[a, b]", "a=b", "???", "true", "~x"]))
@@ -44,7 +44,7 @@ def test_a_config_file_gives_keys_and_typed_ones_win():
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_key_is_explained(command):
-    assert all(field.description for _, field in keys.leaves(command_module(command).Config))
+    assert all(field.description for _, field in keys.leaves(find_stage(command).config_class))
 
 
 @pytest.mark.parametrize(

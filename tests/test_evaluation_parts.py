@@ -2,7 +2,7 @@
 
 import csv
 import json
-from dataclasses import replace
+import re
 from pathlib import Path
 
 import numpy as np
@@ -14,19 +14,24 @@ from hypothesis import strategies as st
 from gepard_train import GepardError
 from gepard_train.audio import levels
 from gepard_train.corpus.split import text_key
-from gepard_train.evaluation import measures
 from gepard_train.evaluation.bootstrap import paired_interval
-from gepard_train.evaluation.comparisons import Check, compare_all, total, verdict
+from gepard_train.evaluation.cases import Case
+from gepard_train.evaluation.comparisons import Check, compare_all, sensitivity, verdict
 from gepard_train.evaluation.lengths import LengthBin, suggested_repetition
-from gepard_train.evaluation.listening import Heard
-from gepard_train.evaluation.takes import Case, Take
-from gepard_train.evaluation.texts import read_items, read_prompts
+from gepard_train.evaluation.terms import MISSED_TERMS
+from gepard_train.scoring import measures
+from gepard_train.scoring.measures import total
+from gepard_train.scoring.panel import Score
+from gepard_train.scoring.scores import Scored
+from gepard_train.synthesis.samples import Sample
+from gepard_train.synthesis.texts import read_items, read_prompts
+from gepard_train.text.wer import marked_words
 
 TEXTS = ["Well, the text is 7.", 'She said "no".', "Très bien; merci"]
 
 
-def take(heard, text="Got it.", seconds=1.0, stopped=True):
-    return Take(Case(text, None), np.zeros((1, 32)), stopped, Heard(heard, seconds, 0.1, seconds), 1.5)
+def take(heard, text="Got it.", seconds=1.0, stopped=True, terms=()):
+    return Scored(Sample(Case(text, terms=terms), np.zeros((1, 32)), stopped), Score(heard, seconds, 0.1, seconds), 1.5)
 
 
 @pytest.mark.parametrize(
@@ -83,12 +88,63 @@ def test_the_shipped_texts_are_marked_and_kept_apart_from_dpos():
     prompts, *others = (read_prompts(path, "texts") for path in paths)
     assert all(path.read_text(encoding="utf-8").startswith("# Model-written") for path in paths)
     assert len(prompts) >= 1_000 and 0.6 < np.mean([len(prompt.split()) <= 3 for prompt in prompts]) < 0.85
-    assert not set(map(text_key, prompts)) & {text_key(text) for texts in others for text in texts}
+    everything = [text_key(text) for texts in others for text in texts]
+    assert not set(map(text_key, prompts)) & set(everything) and len(set(everything)) == len(everything)
+    general, choosing = (read_prompts(ROOT / "data/eval" / f"{name}.txt", "") for name in ("general", "choosing"))
+    assert len(general) >= 400
+    for texts in (general, choosing[:48], prompts):
+        assert np.mean([bool(re.search(r"[.?!] [A-Z]", text)) for text in texts]) > 0.06
 
 
 def test_failures_are_classed():
     takes = [take("got it"), take("got it", stopped=False), take("got it", seconds=3.1), take("..."), take("got him")]
     assert [one.outcome for one in takes] == ["clean", "capped", "runaway", "nothing heard", "wrong words"]
+
+
+@pytest.mark.parametrize(
+    ("heard", "outcome"),
+    [
+        ("The road was closed.", "cut short"),
+        ("The rode was closed, we had", "cut short"),
+        ("We had to turn back and wait.", "wrong words"),
+        ("The road was turn back and wait.", "wrong words"),
+        ("La la la.", "wrong words"),
+        ("The road was closed. We had to turn back and", "clean"),
+    ],
+)
+def test_only_a_missing_end_is_cut_short(heard, outcome):
+    assert take(heard, "The road was closed. We had to turn back and wait.").outcome == outcome
+
+
+def test_wrong_words_are_marked():
+    marks = marked_words("Well, I found five orders.", "I found 5 mortals")
+    assert marks == [("well", "missing"), ("i", "right"), ("found", "right"), ("5", "right"), ("mortals", "wrong")]
+
+
+def noisy_pair(rng, count, rise):
+    """Two models that say ten-word texts, with a WER near 20% and errors that come in bunches."""
+    text = "red green blue black white brown pink grey gold teal"
+    sides = []
+    for wer in (0.2 + rise, 0.2):
+        wrong = rng.binomial(10, rng.beta(4 * wer, 4 * (1 - wer), count))
+        said = [" ".join(["la"] * n + text.split()[n:]) for n in wrong]
+        sides.append([take(heard, text + "!" * number) for number, heard in enumerate(said)])
+    return [Check("text", [measures.WER], *sides)]
+
+
+def test_the_stated_smallest_change_is_found_four_times_in_five(monkeypatch):
+    monkeypatch.setattr("gepard_train.evaluation.bootstrap.RESAMPLES", 400)
+    rng = np.random.default_rng(0)
+    stated = np.mean([compare_all(noisy_pair(rng, 60, 0))[0].detectable for _ in range(5)])
+    found = [compare_all(noisy_pair(rng, 60, stated))[0].outcome == "worse" for _ in range(60)]
+    assert 0.62 <= np.mean(found) <= 0.92
+
+
+def test_400_texts_detect_5_points_and_24_are_called_too_few():
+    rng = np.random.default_rng(0)
+    many, few = (compare_all(noisy_pair(rng, count, 0)) for count in (400, 24))
+    assert many[0].detectable < 0.05 < few[0].detectable and "its 400 texts" in sensitivity(many)
+    assert verdict(many)[1].startswith("No clear difference") and "too few to tell" in verdict(few)[1]
 
 
 def test_digits_are_scored_apart_and_a_loop_counts_as_one_wrong_clip():
@@ -113,7 +169,7 @@ def test_intervals_cover_the_truth_when_takes_of_a_text_fail_together(texts, mon
 
 def test_a_term_must_be_heard_as_whole_words():
     def missed(heard):
-        return total(measures.MISSED_TERMS, [replace(take(heard), case=Case("", None, None, ("IT", "NanoCodec")))])
+        return total(MISSED_TERMS, [take(heard, terms=("IT", "NanoCodec"))])
 
     assert (missed("the item is nano codec"), missed("I. T. and nanocodec"), missed("nanocodecs")) == (0.5, 0, 1)
 

@@ -10,7 +10,7 @@ from servers import spoken_whole
 
 import gepard_train
 from gepard_train.synthesis import joins, long_text
-from gepard_train.synthesis.sentences import LONGEST, SHORTEST, SentenceBuffer, split_text
+from gepard_train.text.sentences import LONGEST, SHORTEST, SentenceBuffer, split_text
 
 LONG = "Please hold one two three. Thanks, order ready Monday yes no one!\n\nCode two. Yes please hold three one."
 PIECES = [

@@ -11,9 +11,9 @@ import soundfile
 from helpers import COMMAND, ROOT, WORDS, succeed, vowel, write_audio
 from servers import served_by_the_command
 
-from gepard_train.commands import composing
-from gepard_train.commands.cli import command_module
-from gepard_train.commands.recipes import planned_stages
+from gepard_train.stages import composing
+from gepard_train.stages.recipes import planned_stages
+from gepard_train.stages.registry import find_stage
 
 SHORTENED = [
     "corpus.workers=1", "finetune.trainer.steps=2", "finetune.trainer.previews=0", "eval.limit=1", "eval.repeats=1",
@@ -33,7 +33,7 @@ def documented_commands():
 def test_every_documented_command_has_valid_keys():
     commands = list(documented_commands())
     for _, (name, *arguments) in commands:
-        config = composing.from_arguments(name, command_module(name).Config, arguments)
+        config = composing.from_arguments(name, find_stage(name).config_class, arguments)
         assert name != "run" or planned_stages(config.recipe, config.model_extra)
     assert len(commands) > 15
 

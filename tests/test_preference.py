@@ -28,8 +28,6 @@ from helpers import (
 )
 
 import gepard_train
-from gepard_train.commands import composing
-from gepard_train.evaluation.config import Duration
 from gepard_train.evaluation.history import parent_of
 from gepard_train.model.gepard import Logits
 from gepard_train.model.likelihood import likelihood
@@ -39,14 +37,23 @@ from gepard_train.model.sources import find_checkpoint
 from gepard_train.preference.config import DpoConfig, PairConfig, Reward, SampleConfig
 from gepard_train.preference.objective import PairLikelihoods, dpo_losses, margins, pair_weight
 from gepard_train.preference.planning import Material, plan_groups
-from gepard_train.preference.reward import judge, pair_up
+from gepard_train.preference.reward import pair_up, rewarded
 from gepard_train.preference.rounds import held_out
-from gepard_train.preference.workspace import Rollout, Score, Workspace
+from gepard_train.preference.workspace import Workspace
+from gepard_train.scoring.config import Duration
+from gepard_train.scoring.panel import Score
+from gepard_train.scoring.scores import Scored
+from gepard_train.stages import composing
+from gepard_train.synthesis.config import Sampling
+from gepard_train.synthesis.samples import Prompt, Sample
 
 
-def verdict(heard, seconds=1.5, stopped=True, similarity=None, guided=False):
-    rollout = Rollout(0, guided, stopped, np.zeros((round(seconds * 22_050 / 1_024), 32), np.uint8))
-    return judge("Got it.", rollout, Score(heard, similarity), Duration().expected("Got it."), Reward(), 0.2)
+def verdict(heard, seconds=1.5, stopped=True, similarity=None, guided=False, **custom):
+    prompt = Prompt("Got it.", sampling=Sampling(cfg_scale=3 if guided else 1))
+    score = Score(heard, seconds, similarity=similarity, custom=custom)
+    return rewarded(
+        0, Scored(Sample(prompt, np.zeros((1, 32)), stopped), score, Duration().expected("Got it.")), Reward(), 0.2
+    )
 
 
 @pytest.mark.parametrize(
@@ -55,9 +62,11 @@ def verdict(heard, seconds=1.5, stopped=True, similarity=None, guided=False):
         ({"heard": "got it"}, 0, ()),
         ({"heard": "Got it!", "similarity": 0.6}, -0.2, ()),
         ({"heard": "Got him."}, -0.5, ("wrong words",)),
-        ({"heard": "got it", "seconds": 5, "stopped": False}, -1, ("capped", "too long")),
+        ({"heard": "got it", "seconds": 5, "stopped": False}, -1, ("capped", "runaway")),
         ({"heard": "..."}, -3, ("nothing heard", "wrong words")),
-        ({"heard": "", "seconds": 0.05}, -5, ("too short", "nothing heard", "wrong words")),
+        ({"heard": "", "seconds": 0.05}, -5, ("nothing heard", "cut short", "wrong words")),
+        ({"heard": "Got"}, -0.5, ("cut short", "wrong words")),
+        ({"heard": "got it", "brisk": 0.7}, 0.7, ()),
     ],
 )
 def test_reward(keys, reward, faults):
@@ -78,6 +87,12 @@ def test_pairs_pass_the_gates():
         (True, False, 1),
     ]
     assert [pair_weight(gap) for gap in (3.5, 99)] == [2, 4]
+
+
+def test_a_users_reward_pairs_clean_rollouts():
+    group = [verdict("got it", brisk=value) for value in (0.0, 1.0, 0.9)]
+    (pair,) = pair_up(group, PairConfig(), may_reject_clean=True)
+    assert pair.chosen is group[1].rollout and pair.rejected is group[0].rollout and not pair_up(group, PairConfig())
 
 
 def test_groups_and_caps():
@@ -139,7 +154,8 @@ class HalfDeaf:
 
 @pytest.fixture
 def keys(pretrained, corpus, monkeypatch):
-    monkeypatch.setattr("gepard_train.evaluation.listening.Recogniser", HalfDeaf)
+    monkeypatch.setattr("gepard_train.scoring.panel.Recogniser", HalfDeaf)
+    monkeypatch.setattr("gepard_train.scoring.config.check_recogniser", lambda *_: None)
     monkeypatch.setattr("gepard_train.preference.workspace.GROUPS_PER_CHUNK", 2)
     HalfDeaf.heard.clear()
     Path("prompts.txt").write_bytes("yes.\r\n\r\nYes!\r\n".encode("utf-16"))
@@ -170,7 +186,7 @@ def test_the_stages_one_by_one_equal_dpo_and_teach_the_preference(keys, pretrain
     torch.testing.assert_close(logits_of(gepard_train.load("merged", "cpu").model), adapted, atol=1e-4, rtol=0)
 
     workspace = Workspace(Path("whole"))
-    assert [rollout.guided for rollout in workspace.rollouts(0)] == [True, True, False, False] * 2
+    assert [one.prompt.sampling.is_guided for one in workspace.samples(0)] == [True, True, False, False] * 2
     pairs, likelihoods = workspace.pairs(), PairLikelihoods(load_model(find_checkpoint(pretrained)), workspace)
     with torch.no_grad():
         torch.testing.assert_close(likelihoods(pairs[::-1]).flip(0), torch.cat([likelihoods([pair]) for pair in pairs]))
@@ -193,7 +209,7 @@ def test_stages_resume_and_refuse_leftovers(keys):
     cli("dpo-pairs", keys, out="run")
     assert "reward.overrun was 0.5" in refusal("dpo-train", keys | {"reward.overrun": 9}, out="run")
     workspace = Workspace(Path("run"))
-    workspace.write_scores(0, [Score("other words", None)] * 8)
+    workspace.write_scores(0, [Scored(one, Score("other words", 1), 1) for one in workspace.samples(0)])
     assert "scores' fingerprint" in refusal("dpo-train", keys, out="run")
     assert "not from" in refusal("dpo", keys | {"checkpoint": GOLDEN / "checkpoint"}, out="run")
     assert "sample.rollouts was 4" in refusal("dpo", keys | {"sample.rollouts": 6}, out="run")
@@ -216,7 +232,7 @@ def test_the_speaker_judge_scores_cloned_rollouts(keys):
     for stage in ("dpo-sample", "dpo-score"):
         cli(stage, keys | {"judges.speaker": "wavlm", "sample.null_share": 0.4}, out="run")
     workspace = Workspace(Path("run"))
-    scored = [(workspace.groups[g].voice, r, score) for g, group in workspace.scored_groups() for r, score in group]
+    scored = [(workspace.groups[g].voice, s.sample, s.score) for g, group in workspace.scored_groups() for s in group]
     assert all((score.similarity is None) == (voice is None or r.seconds < 0.2) for voice, r, score in scored)
     assert {score.similarity is None for _, _, score in scored} == {True, False}
 
@@ -228,7 +244,7 @@ def test_the_duration_model_is_fitted_on_a_corpus(keys, corpus):
     assert workspace.duration.base_seconds == 0.3 and workspace.duration.expected("a b c") == pytest.approx(
         0.5, abs=0.04
     )
-    assert max(len(rollout.codes) for rollout in workspace.rollouts(0)) <= 4 * 0.38 * 21.6
+    assert max(len(rollout.codes) for rollout in workspace.samples(0)) <= 4 * 0.38 * 21.6
 
 
 def test_rounds_chain_hold_out_prompts_and_voices_and_keep_the_best(keys, monkeypatch):

@@ -20,14 +20,15 @@ from helpers import (
     write_parquet,
 )
 
-from gepard_train.commands import composing
 from gepard_train.commands.cli import dispatch
-from gepard_train.commands.recipes import planned_stages
+from gepard_train.stages import composing
+from gepard_train.stages.recipes import planned_stages
 from gepard_train.training.config import FinetuneConfig, PretrainConfig
 from gepard_train.training.sizing import sized
 
 REQUIRED = {
     "demo": {},
+    "builtin": {},
     "pretrain": {},
     "voice": {"source": "in"},
     "full-finetune": {"source": "in"},
@@ -181,7 +182,7 @@ def test_doctor_gives_a_fix_for_each_fault(capsys, monkeypatch):
             raise OSError("404")
 
     monkeypatch.setattr("huggingface_hub.HfApi.model_info", model_info)
-    monkeypatch.setattr("gepard_train.commands.doctor.find_spec", lambda name: name != "nemo")
+    monkeypatch.setattr("gepard_train.stages.doctor.find_spec", lambda name: name != "nemo")
     cli("doctor", models="[someone/there,someone/gone]")
     lines = capsys.readouterr().out.splitlines()
     fixes = {line.split()[1]: lines[number + 1] for number, line in enumerate(lines) if line.startswith("  NO")}
@@ -190,7 +191,7 @@ def test_doctor_gives_a_fix_for_each_fault(capsys, monkeypatch):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("recipe", sorted(set(REQUIRED) - {"demo"}))
+@pytest.mark.parametrize("recipe", sorted(set(REQUIRED) - {"demo", "builtin"}))
 def test_a_recipe_runs_from_end_to_end_at_the_tiny_size(recipe, pretrained, corpus):
     rng = np.random.default_rng(0)
     for number in range(24):

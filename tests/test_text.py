@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from gepard_train import fsq
 from gepard_train.model.tokenizer import TextTokenizer, train_tokenizer
 from gepard_train.prompt import Repetition
-from gepard_train.wer import word_errors, words
+from gepard_train.text.wer import word_errors, words
 
 
 @given(st.integers(0, 2**32), st.integers(1, 50))

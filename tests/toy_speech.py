@@ -49,5 +49,8 @@ class ToySpeakers:
 
 def use_toy_judges(monkeypatch):
     monkeypatch.setattr("gepard_train.audio.builtin.BuiltinCodec", ToyCodec)
-    monkeypatch.setattr("gepard_train.evaluation.listening.Recogniser", ToyRecogniser)
-    monkeypatch.setattr("gepard_train.evaluation.listening.speaker_encoder", ToySpeakers)
+    monkeypatch.setattr("gepard_train.scoring.panel.Recogniser", ToyRecogniser)
+    monkeypatch.setattr("gepard_train.scoring.panel.speaker_encoder", ToySpeakers)
+    monkeypatch.setattr("gepard_train.audio.recogniser.Recogniser", ToyRecogniser)
+    for name in ("scoring.config.Judges.check", "scoring.config.Judges.fetch", "stages.dataset.check_recogniser"):
+        monkeypatch.setattr(f"gepard_train.{name}", lambda *_: None)

@@ -12,11 +12,13 @@ from threadpoolctl import threadpool_limits
 
 from gepard_train import console, files
 from gepard_train.audio import vocoder
+from gepard_train.audio.writing import write_wav
 from gepard_train.builtin.texts import random_text
 from gepard_train.demo.piper import PiperSpeaker
 from gepard_train.processes import exit_with_parent, usable_cores
 
 TEXTS_IN_A_SHARD = 100
+_DEFAULT_VOICE_TEXT = "This is the voice that speaks when nobody has asked for another, and it is glad to help."
 # Shards take these in turn. Recognisers understand `ljspeech` better, so she gets more.
 _VOICES = ("ljspeech", "ljspeech", "john")
 
@@ -52,6 +54,10 @@ def speak(folder: Path, shards: int) -> None:
     ):
         for _ in pool.map(_speak_shard, repeat(folder), missing):
             bar.update()
+
+
+def write_default_voice(path: Path) -> None:
+    write_wav(path, PiperSpeaker("ljspeech").say(_DEFAULT_VOICE_TEXT))
 
 
 def utterances(folder: Path, shards: int) -> Iterator[Utterance]:

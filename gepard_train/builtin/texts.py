@@ -11,11 +11,11 @@ import numpy as np
 from gepard_train import hub
 
 # BERT's vocabulary has no word with an apostrophe in it.
-CONTRACTIONS = (
+CONTRACTIONS = (  # noqa: SIM905
     "I'm I'll I've I'd you're you'll you've you'd he's he'll he'd she's she'll she'd it's it'll we're we'll we've we'd "
     "they're they'll they've they'd that's there's here's what's who's where's how's let's don't doesn't didn't isn't "
     "aren't wasn't weren't can't couldn't won't wouldn't shouldn't haven't hasn't hadn't mustn't o'clock"
-).split()
+).split()  # fmt: skip
 _WORDS_IN_A_SENTENCE = (1, 2, 3, 4, 5, 6, 6, 7, 7, 8, 8, 9, 9, 10, 10, 11, 12, 13, 14, 16, 18)
 _SENTENCES_IN_A_TEXT = (1, 1, 1, 1, 1, 1, 1, 2, 2, 3)
 _ENDINGS = ".......??!"

@@ -1,10 +1,16 @@
-"""A command's `--help`, made from its config's types, defaults and docstrings."""
+"""`--help`, made from a config's types, defaults and docstrings, and `--cfg`."""
 
 import textwrap
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from gepard_train.commands import composing, keys
+import yaml
+
 from gepard_train.settings import Settings, flattened
+from gepard_train.stages import composing, keys
+from gepard_train.stages.recipes import Recipe, planned_stages, read_recipe
+from gepard_train.stages.registry import COMMANDS, Stage
 
 
 def _shown(value: Any) -> str:
@@ -13,7 +19,7 @@ def _shown(value: Any) -> str:
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def of_command(name: str, summary: str, kind: type[Settings]) -> str:
+def _of_command(name: str, summary: str, kind: type[Settings]) -> str:
     composed = flattened(composing.defaults(name))
     rows = [("config=", "A YAML file of any of these keys. Typed keys win.")]
     if not keys.find(kind, "config_dir"):
@@ -29,3 +35,40 @@ def of_command(name: str, summary: str, kind: type[Settings]) -> str:
         rows.append((f"{key}={_shown(default)}", description + " Required." * required))
     lines = [f"  {key:<38} " + textwrap.fill(text, 78).replace("\n", "\n" + " " * 41) for key, text in rows]
     return f"usage: gepard-train {name} key=value ...\n\n{summary}\n\n" + "\n".join(lines)
+
+
+def _of_recipe(name: str, recipe: Recipe) -> str:
+    comments = recipe.comments()
+    inputs = [
+        f"  {f'{key}={_shown(default)}':<38} {comments.get(key, '')}{' Required.' * (default == '')}".rstrip()
+        for key, default in recipe.inputs.items()
+    ]
+    stages = [f"  {stage:<38} {keys['command']}" for stage, keys in recipe.stages.items()]
+    return "\n".join(
+        [
+            f"usage: gepard-train run recipe={name} key=value ...\n",
+            f"{recipe.description()}\n\nInputs:",
+            *inputs,
+            "\nStages, and their commands:",
+            *stages,
+            "\nSTAGE.KEY=VALUE sets a key of a stage. stop_after=STAGE, skip=STAGE and redo=STAGE choose what runs.",
+        ]
+    )
+
+
+def of_stage(stage: Stage, arguments: Sequence[str]) -> str:
+    typed = dict(argument.split("=", 1) for argument in arguments if "=" in argument)
+    if stage.name == "run" and "recipe" in typed:
+        config_dir = Path(typed["config_dir"]).expanduser() if "config_dir" in typed else None
+        return _of_recipe(typed["recipe"], read_recipe(typed["recipe"], config_dir))
+    return _of_command(stage.name, COMMANDS[stage.name], stage.config_class)
+
+
+def resolved(stage: Stage, config: Any) -> str:
+    """As YAML that `config=` takes. For a recipe, the config of each of its stages."""
+    if stage.name == "run":
+        planned = planned_stages(config.recipe, flattened(config.model_extra or {}), config.config_dir)
+        tree = {one.name: one.kind.resolve(one.config).model_dump(mode="json") for one in planned}
+    else:
+        tree = stage.resolve(config).model_dump(mode="json")
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,8 @@ from gepard_train.corpus.readers.clip import Reading
 from gepard_train.corpus.readers.detect import read_source
 from gepard_train.corpus.report import Report
 from gepard_train.corpus.reuse import EncodedBefore
-from gepard_train.corpus.screening import Screening
+from gepard_train.corpus.screening import Outcome, Screening
+from gepard_train.corpus.selection import TranscriptChecker, filtered
 from gepard_train.corpus.store import Corpus, CorpusWriter, Entry
 from gepard_train.corpus.transcribing import read_untranscribed
 from gepard_train.errors import GepardError, require, some
@@ -36,10 +37,14 @@ class _Source:
     name: str
     config: SourceConfig
     reading: Reading
+    is_transcribed_by_us: bool
 
     def description(self) -> dict[str, Any]:
         settings = {"share": self.config.share, "language": self.config.language}
         return {"name": self.name, "layout": self.reading.layout, "place": _place(self.config)} | settings
+
+
+_Outcomes = Callable[[_Source, Report], Iterable[Outcome]]
 
 
 def _place(config: SourceConfig) -> str:
@@ -73,8 +78,7 @@ def _previous_corpus(out: Path, sources: dict[str, SourceConfig], overwrite: boo
         inside = Path(source.path).expanduser().resolve().is_relative_to(out.resolve())
         require(not inside, f"source={source.path} lies in out={out}. Choose another out=.")
     if not (out / store.CORPUS_FILE).is_file():
-        is_ours = files.is_vacant(out) or (out.is_dir() and os.listdir(out) == [store.REPORT_FILE])
-        require(is_ours, f"out={out} already holds something that is not a corpus. Choose an empty or new folder.")
+        files.check_output_folder(out, "a corpus", out.is_dir() and os.listdir(out) == [store.REPORT_FILE])
         return None
     try:
         previous = Corpus(out)
@@ -99,10 +103,10 @@ def _codec_of(readings: dict[str, Reading | None], name: str | None) -> str:
     return codec_id
 
 
-def _entries(sources: list[_Source], screening: Screening, share: float, report: Report, bar: Any) -> Iterator[Entry]:
+def _entries(sources: list[_Source], outcomes: _Outcomes, share: float, report: Report, bar: Any) -> Iterator[Entry]:
     for source in sources:
         report.notes += source.reading.notes
-        for clip, encoded in screening.outcomes(source.reading.clips):
+        for clip, encoded in outcomes(source, report):
             bar.update()
             if encoded is None:
                 report.reject(clip)
@@ -118,13 +122,25 @@ def _entries(sources: list[_Source], screening: Screening, share: float, report:
 
 
 def _write(
-    sources: list[_Source], screening: Screening, codec_id: str, share: float, out: Path, rows: int | None
+    config: CorpusConfig, sources: list[_Source], screening: Screening, codec_id: str, out: Path, rows: int | None
 ) -> Report:
+    share = split.default_share(rows) if config.validation_share is None else config.validation_share
+    checker = TranscriptChecker(config.check, codec_id, out) if config.check.enabled else None
+
+    def outcomes(source: _Source, report: Report) -> Iterable[Outcome]:
+        found: Iterable[Outcome] = screening.outcomes(source.reading.clips)
+        if config.filter:
+            found = filtered(found, config.filter)
+        # What a recogniser wrote is not worth checking with another.
+        if checker and not source.is_transcribed_by_us:
+            found = checker.checked(found, source.config.language, report.notes)
+        return found
+
     report = Report()
     with files.atomic_folder(out) as folder:
         writer = CorpusWriter(folder, codec_id, [source.description() for source in sources])
         with console.progress("dataset", rows, "clips") as bar:
-            for entry in _entries(sources, screening, share, report, bar):
+            for entry in _entries(sources, outcomes, share, report, bar):
                 writer.add(entry)
         if not report.kept:
             require(
@@ -161,7 +177,12 @@ def build_corpus(config: CorpusConfig, out: Path, overwrite: bool = False) -> Re
         if None in readings.values():
             codecs.check_available(codec_id)
         sources = [
-            _Source(n, named[n], reading or read_untranscribed(named[n], config.transcriber, Path(f"{out}-clips", n)))
+            _Source(
+                n,
+                named[n],
+                reading or read_untranscribed(named[n], config.transcriber, Path(f"{out}-clips", n)),
+                reading is None,
+            )
             for n, reading in readings.items()
         ]
         counts = [source.reading.count for source in sources]
@@ -169,11 +190,10 @@ def build_corpus(config: CorpusConfig, out: Path, overwrite: bool = False) -> Re
         require(
             (rows or 0) <= MAX_ROWS, f"The sources have {rows or 0:,} rows, over the limit of {MAX_ROWS:,}. Use limit=."
         )
-        share = split.default_share(rows) if config.validation_share is None else config.validation_share
         with (
             closing(EncodedBefore(out, previous)) as before,
             closing(Encoder(codec_id, config.audio, config.workers, rows)) as encoder,
         ):
-            report = _write(sources, Screening(codec_id, config.audio, encoder, before), codec_id, share, out, rows)
+            report = _write(config, sources, Screening(codec_id, config.audio, encoder, before), codec_id, out, rows)
             before.discard()
     return report

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from gepard_train.settings import Settings, Share
+from gepard_train.user_functions import Function
 
 Layout = Literal["auto", "manifest", "sidecar", "librispeech", "vctk", "kaldi", "an4", "huggingface", "untranscribed"]
 
@@ -71,6 +72,17 @@ class AudioConfig(Settings):
     """Bring each clip's speech to this level in dBFS, such as -23."""
 
 
+class TranscriptCheck(Settings):
+    enabled: bool = False
+    """Have a recogniser hear every clip, and set aside those whose transcript is clearly wrong. Also: check=true."""
+    recogniser: str = "openai/whisper-large-v3-turbo"
+    """The Whisper or CTC model for that. With codec_of=builtin: wav2vec2."""
+    language: str | None = None
+    """The language that it listens for. Unset: the source's tag, or what it detects."""
+    max_disagreement: Share = 0.5
+    """A clip is set aside if more than this share of its characters differ. Another sentence gives about 0.7."""
+
+
 class CorpusConfig(ReaderConfig):
     source: list[str] = Field(default_factory=list)
     """A folder, a manifest, a recording, or a Hub dataset's name. Repeat the key for several."""
@@ -82,7 +94,10 @@ class CorpusConfig(ReaderConfig):
     validation_share: float | None = Field(default=None, ge=0, le=0.5)
     """The share of texts held out. Unset: 5%; less above 40,000 rows, up to 15% under 280, and none under 20."""
     transcriber: str = "openai/whisper-large-v3-turbo"
-    """The recogniser for recordings that have no transcripts."""
+    """The recogniser for recordings that have no transcripts. With codec_of=builtin: whisper-small."""
+    check: TranscriptCheck = TranscriptCheck()
+    filter: Function | None = None
+    """Your own function, as FILE.py:NAME, that is given each clip and returns whether to keep it."""
     workers: PositiveInt | None = None
     """Encoding processes. Unset: one for each core, or two for each GPU."""
 

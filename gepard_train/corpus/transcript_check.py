@@ -7,7 +7,7 @@ from gepard_train import console
 from gepard_train.audio.codecs import Codec
 from gepard_train.audio.recogniser import Recogniser
 from gepard_train.corpus.store import Corpus
-from gepard_train.wer import character_disagreement
+from gepard_train.text.wer import character_disagreement
 
 _BATCH = 8
 

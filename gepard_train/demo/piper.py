@@ -1,4 +1,4 @@
-"""The demo's two speakers: public-domain Piper voices."""
+"""Public-domain Piper voices, for the demo, the built-in model and the quickstart."""
 
 from pathlib import Path
 
@@ -12,6 +12,9 @@ VOICES = {
     "ljspeech": "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
     "john": "en/en_US/john/medium/en_US-john-medium.onnx",
 }
+# No model of ours trains on her, so that she can stand in for a new user's voice.
+UNSEEN_VOICE = "cori"
+_FILES = VOICES | {UNSEEN_VOICE: "en/en_GB/cori/high/en_GB-cori-high.onnx"}
 # Under half of Piper's default variation: a tiny model learns steady speech much sooner.
 NOISE_SCALE = 0.3
 # Piper starts on its first sample, where recognisers often miss a word. Real recordings have some quiet there.
@@ -24,7 +27,7 @@ class PiperSpeaker:
         runtime = import_extra("onnxruntime", "demo")
         runtime.disable_telemetry_events()
         runtime.set_seed(seed)
-        model, config = (hub.download_file("rhasspy/piper-voices", VOICES[name] + end) for end in ("", ".json"))
+        model, config = (hub.download_file("rhasspy/piper-voices", _FILES[name] + end) for end in ("", ".json"))
         options = runtime.SessionOptions()
         # Left alone, it counts cores that this process may not use.
         options.intra_op_num_threads = threads or usable_cores()

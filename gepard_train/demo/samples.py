@@ -10,7 +10,7 @@ from gepard_train.audio.recogniser import Recogniser
 from gepard_train.devices import choose_device
 from gepard_train.errors import require
 from gepard_train.synthesis.api import load
-from gepard_train.wer import total_word_errors
+from gepard_train.text.wer import total_word_errors
 
 RESULTS_FILE = "results.json"
 

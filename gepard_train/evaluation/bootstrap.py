@@ -1,12 +1,14 @@
 """Intervals for the difference between two systems that spoke the same cases."""
 
 from collections.abc import Hashable, Sequence
+from statistics import NormalDist
 
 import numpy as np
 
 RESAMPLES = 10_000
 # With fewer, a percentile interval is far too narrow to mean what it says.
 FEWEST_GROUPS = 8
+_POWER = 0.8
 _CELLS_AT_ONCE = 2_000_000
 
 
@@ -15,7 +17,7 @@ def paired_interval(
 ) -> tuple[float, float] | None:
     """For `first` less `second`, each [cases, 2] of numerators and denominators that are summed before dividing.
 
-    Whole groups are resampled, since the takes of one text fail together.
+    Whole groups are resampled, since the samples of one text fail together.
     """
     numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
     if (count := len(numbers)) < FEWEST_GROUPS:
@@ -30,6 +32,16 @@ def paired_interval(
     tail = _expanded_tail((1 - confidence) / 2, count)
     low, high = np.quantile(differences, [tail, 1 - tail])
     return float(low), float(high)
+
+
+def smallest_detectable(interval: tuple[float, float], confidence: float) -> float:
+    """The true change that an interval of this width tells from zero four times in five.
+
+    The interval is z standard errors to each side, and that change is z + 0.84 of them.
+    """
+    z = NormalDist().inv_cdf((1 + confidence) / 2)
+    standard_error = (interval[1] - interval[0]) / 2 / z
+    return (z + NormalDist().inv_cdf(_POWER)) * standard_error
 
 
 def _expanded_tail(tail: float, count: int) -> float:

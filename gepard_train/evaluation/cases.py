@@ -14,21 +14,43 @@ from gepard_train.audio.reading import BadAudio, read_recording
 from gepard_train.corpus.store import NO_SPEAKER, Corpus
 from gepard_train.errors import GepardError, require
 from gepard_train.evaluation.config import NONE, EvalConfig
-from gepard_train.evaluation.languages import check_english
-from gepard_train.evaluation.takes import Case
-from gepard_train.evaluation.texts import Item, read_items, read_prompts
-from gepard_train.evaluation.voices import Voice, corpus_voices, read_voices, voice_of_file, voice_of_row
+from gepard_train.evaluation.history import texts_that_chose
 from gepard_train.fsq import FRAME_RATE
+from gepard_train.model.default_voice import baked_voice
 from gepard_train.model.sources import Source
 from gepard_train.prompt import primary_language
 from gepard_train.resources import shipped
 from gepard_train.synthesis.inputs import MAX_CHARACTERS
-from gepard_train.wer import words
+from gepard_train.synthesis.samples import Prompt, Sample
+from gepard_train.synthesis.texts import Item, read_items, read_prompts
+from gepard_train.synthesis.voices import ReferenceVoice, corpus_voices, read_voices, voice_of_file, voice_of_row
+from gepard_train.text.languages import check_english
+from gepard_train.text.wer import words
 
 HELD_OUT, TERMS, GENERAL, EDGES, SHORT = "held-out text", "terms", "general text", "odd text", "short phrases"
 _CARRIERS = ("The next item on the list is {}.", "Please tell me more about {} today.", "{} was mentioned twice.")
 _MOST_VOICES, _OWN_PHRASES, _LONGEST_RECORDING = 50, 24, 120
+# Rollouts are seeded by three numbers, so no evaluation repeats one that DPO trained on.
+_SEED_STREAM = (2**32 - 1,) * 3
 Thing = TypeVar("Thing")
+
+
+@dataclass(frozen=True, eq=False)
+class Case(Prompt):
+    """A prompt of an evaluation. Within a set, its seed tells it from the others."""
+
+    real_speech: np.ndarray | Path | None = None  # A person saying it: codes, or a recording.
+    terms: tuple[str, ...] = ()  # Those of the user's terms that it holds.
+
+    @property
+    def subject(self) -> str:
+        """Cases with the same subject tend to fail together."""
+        return self.terms[0] if len(self.terms) == 1 and self.real_speech is None else self.text
+
+
+def case_of(sample: Sample) -> Case:
+    assert isinstance(sample.prompt, Case)
+    return sample.prompt
 
 
 @dataclass(frozen=True)
@@ -38,8 +60,13 @@ class CaseSet:
     is_shipped: bool = False  # And so in English, whatever the model was trained on.
 
 
-def _drawn(things: Sequence[Thing], config: EvalConfig) -> list[Thing]:
-    return [things[n] for n in sorted(np.random.default_rng(config.seed).permutation(len(things))[: config.limit])]
+def _drawn(things: Sequence[Thing], config: EvalConfig, limit: int | None = None) -> list[Thing]:
+    places = np.random.default_rng(config.seed).permutation(len(things))[: limit or config.limit]
+    return [things[place] for place in sorted(places)]
+
+
+def _seeded(cases: list[Case], config: EvalConfig) -> list[Case]:
+    return [replace(case, seed=(*_SEED_STREAM, config.seed, number)) for number, case in enumerate(cases)]
 
 
 def _check_recording(path: Path) -> None:
@@ -49,7 +76,7 @@ def _check_recording(path: Path) -> None:
         raise GepardError(f"The recording {path} cannot be used: {error}.") from error
 
 
-def _from_items(everything: list[Item], config: EvalConfig, voices: list[Voice], codec: Codec) -> list[Case]:
+def _from_items(everything: list[Item], config: EvalConfig, voices: list[ReferenceVoice], codec: Codec) -> list[Case]:
     """A row's reference is its own, or else one of `voices`, or else another recording of its speaker."""
     of_file, turns, cases = cache(lambda path, name: voice_of_file(path, codec, name)), cycle(voices or [None]), []
     recordings: dict[str | None, list[Path]] = {}
@@ -64,11 +91,13 @@ def _from_items(everything: list[Item], config: EvalConfig, voices: list[Voice],
             voice = of_file(other, item.speaker) if other else None
         if item.recording:
             _check_recording(item.recording)
-        cases.append(Case(item.text, voice, item.recording))
+        cases.append(Case(item.text, voice, real_speech=item.recording))
     return cases
 
 
-def _from_corpus(corpus: Corpus, config: EvalConfig, voices: list[Voice], language: str) -> list[Case]:
+def _from_corpus(
+    corpus: Corpus, source: Source, config: EvalConfig, voices: list[ReferenceVoice], language: str
+) -> list[Case]:
     index, turns = corpus.index, cycle(voices or [None])
     # Replayed rows in another language would be spoken with the wrong tag, and misheard.
     tags = [primary_language(source["language"] or "") for source in corpus.sources]
@@ -78,17 +107,27 @@ def _from_corpus(corpus: Corpus, config: EvalConfig, voices: list[Voice], langua
         for row in corpus.validation_rows
         if tags[index["source"][row]] == wanted and len(corpus.value(row, "text")) <= MAX_CHARACTERS
     ]
+    used = texts_that_chose(source)
+    rows = [row for row in rows if corpus.value(row, "text") not in used]
     training_speakers = index["speaker"][corpus.training_rows]
+    baked = baked_voice(source)
 
     @cache
-    def voice_of(speaker: int) -> Voice | None:
+    def voice_of(speaker: int) -> ReferenceVoice | None:
         own = corpus.training_rows[training_speakers == speaker]
         if speaker == NO_SPEAKER or not len(own):
             return None
+        # The baseline then clones from the very clip that the candidate will be served with.
+        if baked and baked.name == corpus.value(own[0], "speaker"):
+            return ReferenceVoice(baked.name, baked.codes)
         return voice_of_row(corpus, own[np.abs(index["frames"][own] - 8 * FRAME_RATE).argmin()])
 
     return [
-        Case(corpus.value(row, "text"), next(turns) or voice_of(int(index["speaker"][row])), corpus.codes(row))
+        Case(
+            corpus.value(row, "text"),
+            next(turns) or voice_of(int(index["speaker"][row])),
+            real_speech=corpus.codes(row),
+        )
         for row in _drawn(rows, config)
     ]
 
@@ -114,12 +153,12 @@ def case_sets(config: EvalConfig, source: Source, corpus: Corpus | None, codec: 
         from_corpus = corpus_voices(corpus, _MOST_VOICES, config.seed) if corpus and not voices else []
         held_out = _from_items(read_items(config.texts, "texts"), config, voices or from_corpus, codec)
     else:
-        held_out = _from_corpus(corpus, config, voices, language) if corpus else []
+        held_out = _from_corpus(corpus, source, config, voices, language) if corpus else []
     voices = voices or list(dict.fromkeys(case.voice for case in held_out if case.voice))
 
-    def in_turn(texts: Sequence[str], repeats: int = 1) -> list[Case]:
+    def in_turn(texts: Sequence[str], repeats: int = 1, limit: int | None = None) -> list[Case]:
         turns = cycle(voices or [None])
-        return [Case(text, next(turns)) for text in _drawn(texts, config) for _ in range(repeats)]
+        return [Case(text, next(turns)) for text in _drawn(texts, config, limit) for _ in range(repeats)]
 
     short = CaseSet(SHORT, in_turn(_listed(config.short, "short"), config.repeats), config.short is None)
     if config.short is None and held_out and primary_language(language) != "en":
@@ -135,11 +174,13 @@ def case_sets(config: EvalConfig, source: Source, corpus: Corpus | None, codec: 
     sets = [
         CaseSet(HELD_OUT, [replace(case, terms=_terms_in(case.text, terms)) for case in held_out]),
         CaseSet(TERMS, with_terms),
-        CaseSet(GENERAL, in_turn(_listed(config.general, "general")), config.general is None),
+        CaseSet(
+            GENERAL, in_turn(_listed(config.general, "general"), limit=config.general_limit), config.general is None
+        ),
         CaseSet(EDGES, in_turn(_listed(config.edges, "edges")), config.edges is None),
         short,
     ]
     if not (config.judges.language or source.config.language):
         check_english([case.text for one in sets if not one.is_shipped for case in one.cases])
     require(any(one.cases for one in sets), "There is nothing to speak. Give texts=, or leave out general=none.")
-    return [one for one in sets if one.cases]
+    return [replace(one, cases=_seeded(one.cases, config)) for one in sets if one.cases]

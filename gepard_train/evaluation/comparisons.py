@@ -1,17 +1,22 @@
-"""From paired takes to differences with intervals, and from those to one sentence."""
+"""From paired samples to differences with intervals, and from those to one sentence."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from gepard_train.evaluation.bootstrap import paired_interval
-from gepard_train.evaluation.measures import Measure
-from gepard_train.evaluation.takes import Take
+from gepard_train.evaluation.bootstrap import paired_interval, smallest_detectable
+from gepard_train.evaluation.cases import case_of
+from gepard_train.scoring.measures import WER, Measure, total
+from gepard_train.scoring.scores import Scored
 
-BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"
+BETTER = "better"
+WORSE = "worse"
+UNCLEAR = "no clear difference"
 CONFIDENCE = 0.95
 _NAMED_IN_VERDICT = 3
+# An evaluation that could miss a larger change in WER than this cannot call two models alike.
+_WER_THAT_MATTERS = 0.05
 
 
 @dataclass(frozen=True)
@@ -20,10 +25,10 @@ class Check:
 
     name: str
     measures: Sequence[Measure]
-    candidate: list[Take]
-    baseline: list[Take] | None = None
-    ceiling: list[Take] = field(default_factory=list)
-    recordings: list[Take] = field(default_factory=list)
+    candidate: list[Scored]
+    baseline: list[Scored] | None = None
+    ceiling: list[Scored] = field(default_factory=list)
+    recordings: list[Scored] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,8 @@ class Comparison:
     ceiling: float | None = None
     recordings: float | None = None
     interval: tuple[float, float] | None = None
+    # The smallest true change that this many samples would show, four times in five.
+    detectable: float | None = None
 
     @property
     def outcome(self) -> str:
@@ -54,27 +61,22 @@ class Comparison:
         return f"{self.measure.name} {' to '.join(values)} ({self.check})"
 
 
-def total(measure: Measure, takes: Sequence[Take]) -> float | None:
-    fractions = [fraction for take in takes if (fraction := measure.of(take)) is not None]
-    denominator = sum(below for _, below in fractions)
-    return sum(above for above, _ in fractions) / denominator if denominator else None
-
-
 def compare(check: Check, measure: Measure, confidence: float = CONFIDENCE) -> Comparison | None:
-    """Over the cases where both systems' takes can be measured."""
+    """Over the cases where both systems' samples can be measured."""
     both = zip(check.candidate, check.baseline or check.candidate, strict=True)
-    pairs = [pair for pair in both if all(measure.of(take) is not None for take in pair)]
+    pairs = [pair for pair in both if all(measure.of(one) is not None for one in pair)]
     pairs = [pair for pair in pairs if pair[1].errors.rate <= measure.baseline_max_wer]
-    ours, theirs = [take for take, _ in pairs], [take for _, take in pairs]
+    ours, theirs = [one for one, _ in pairs], [one for _, one in pairs]
     if (value := total(measure, ours)) is None:
         return None
     baseline = interval = None
     if check.baseline:
-        first, second = (np.array([measure.of(take) for take in takes], float) for takes in (ours, theirs))
+        first, second = (np.array([measure.of(one) for one in samples], float) for samples in (ours, theirs))
         baseline = total(measure, theirs)
-        interval = paired_interval(first, second, [take.case.subject for take in ours], confidence)
+        interval = paired_interval(first, second, [case_of(one.sample).subject for one in ours], confidence)
     real = total(measure, check.ceiling), total(measure, check.recordings)
-    return Comparison(check.name, measure, len(pairs), value, baseline, *real, interval)
+    detectable = interval and smallest_detectable(interval, confidence)
+    return Comparison(check.name, measure, len(pairs), value, baseline, *real, interval, detectable)
 
 
 def compare_all(checks: Sequence[Check]) -> list[Comparison]:
@@ -90,6 +92,20 @@ def _listed(comparisons: Sequence[Comparison]) -> str:
     return ", ".join(map(str, comparisons[:_NAMED_IN_VERDICT])) + (f" and {more} more" if more > 0 else "")
 
 
+def _sharpest_on_words(comparisons: Sequence[Comparison]) -> Comparison | None:
+    """That of the most texts. A few texts can give a narrow interval by chance."""
+    on_words = [one for one in comparisons if one.measure is WER and one.detectable is not None]
+    return max(on_words, key=lambda one: one.count, default=None)
+
+
+def sensitivity(comparisons: Sequence[Comparison]) -> str | None:
+    """What this evaluation could have missed."""
+    if (one := _sharpest_on_words(comparisons)) is None:
+        return None
+    points = 100 * (one.detectable or 0)
+    return f"The smallest change in WER that its {one.count:,} texts could detect is about {points:.1f} points."
+
+
 def verdict(comparisons: Sequence[Comparison]) -> tuple[str, str]:
     """The outcome and its sentence. Any regression makes it worse, whatever was gained."""
     deciding = [one for one in comparisons if one.measure.decides]
@@ -99,10 +115,16 @@ def verdict(comparisons: Sequence[Comparison]) -> tuple[str, str]:
     judged = {one.check for one in deciding if one.interval}
     unjudged = list(dict.fromkeys(one.check for one in deciding if one.check not in judged))
     ending = f"; there were too few texts to judge {', '.join(unjudged)}." if unjudged else "."
+    sharpest = _sharpest_on_words(deciding)
+    is_blunt = sharpest is not None and (sharpest.detectable or 0) > _WER_THAT_MATTERS
+    if better and sharpest and is_blunt and not any(one.measure is WER for one in better):
+        return BETTER, f"Better: {_listed(better)}. The texts are too few to tell about {sharpest}{ending}"
     if better:
         return BETTER, f"Better: {_listed(better)}, and nothing is clearly worse{ending}"
     if all(one.baseline is None for one in deciding):
         return "no baseline", f"No baseline to compare with: {_listed(deciding)}."
     if all(one.interval is None for one in deciding):
         return UNCLEAR, "No clear difference: there are too few texts to tell."
+    if is_blunt:
+        return UNCLEAR, f"The texts are too few to tell: {sharpest} may be chance, and may be real{ending}"
     return UNCLEAR, f"No clear difference: no measure moved notably and beyond its interval{ending}"

@@ -1,62 +1,23 @@
-"""Settings for `eval`. DPO shares the judges and the duration model."""
+"""Settings for `eval`."""
 
-from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from gepard_train import hub
-from gepard_train.audio.judge_files import is_named_english_only, speaker_model_folder
-from gepard_train.errors import missing_extra, require
-from gepard_train.prompt import primary_language
+from gepard_train.scoring.config import Duration, Judges
 from gepard_train.settings import Seed, Settings
 from gepard_train.synthesis.config import Sampling
+from gepard_train.user_functions import Function
 
-NONE, RESEMBLYZER = "none", "resemblyzer"
-_LETTERS_PER_WORD = 5
-
-
-def spoken_words(text: str) -> int:
-    """Without spaces to count, as in Chinese, a very long "word" stands for several."""
-    return sum(max(len(word.encode()) // (2 * _LETTERS_PER_WORD), 1) for word in text.split())
-
-
-class Duration(Settings):
-    base_seconds: NonNegativeFloat = 0.7
-    """A text is expected to take this long, plus its words."""
-    seconds_per_word: PositiveFloat = 0.4
-    """What each word adds."""
-
-    def expected(self, text: str) -> float:
-        return self.base_seconds + self.seconds_per_word * spoken_words(text)
-
-
-class Judges(Settings):
-    recogniser: str = "distil-whisper/distil-large-v3"
-    """A Whisper or CTC model. The default knows only English."""
-    language: str | None = None
-    """The language it listens for. Unset: the checkpoint's tag, or en."""
-    speaker: str | None = "microsoft/wavlm-base-plus-sv"
-    """An x-vector model, or resemblyzer, to compare speech with its reference. null leaves the voice unjudged."""
-
-    def fetch(self) -> None:
-        """So that a recipe learns of a missing judge before it trains."""
-        require(
-            primary_language(self.language or "en") == "en" or not is_named_english_only(self.recogniser),
-            f"{self.recogniser} knows only English, but the language is '{self.language}'. Use "
-            "judges.recogniser=openai/whisper-large-v3-turbo.",
-        )
-        hub.locate(self.recogniser, "judges.recogniser")
-        if self.speaker == RESEMBLYZER and not find_spec(RESEMBLYZER):
-            raise missing_extra("eval", "Resemblyzer is not installed")
-        if self.speaker not in (None, RESEMBLYZER):
-            speaker_model_folder(str(self.speaker))
+NONE = "none"
+STEPS = "steps"
 
 
 class EvalJudges(Judges):
     # Not DPO's default, whose mistakes a model may have learnt to please.
     recogniser: str = "openai/whisper-large-v3-turbo"
-    """A Whisper or CTC model. After DPO, use another one than gave the rewards."""
+    """A Whisper or CTC model. After DPO, use another one than gave the rewards. With builtin: whisper-base."""
     quality: bool = True
     """Rate the sound with DNSMOS."""
 
@@ -66,6 +27,8 @@ class EvalConfig(Settings):
     """The candidate: a folder, a run, an adapter or a Hub name."""
     baseline: str | None = None
     """What to compare it with, or none. Unset: the model that it was trained from, if that can be found."""
+    compare: list[str] = Field(default_factory=list)
+    """More checkpoints to put in one table with it, or steps for every saved step of its run. Repeat the key."""
     base: str | None = None
     """The model whose zero-shot cloning a fine-tune has to beat. Unset: the baseline."""
     texts: str | None = None
@@ -78,6 +41,8 @@ class EvalConfig(Settings):
     """The folder for results.json and report.html. Unset: the first free name like runs/eval."""
     limit: PositiveInt = 200
     """At most this many texts of each set, drawn by the seed."""
+    general_limit: PositiveInt = 400
+    """The same for the general set, which gives the verdict on words. It follows limit, if that is given."""
     general: str | None = None
     """A file of ordinary sentences, to show what broke, or none. Unset: the English ones that ship."""
     edges: str | None = None
@@ -93,6 +58,8 @@ class EvalConfig(Settings):
     """Guidance for the baseline alone, to compare a single pass with two."""
     duration: Duration = Duration()
     judges: EvalJudges = EvalJudges()
+    measures: list[Function] = Field(default_factory=list)
+    """Your own judges, each as FILE.py:NAME: a function from a clip to a number, where higher is better."""
     players: NonNegativeInt = 8
     """The worst texts of each check that get players on the page."""
     fail_on_regression: bool = False
@@ -105,3 +72,8 @@ class EvalConfig(Settings):
     """Clips generated together."""
     overwrite: bool = False
     """Replace another evaluation that is at out."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _limit_covers_the_general_set(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        return {"general_limit": keys["limit"]} | keys if "limit" in keys else keys

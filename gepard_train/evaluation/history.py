@@ -9,7 +9,17 @@ from gepard_train.corpus.split import text_key
 from gepard_train.corpus.store import CORPUS_FILE, Corpus
 from gepard_train.errors import GepardError
 from gepard_train.model.config import read_metadata
-from gepard_train.model.sources import BASE_FILE, ROUNDS_FILE, RUN_FILE, Source, find_checkpoint, recorded_source
+from gepard_train.model.sources import (
+    BASE_FILE,
+    BUILTIN,
+    PLAN_FILE,
+    ROUNDS_FILE,
+    RUN_FILE,
+    Source,
+    find_checkpoint,
+    recorded_source,
+)
+from gepard_train.training.history import read_history
 
 _DEEPEST = 16
 
@@ -26,7 +36,7 @@ def parent_of(source: Source) -> Source | None:
     if (rounds := source.folder.parent / ROUNDS_FILE).is_file():
         return recorded_source(files.read_json(rounds)["checkpoint"], rounds.parent)
     recorded = str(read_metadata(source.folder).get("finetuned_from") or "")
-    if hub.is_hub_name(recorded):
+    if recorded == BUILTIN or hub.is_hub_name(recorded):
         return find_checkpoint(recorded, "baseline")
     adapter, named = source.folder.parent / "adapter", _run_config(source).get("checkpoint")
     found: Source | None
@@ -38,6 +48,11 @@ def parent_of(source: Source) -> Source | None:
     except GepardError:
         return None
     return found if found and recorded.endswith(found.fingerprint) else None
+
+
+def texts_that_chose(source: Source) -> set[str]:
+    """Those that its run listened to in order to choose it. They would flatter it."""
+    return set(read_history(source.folder.parent).texts)
 
 
 def _local_lineage(source: Source) -> Iterator[Source]:
@@ -55,7 +70,7 @@ def _local_lineage(source: Source) -> Iterator[Source]:
 def _trained_texts(source: Source, given: Corpus | None) -> Iterator[Iterable[str]]:
     corpora = {given.folder.resolve(): given} if given else {}
     for stage in _local_lineage(source):
-        if plans := [*stage.folder.parent.glob("dpo.json"), *stage.folder.parent.glob("round-*/dpo.json")]:
+        if plans := [*stage.folder.parent.glob(PLAN_FILE), *stage.folder.parent.glob(f"round-*/{PLAN_FILE}")]:
             yield (group["text"] for plan in plans for group in files.read_json(plan)["groups"])
         elif (folder := Path(_run_config(stage).get("corpus", "")).expanduser().resolve()) not in corpora:
             corpora |= {folder: Corpus(folder)} if (folder / CORPUS_FILE).is_file() else {}

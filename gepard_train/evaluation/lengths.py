@@ -4,7 +4,8 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gepard_train.evaluation.takes import CLEAN, Take
+from gepard_train.scoring.failures import CLEAN
+from gepard_train.scoring.scores import Scored
 
 _BIN_STARTS = (1, 2, 3, 4, 5, 7, 9, 13, 17, 25)
 # Longer texts fail for other reasons, and by the share of words wrong.
@@ -21,13 +22,13 @@ class LengthBin:
     failures: int
 
 
-def failure_by_length(takes: Iterable[Take]) -> list[LengthBin]:
+def failure_by_length(samples: Iterable[Scored]) -> list[LengthBin]:
     failed: dict[int, list[bool]] = {}
-    for take in takes:
-        if 0 < take.text_tokens <= _LONGEST:
-            failed.setdefault(_BIN_STARTS[bisect_right(_BIN_STARTS, take.text_tokens) - 1], []).append(
-                take.outcome != CLEAN
-            )
+    for one in samples:
+        tokens = one.sample.text_tokens
+        if 0 < tokens <= _LONGEST:
+            start = _BIN_STARTS[bisect_right(_BIN_STARTS, tokens) - 1]
+            failed.setdefault(start, []).append(one.outcome != CLEAN)
     return [LengthBin(tokens, len(failed[tokens]), sum(failed[tokens])) for tokens in sorted(failed)]
 
 

@@ -1,7 +1,7 @@
 """`results.json`: the verdict, every comparison and every clip."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -9,51 +9,72 @@ import numpy as np
 
 from gepard_train.evaluation.cases import SHORT
 from gepard_train.evaluation.checks import CLONING, VOICE, Evidence
-from gepard_train.evaluation.comparisons import BETTER, WORSE, Check, Comparison, verdict
+from gepard_train.evaluation.comparisons import BETTER, WORSE, Check, Comparison, compare, sensitivity, verdict
 from gepard_train.evaluation.config import EvalConfig
 from gepard_train.evaluation.lengths import failure_by_length, suggested_repetition
-from gepard_train.evaluation.takes import CLEAN, ONSET_FRAMES, OUTCOMES, Take
+from gepard_train.evaluation.onsets import ONSET_FRAMES
+from gepard_train.scoring import measures, table
+from gepard_train.scoring.failures import CLEAN, OUTCOMES
+from gepard_train.scoring.scores import Scored
 
 
-def systems(check: Check) -> dict[str, list[Take]]:
+def systems(check: Check) -> dict[str, list[Scored]]:
     named = {name: getattr(check, name) for name in ("candidate", "baseline", "ceiling", "recordings")}
-    return {name: takes for name, takes in named.items() if takes}
+    return {name: samples for name, samples in named.items() if samples}
 
 
 def _comparison(one: Comparison) -> dict[str, Any]:
     low, high = one.interval or (None, None)
     values = {name: getattr(one, name) for name in ("count", "candidate", "baseline", "ceiling", "recordings")}
+    values["detectable"] = one.detectable
     named = {"check": one.check, "measure": one.measure.name, "unit": one.measure.unit}
     return named | values | {"low": low, "high": high, "outcome": one.outcome, "decides": one.measure.decides}
 
 
-def _clip(check: str, system: str, take: Take) -> dict[str, Any]:
-    case, heard = take.case, asdict(take.heard)
-    said = {"check": check, "system": system, "text": case.text, "voice": case.voice and case.voice.name}
-    return said | {"heard": heard.pop("text"), "outcome": take.outcome, "wer": take.errors.rate} | heard
+def _all_samples(checks: Sequence[Check]) -> Iterator[tuple[str, str, Scored]]:
+    """With the names of their check and system. Two checks that share samples list them once."""
+    for check in checks:
+        for system, samples in systems(check).items():
+            if check.name != VOICE and (check.name != CLONING or system in ("candidate", "baseline")):
+                yield from ((check.name, system, one) for one in samples)
 
 
-def _onset_entropy(takes: Sequence[Take]) -> list[float]:
-    """The mean at each frame, over the takes that last that long."""
-    curves = [take.entropy for take in takes if take.entropy is not None]
+def table_rows(evidence: Evidence) -> Iterator[table.Row]:
+    for check, system, one in _all_samples(evidence.checks):
+        yield {"check": check, "system": system} | table.scored_row(one)
+
+
+def _ranking(evidence: Evidence) -> list[dict[str, Any]]:
+    """A row for each model, with the 95% interval of its WER less that of the first."""
+    first = next(iter(evidence.ranked.values()), [])
+    rows = []
+    for name, samples in evidence.ranked.items():
+        change = compare(Check(name, (), samples, first), measures.WER) if samples is not first else None
+        rows.append({"checkpoint": name, **measures.figures(samples), "wer_change": change and change.interval})
+    return rows
+
+
+def _onset_entropy(curves: Sequence[np.ndarray]) -> list[float]:
+    """The mean at each frame, over the samples that last that long."""
     frames = ([curve[frame] for curve in curves if frame < len(curve)] for frame in range(ONSET_FRAMES))
     return [float(np.mean(values)) for values in frames if values]
 
 
-def _short_phrases(checks: Sequence[Check]) -> dict[str, Any]:
+def _short_phrases(evidence: Evidence) -> dict[str, Any]:
+    checks, entropies = evidence.checks, evidence.entropies
     short = next((check for check in checks if check.name == SHORT), None)
     found: dict[str, Any] = {}
     for system in ("candidate", "baseline"):
-        if short and (takes := getattr(short, system)):
-            spoken = [take for check in checks if check.name not in (VOICE, CLONING) for take in getattr(check, system)]
-            counts, bins = Counter(take.outcome for take in takes), failure_by_length(spoken)
+        if short and (samples := getattr(short, system)):
+            spoken = [one for check in checks if check.name not in (VOICE, CLONING) for one in getattr(check, system)]
+            counts, bins = Counter(one.outcome for one in samples), failure_by_length(spoken)
             found[system] = {
                 "outcomes": {outcome: counts[outcome] for outcome in OUTCOMES},
                 "by_length": list(map(asdict, bins)),
                 "suggested_repetition": suggested_repetition(bins),
                 "entropy": {
-                    "clean": _onset_entropy([take for take in takes if take.outcome == CLEAN]),
-                    "failed": _onset_entropy([take for take in takes if take.outcome != CLEAN]),
+                    "clean": _onset_entropy([entropies[one.sample] for one in samples if one.outcome == CLEAN]),
+                    "failed": _onset_entropy([entropies[one.sample] for one in samples if one.outcome != CLEAN]),
                 },
             }
     return found
@@ -77,6 +98,7 @@ def results(config: EvalConfig, evidence: Evidence, comparisons: Sequence[Compar
     return {
         "outcome": outcome,
         "verdict": sentence,
+        "sensitivity": sensitivity(comparisons),
         "cloning": _cloning_sentence(comparisons),
         "notes": evidence.notes,
         "checkpoint": models.candidate.name,
@@ -85,13 +107,7 @@ def results(config: EvalConfig, evidence: Evidence, comparisons: Sequence[Compar
         "base": models.base and models.base.name,
         "judges": config.judges.model_dump() | {"language": evidence.language},
         "comparisons": list(map(_comparison, comparisons)),
-        "short_phrases": _short_phrases(evidence.checks),
-        "clips": [
-            _clip(check.name, system, take)
-            for check in evidence.checks
-            if check.name != VOICE
-            for system, takes in systems(check).items()
-            for take in takes
-            if check.name != CLONING or system in ("candidate", "baseline")
-        ],
+        "short_phrases": _short_phrases(evidence),
+        "ranking": _ranking(evidence),
+        "clips": [{key: value for key, value in row.items() if key != "codes"} for row in table_rows(evidence)],
     }

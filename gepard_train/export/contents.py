@@ -10,7 +10,7 @@ from gepard_train import files, hub
 from gepard_train.errors import require
 from gepard_train.model.config import BACKBONE_FILE, GEPARD_FILE, WEIGHTS_FILE
 from gepard_train.model.headers import Stored, read_header
-from gepard_train.model.sources import DESCRIPTIONS, Source, within_run
+from gepard_train.model.sources import DESCRIPTIONS, Source, locate, within_run
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,9 @@ def _of_repo(source: Source) -> Contents:
 
 def find_contents(name: str, with_weights: bool) -> Contents:
     patterns = (*DESCRIPTIONS, "*.safetensors") if with_weights else DESCRIPTIONS
-    source = within_run(Source(name, hub.locate(name, "checkpoint", patterns)))
+    source = within_run(Source(name, locate(name, "checkpoint", patterns)))
     require(source.folder.is_dir(), f"checkpoint={name} is a file. Give the folder that holds it.")
-    if with_weights or Path(name).expanduser().exists():
+    if with_weights or source.is_builtin or Path(name).expanduser().exists():
         return Contents.of_folder(source)
     # A repo that holds a whole run has its checkpoint further in.
     return _of_repo(source) if source.hub_name else find_contents(name, with_weights=True)

@@ -18,7 +18,7 @@ from gepard_train.model.default_voice import DefaultVoice, record_voice, voice_o
 from gepard_train.model.gepard import Gepard
 from gepard_train.model.loading import TRAINED_FILE, bake, load_adapted, load_model, stored_tensors
 from gepard_train.model.sequence import Row
-from gepard_train.model.sources import BASE_FILE, STATE_FILE, Source, saved_steps
+from gepard_train.model.sources import BASE_FILE, STATE_FILE, Source
 from gepard_train.scrubbing import scrubbed
 
 _NOTABLE_ROUNDING = 0.2
@@ -32,6 +32,7 @@ class Options:
     # Whether that is another default voice than the source speaks with.
     changes_voice: bool = False
     codec_id: str | None = None
+    strength: float = 1.0
 
 
 def _without_adapters(model: Gepard, rows: list[Row]) -> Tensor:
@@ -47,6 +48,7 @@ def _without_adapters(model: Gepard, rows: list[Row]) -> Tensor:
 def _write(source: Source, folder: Path, options: Options) -> tuple[list[Row], Tensor, dict[str, Any]]:
     """Returns some speech, the adapted model's logits on it, and what there is to record."""
     model = load_adapted(source, options.base)
+    lora.scale(model, options.strength)
     model.config = replace(model.config, codec_id=options.codec_id or model.config.codec_id)
     dtype = options.dtype or model.config.dtype
     if options.voice:
@@ -73,6 +75,7 @@ def _metadata(source: Source, voice: DefaultVoice | None, record: dict[str, Any]
     earlier = scrubbed(read_metadata(source.folder)) or {"schema_version": 1}
     return earlier | {
         "voice": _description(voice) or earlier.get("voice"),
+        "from_builtin": source.comes_from_builtin,
         "exported_from": source.fingerprint,
         "export": record | {"voice": _description(voice)},
     }
@@ -101,6 +104,7 @@ def merge(source: Source, out: Path, options: Options, must_pass: bool = True) -
             console.say(f"{out} fails verification, so do not serve it with vLLM. {' '.join(map(str, broken))}")
         record["logit_difference"] = (agreement.logits_on(load_model(export), rows) - logits).abs().max().item()
         record["changed_voice"] = options.changes_voice
+        record["strength"] = options.strength
         metadata = _metadata(source, options.voice, record)
         files.write_json(folder / METADATA_FILE, metadata)
         files.carry_over(out, folder, lambda name: (folder / name).exists() or name in tokenizer.FILES)
@@ -120,10 +124,9 @@ def write_adapter(step: Source, out: Path) -> None:
         write_tensors({name: t for name, t in tensors.items() if name not in adapters}, folder / TRAINED_FILE)
 
 
-def finish_run(run: Path) -> Path:
-    """Exports the last step as `final/`, and as `adapter/` if it is one. Does nothing if that is done already."""
-    last = saved_steps(run)[-1]
-    step, final = Source(str(last), last), run / "final"
+def finish_run(run: Path, chosen: Path) -> Path:
+    """Exports that step as `final/`, and as `adapter/` if it is one. Does nothing if that is done already."""
+    step, final = Source(str(chosen), chosen), run / "final"
     earlier, voice = read_metadata(final), voice_of(step)
     baked = earlier.get("export", {}).get("voice")
     same_voice = (baked and baked["fingerprint"]) == (voice and voice.description()["fingerprint"])
@@ -133,7 +136,7 @@ def finish_run(run: Path) -> Path:
         # Adapters may have been trained on it, and they find it again under this name.
         kept = final.rename(files.unused_path(run / f"final-{earlier.get('global_step', 'old')}"))
         console.say(f"The run's earlier result is now {kept}.")
-    if (last / BASE_FILE).is_file():
+    if (chosen / BASE_FILE).is_file():
         write_adapter(step, run / "adapter")
     # A run's result is kept even if vLLM cannot serve it: `speak` and `serve` still can.
     merge(step, final, Options(voice=voice), must_pass=False)

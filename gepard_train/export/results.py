@@ -7,11 +7,10 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from gepard_train import files
 from gepard_train.errors import GepardError, require
+from gepard_train.evaluation.stored import FORMAT_VERSION, RESULTS_FILE
 from gepard_train.model.config import read_metadata
 from gepard_train.model.sources import Source
 from gepard_train.scrubbing import scrubbed
-
-FORMAT_VERSION = 1
 
 
 class _Comparison(BaseModel):
@@ -59,11 +58,12 @@ def _export_since(fingerprint: str, source: Source, path: Path) -> str | None:
     if metadata.get("exported_from") != fingerprint or not isinstance(export, dict):
         raise GepardError(f"{path} holds the results of other weights than {source.name}. {fix}")
     require(not export.get("changed_voice"), f"{path} was measured before the default voice was changed. {fix}")
+    require(export.get("strength", 1) == 1, f"{path} was measured at the adapter's full strength. {fix}")
     return str(export.get("dtype"))
 
 
 def for_card(place: Path, source: Source) -> dict[str, Any]:
-    path = place / "results.json" if place.is_dir() else place
+    path = place / RESULTS_FILE if place.is_dir() else place
     require(path.is_file(), f"evaluation={place} holds no results. Give the out= of `gepard-train eval`.")
     try:
         results = _Results.model_validate(files.read_stamped(path, FORMAT_VERSION))

@@ -90,7 +90,7 @@ def serving_command(found: Contents, name: str | None = None) -> str:
     if name is None:
         # The commit that was checked, in place of a branch that may move.
         pinned = f"{hub.split_revision(source.name)[0]}@{source.folder.name}"
-        name = pinned if source.hub_name else str(source.folder.absolute())
+        name = pinned if source.hub_name and not source.is_builtin else str(source.folder.absolute())
     if codec_obstacle(found):
         return shlex.join(["gepard-train", "serve", f"checkpoint={name}"])
     model, revision = hub.split_revision(name) if hub.HUB_NAME.fullmatch(name) else (name, None)

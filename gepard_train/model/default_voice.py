@@ -12,6 +12,7 @@ import numpy as np
 
 from gepard_train import files, fsq
 from gepard_train.errors import GepardError
+from gepard_train.model.config import read_metadata
 from gepard_train.model.sources import RUN_FILE, STATE_FILE, Source
 
 FORMAT_VERSION = 1
@@ -48,10 +49,24 @@ def voice_file(source: Source) -> Path | None:
     return path if path.is_file() and not source.is_merged else None
 
 
+def baked_voice(source: Source) -> DefaultVoice | None:
+    """The reference of its default voice, if that can be had. An export keeps none, but its run does."""
+    if not source.is_merged:
+        return voice_of(source)
+    path = source.folder.parent / VOICE_FILE
+    voice = _read(path) if path.is_file() else None
+    recorded = read_metadata(source.folder).get("voice")
+    is_it = voice and isinstance(recorded, dict) and recorded.get("fingerprint") == voice.description()["fingerprint"]
+    return voice if is_it else None
+
+
 def voice_of(source: Source) -> DefaultVoice | None:
     """What is still to be written into the null prefix of a step or an adapter."""
-    if not (path := voice_file(source)):
-        return None
+    path = voice_file(source)
+    return _read(path) if path else None
+
+
+def _read(path: Path) -> DefaultVoice:
     record = files.read_stamped(path, FORMAT_VERSION)
     try:
         codes = np.array([[int(digit) for digit in frame] for frame in record["frames"]])

@@ -88,9 +88,10 @@ def bake(model: Gepard, voice: DefaultVoice) -> None:
     model.voice.null_prefix.copy_(model.voice([voice.codes]).prefixes[0])
 
 
-def load_model(source: Source, base: str | None = None) -> Gepard:
+def load_model(source: Source, base: str | None = None, strength: float = 1.0) -> Gepard:
     """In fp32 on the CPU, as its export would be: with any adapter folded in, and its run's voice as the default."""
     model = load_adapted(source, base)
+    lora.scale(model, strength)
     if voice := voice_of(source):
         bake(model, voice)
     if lora.attached_config(model):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import peft
 import torch
@@ -9,7 +10,7 @@ from peft.tuners.lora import Linear
 from torch import Tensor
 
 from gepard_train import files
-from gepard_train.errors import GepardError, first_line
+from gepard_train.errors import GepardError, first_line, require
 from gepard_train.model.gepard import Gepard
 from gepard_train.model.recipe import LoraConfig
 
@@ -24,6 +25,7 @@ def peft_config(settings: LoraConfig) -> peft.LoraConfig:
         lora_alpha=alpha,  # type: ignore[arg-type]
         lora_dropout=settings.dropout,
         target_modules=list(settings.targets),
+        layers_to_transform=settings.layers,
     )
 
 
@@ -39,12 +41,24 @@ def read_peft_config(folder: Path) -> peft.LoraConfig:
 
 def attach(model: Gepard, config: peft.LoraConfig) -> None:
     """Adds adapters and freezes everything else."""
+    count = len(model.decoder.backbone.layers)
+    wanted: Any = config.layers_to_transform or [0]
+    require(
+        max(wanted) < count, f"lora.layers names layer {max(wanted)}, and the model has 0 to {count - 1}. Lower it."
+    )
     model.requires_grad_(False)
     peft.inject_adapter_in_model(config, model.decoder.backbone)
 
 
 def attached_config(model: Gepard) -> peft.LoraConfig | None:
     return getattr(model.decoder.backbone, "peft_config", {}).get("default")
+
+
+def scale(model: Gepard, strength: float) -> None:
+    """Multiplies each adapter's update. Tensors that were trained whole, such as DPO's stop head, stay as they are."""
+    for module in model.decoder.backbone.modules():
+        if isinstance(module, Linear):
+            module.scale_layer(strength)
 
 
 @torch.no_grad()

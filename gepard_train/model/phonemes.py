@@ -5,7 +5,6 @@ seventy sounds, and takes its vocabulary from the dictionary.
 """
 
 import re
-import unicodedata
 from collections.abc import Mapping
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -16,7 +15,7 @@ from gepard_train.model.letter_to_sound import SLOT, Sound, learn_rules
 UNKNOWN = "<unk>"
 # Each is one pass over every text, of about 5 microseconds.
 MOST_RULES = 4_000
-_MARKS = ",.?!"
+MARKS = ",.?!"
 
 
 def _replace(pattern: str, replacement: str) -> normalizers.Normalizer:
@@ -36,10 +35,10 @@ def _cleaning(alphabet: str) -> list[normalizers.Normalizer]:
     ]
     # A digit or a sign such as % is a word by itself, wherever it stands.
     steps += [normalizers.Replace(sign, f" {sign} ") for sign in alphabet if not sign.isalpha() and sign != "'"]
-    steps += [_replace(f"[^{known}{_MARKS}]+", " ")]
+    steps += [_replace(f"[^{known}{MARKS}]+", " ")]
     # Of a run of marks, such as "?!" or "...", the first stands for all.
-    steps += [_replace(f" *[{mark}][ {_MARKS}]*", f"{mark} ") for mark in _MARKS]
-    return [*steps, _replace(f"\\A[ {_MARKS}]+", ""), normalizers.Strip(), normalizers.Prepend(" ")]
+    steps += [_replace(f" *[{mark}][ {MARKS}]*", f"{mark} ") for mark in MARKS]
+    return [*steps, _replace(f"\\A[ {MARKS}]+", ""), normalizers.Strip(), normalizers.Prepend(" ")]
 
 
 def phoneme_tokenizer(dictionary: Mapping[str, Sound]) -> Tokenizer:
@@ -63,35 +62,12 @@ def phoneme_tokenizer(dictionary: Mapping[str, Sound]) -> Tokenizer:
     for sound in rules:
         if len(sound) != 1:
             steps.append(normalizers.Replace(symbols[sound], "".join(symbols[(phoneme,)] for phoneme in sound)))
-    steps += [_replace(f" +(?=[ {_MARKS}]|\\z)", "")]
+    steps += [_replace(f" +(?=[ {MARKS}]|\\z)", "")]
 
-    tokens = [UNKNOWN, *_MARKS, *(space + symbols[(phoneme,)] for phoneme in phonemes for space in ("", " "))]
+    tokens = [UNKNOWN, *MARKS, *(space + symbols[(phoneme,)] for phoneme in phonemes for space in ("", " "))]
     tokenizer = Tokenizer(models.WordLevel({token: number for number, token in enumerate(tokens)}, UNKNOWN))
     tokenizer.normalizer = normalizers.Sequence(steps)
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(" ?."), "isolated")
     spelt_out = [decoders.Replace(symbols[(phoneme,)], f"/{phoneme}") for phoneme in phonemes]
     tokenizer.decoder = decoders.Sequence([*spelt_out, decoders.Fuse()])
     return tokenizer
-
-
-def parse_dictionary(lines: list[str], name: object) -> dict[str, Sound]:
-    """Lines of a word and its phonemes, as CMUdict and the Montreal Forced Aligner write them."""
-    dictionary: dict[str, Sound] = {}
-    for number, line in enumerate(lines, 1):
-        entry = line.partition(" #")[0].split()
-        if not entry or entry[0].startswith((";;;", "#")):
-            continue
-        word = unicodedata.normalize("NFKC", entry[0]).lower().replace("\u2019", "'")
-        # The aligner's dictionaries give probabilities between the word and its phonemes.
-        phonemes = tuple(part for part in entry[1:] if not re.fullmatch(r"\d*\.\d+", part))
-        require(
-            phonemes,
-            f"{name}, line {number}: '{line.strip()[:40]}' has no phonemes. Write a word and then its phonemes, with "
-            "spaces between them, as in: cat K AE1 T",
-        )
-        is_word = len(word) <= 60 and all(unicodedata.category(c)[0] in "LM" or c == "'" for c in word)
-        is_sign = len(word) == 1 and word not in _MARKS
-        if is_word or is_sign:  # Not "read(2)" or "a.m.", which the rules would never meet.
-            dictionary.setdefault(word, phonemes)
-    require(dictionary, f"{name} holds no words. Write a word and then its phonemes on each line.")
-    return dictionary

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from gepard_train.model.config import CompressorConfig
 from gepard_train.prompt import SpecialTokens
@@ -62,4 +62,6 @@ class LoraConfig(Settings):
     dropout: float = Field(default=0.05, ge=0, lt=1)
     """Dropout on the adapters' input."""
     targets: list[Projection] = Field(default=["q_proj", "k_proj", "v_proj", "o_proj"], min_length=1)
-    """The projections to adapt, in every layer. The MLP's are gate_proj, up_proj and down_proj."""
+    """The projections to adapt. The MLP's are gate_proj, up_proj and down_proj."""
+    layers: list[NonNegativeInt] | None = Field(default=None, min_length=1)
+    """The layers to adapt, counted from 0, such as [4,5]. Unset: all."""

@@ -1,6 +1,7 @@
 """Whatever `checkpoint=` may name: a servable folder or Hub repo, a run, one of its steps, or an adapter."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,14 +10,20 @@ from typing import Any
 from gepard_train import files, hub
 from gepard_train.errors import GepardError, require
 from gepard_train.model import upstream
-from gepard_train.model.config import GEPARD_FILE, WEIGHTS_FILE, GepardConfig, read_config
+from gepard_train.model.config import GEPARD_FILE, WEIGHTS_FILE, GepardConfig, read_config, read_metadata
+from gepard_train.resources import shipped
 
 FORMAT_VERSION = 1
 # In a folder that holds only what training changed, this says what it was changed from.
 BASE_FILE = "base.json"
 # Only a step of a run has this.
 STATE_FILE = "state.json"
-RUN_FILE, ROUNDS_FILE = "run.json", "rounds.json"
+RUN_FILE = "run.json"
+# A folder of DPO has a plan, or several rounds that each have one.
+PLAN_FILE = "dpo.json"
+ROUNDS_FILE = "rounds.json"
+# The name of the small model that ships with the package.
+BUILTIN = "builtin"
 DESCRIPTIONS = ("*.json", "*.txt", "*.jinja")
 
 
@@ -53,7 +60,31 @@ class Source:
 
     @property
     def hub_name(self) -> str | None:
+        """The name under which any machine finds it: its name on the Hub, or "builtin"."""
+        if self.is_builtin:
+            return BUILTIN
         return None if Path(self.name).expanduser().exists() else self.name
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.folder.resolve() == builtin_folder().resolve()
+
+    @property
+    def comes_from_builtin(self) -> bool:
+        """Whether it is the built-in model, or was trained or exported from that."""
+        return self.is_builtin or read_metadata(self.folder).get("from_builtin") is True
+
+    def for_strength(self, strength: float) -> "Source":
+        """A run's final/ has its adapter folded in, so another strength needs the adapter that lies beside it."""
+        require(0 <= strength <= 2, f"strength={strength} is out of range. Give a number from 0 to 2.")
+        if strength == 1 or self.is_adapter:
+            return self
+        adapter = self.folder.with_name("adapter")
+        require(
+            self.folder.name == "final" and (adapter / BASE_FILE).is_file(),
+            f"strength= scales an adapter, and {self.name} has none. Name the LoRA run that it came from.",
+        )
+        return Source(str(adapter), adapter)
 
     def check_outside(self, out: Path) -> None:
         require(
@@ -73,7 +104,9 @@ class Source:
     def as_base_of(self, folder: Path) -> dict[str, Any]:
         """What `folder` records, in order to find this checkpoint again even after both have moved together."""
         here = self.folder.resolve()
-        if self.hub_name:
+        if self.is_builtin:
+            places = [BUILTIN]
+        elif self.hub_name:
             # The cache names a snapshot by its commit, which stays put when the repo's main branch moves.
             places = [f"{hub.split_revision(self.hub_name)[0]}@{here.name}"]
         else:
@@ -99,6 +132,16 @@ class Source:
                 "naming the checkpoint that it was trained on."
             )
         return base
+
+
+def builtin_folder() -> Path:
+    return shipped("data", "builtin")
+
+
+def locate(name: str | Path, key: str, patterns: Sequence[str]) -> Path:
+    """The word "builtin" means the model that ships, unless a checkpoint or a run of that name lies here."""
+    is_here = any(Path(BUILTIN, marker).is_file() for marker in (GEPARD_FILE, RUN_FILE, ROUNDS_FILE))
+    return builtin_folder() if str(name) == BUILTIN and not is_here else hub.locate(name, key, patterns)
 
 
 def recorded_source(record: dict[str, Any], folder: Path) -> Source | None:
@@ -132,7 +175,7 @@ def within_run(source: Source) -> Source:
 
 
 def find_checkpoint(name: str | Path, key: str = "checkpoint") -> Source:
-    source = within_run(Source(str(name), hub.locate(name, key, (*DESCRIPTIONS, "*.safetensors"))))
+    source = within_run(Source(str(name), locate(name, key, (*DESCRIPTIONS, "*.safetensors"))))
     require(source.folder.is_dir(), f"{key}={name} is a file. Give the folder that holds it.")
     require(
         (source.folder / GEPARD_FILE).is_file() or source.is_upstream_lora,

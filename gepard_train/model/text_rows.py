@@ -22,12 +22,18 @@ class UsedRows(nn.Module):
         self.whole = whole.detach()  # Not a buffer, so that it stays off the GPU.
         self.weight = nn.Parameter(self.whole[ids])
         self.register_buffer("ids", ids)
-        # Any other id fails loudly.
+        # In training, any other id fails loudly.
         places = torch.full((len(whole),), len(ids)).index_copy(0, ids, torch.arange(len(ids)))
         self.register_buffer("places", places, persistent=False)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return F.embedding(self.places[ids], self.weight)
+        places = self.places[ids]
+        if self.training:
+            return F.embedding(places, self.weight)
+        # At a validation the model also speaks texts that the corpus lacks.
+        is_trained = places < len(self.ids)
+        trained = F.embedding(places * is_trained, self.weight)
+        return torch.where(is_trained[..., None], trained, self.whole[ids.cpu()].to(trained))
 
 
 def with_whole_table(weights: dict[str, Tensor]) -> dict[str, Tensor]:

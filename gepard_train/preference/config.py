@@ -6,13 +6,14 @@ from typing import Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from gepard_train.errors import require
-from gepard_train.evaluation.config import Duration, Judges
 from gepard_train.fsq import FRAME_RATE
 from gepard_train.model.recipe import LoraConfig
 from gepard_train.prompt import primary_language
+from gepard_train.scoring.config import Duration, Judges
 from gepard_train.settings import Seed, Settings, Share
-from gepard_train.synthesis.config import MAX_FRAMES
+from gepard_train.synthesis.config import MAX_FRAMES, Sampling
 from gepard_train.training.config import TrainerConfig
+from gepard_train.user_functions import Function
 
 
 class SampleConfig(Settings):
@@ -43,6 +44,15 @@ class SampleConfig(Settings):
 
     def cap(self, expected_seconds: float) -> int:
         return min(max(round(4 * expected_seconds * FRAME_RATE), self.min_cap), self.max_cap)
+
+    def samplings(self, expected_seconds: float) -> list[Sampling]:
+        """For each rollout of a group, the guided ones first."""
+        single = Sampling(
+            temperature=self.temperature, cfg_frames=self.cfg_frames, max_frames=self.cap(expected_seconds)
+        )
+        guided = single.model_copy(update={"cfg_scale": self.cfg_scale})
+        count = round(self.guided_share * self.rollouts)
+        return [guided] * count + [single] * (self.rollouts - count)
 
 
 class Reward(Settings):
@@ -106,6 +116,10 @@ class DpoConfig(Settings):
     """A corpus to fit the two duration keys on, in place of their values."""
     judges: Judges = Judges()
     reward: Reward = Reward()
+    rewards: list[Function] = Field(default_factory=list)
+    """Your own rewards, each as FILE.py:NAME: a function from a clip to a number, which is added to the rest."""
+    callbacks: list[Function] = Field(default_factory=list)
+    """Your own functions to call at each validation, each as FILE.py:NAME."""
     pairs: PairConfig = PairConfig()
     beta: PositiveFloat = 2.0
     """The sharpness of the preference loss."""

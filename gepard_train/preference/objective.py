@@ -21,8 +21,8 @@ from gepard_train.model.sources import Source
 from gepard_train.preference.config import DpoConfig
 from gepard_train.preference.workspace import Pair, Workspace
 from gepard_train.synthesis.api import Synthesiser
-from gepard_train.training.loop import train
-from gepard_train.training.objective import PROMPT_ALLOWANCE, Job, Prompt, Share, pass_size
+from gepard_train.synthesis.samples import Prompt
+from gepard_train.training.objective import PROMPT_ALLOWANCE, Job, Share, pass_size
 from gepard_train.training.ranks import Ranks
 from gepard_train.training.sizing import sized
 
@@ -58,8 +58,9 @@ class PairLikelihoods:
     def _prefix(self, group: int) -> Tensor:
         voice = self._workspace.groups[group].voice
         if voice not in self._prefixes:  # DPO never trains the Q-Former.
+            reference = self._workspace.voice_of(group)
             with torch.autocast(self._voice.model.device.type, enabled=False):
-                self._prefixes[voice] = self._voice.prefix(self._workspace.reference(group))
+                self._prefixes[voice] = self._voice.prefix(reference.codes if reference else None)
         return self._prefixes[voice]
 
     def __call__(self, pairs: Sequence[Pair]) -> Tensor:
@@ -74,9 +75,13 @@ class PairLikelihoods:
 
 
 class Preference:
+    # It starts at log 2, and single batches swing by about that much.
+    watched_loss = "loss"
+    diverged_at = 2.0
+
     def __init__(self, workspace: Workspace, pairs: list[Pair], config: DpoConfig, model: Gepard, ranks: Ranks) -> None:
         self._workspace, self._config, self._ranks = workspace, config, ranks
-        self._likelihoods, self._language = PairLikelihoods(model, workspace), model.config.language or ""
+        self._likelihoods = PairLikelihoods(model, workspace)
         self._pass_size = pass_size(config.trainer, model, ranks)
         # Only for a curve, so that few are spared.
         share = min(split.default_share(len({self._text(pair) for pair in pairs})), _MOST_HELD_OUT)
@@ -104,7 +109,8 @@ class Preference:
 
     def prompts(self, count: int) -> list[Prompt]:
         groups = list(dict.fromkeys(pair.group for pair in self._held_out + self._training))[:count]
-        return [Prompt(self._workspace.groups[g].text, self._language, self._workspace.reference(g)) for g in groups]
+        workspace = self._workspace
+        return [Prompt(workspace.groups[g].text, workspace.voice_of(g), (n,)) for n, g in enumerate(groups)]
 
     def shares(self, step: int | None) -> Iterator[Share]:
         ranks, everyone = self._ranks, self._held_out if step is None else self._pairs(step)
@@ -126,7 +132,7 @@ class Preference:
             yield Share(loss, metrics, counts * sum(map(pair_cost, pairs)), counts * int(frames.sum()))
 
 
-def train_on_pairs(config: DpoConfig, source: Source) -> None:
+def preference_job(config: DpoConfig, source: Source) -> Job:
     workspace = Workspace(config.out)
     pairs, model = workspace.pairs(), load_model(source)
     torch.manual_seed(config.trainer.seed)
@@ -141,4 +147,15 @@ def train_on_pairs(config: DpoConfig, source: Source) -> None:
     config = config.model_copy(update={"trainer": sized(config.trainer, len(pairs))})
     objective = partial(Preference, workspace, pairs, config)
     data = {"pairs": len(pairs), "voices": len(workspace.voices)}
-    train(Job("dpo", config.out, config.trainer, model, objective, described, identity, source, data))
+    return Job(
+        "dpo",
+        config.out,
+        config.trainer,
+        model,
+        objective,
+        described,
+        identity,
+        source,
+        data,
+        callbacks=config.callbacks,
+    )

@@ -13,26 +13,25 @@ from gepard_train.model.loading import load_model
 from gepard_train.model.sources import Source, saved_steps
 from gepard_train.preference.config import DpoConfig
 from gepard_train.preference.objective import PairLikelihoods, pair_cost
-from gepard_train.preference.reward import judge, pair_up
+from gepard_train.preference.reward import pair_up, rewarded
 from gepard_train.preference.workspace import NoPairs, Pair, Workspace
 
 _PAIRS_AT_ONCE = 256
 
 
 def _choose(config: DpoConfig, workspace: Workspace) -> tuple[list[Pair], dict[str, Any]]:
-    duration = workspace.duration
     pairs: list[Pair] = []
     groups, faults, rollouts = Counter[str](), Counter[str](), Counter[str]()
     for group, scored in workspace.scored_groups():
-        text = workspace.groups[group].text
-        verdicts = [judge(text, *one, duration.expected(text), config.reward, config.pairs.max_wer) for one in scored]
-        found, failed = pair_up(verdicts, config.pairs), sum(bool(verdict.faults) for verdict in verdicts)
+        judged = [rewarded(group, one, config.reward, config.pairs.max_wer) for one in scored]
+        found = pair_up(judged, config.pairs, may_reject_clean=bool(scored[0].score.custom))
+        failed = sum(bool(one.faults) for one in judged)
         pairs += found
-        without = {0: "no rollout failed", len(verdicts): "no rollout passed"}.get(failed, "gap under pairs.min_gap")
+        without = {0: "no rollout failed", len(judged): "no rollout passed"}.get(failed, "gap under pairs.min_gap")
         groups["paired" if found else without] += 1
-        faults.update(fault for verdict in verdicts for fault in verdict.faults)
+        faults.update(fault for one in judged for fault in one.faults)
         rollouts.update(
-            f"{'guided' if v.rollout.guided else 'single-pass'} {'failed' if v.faults else 'clean'}" for v in verdicts
+            f"{'guided' if v.rollout.guided else 'single-pass'} {'failed' if v.faults else 'clean'}" for v in judged
         )
     return pairs, {
         "pairs": len(pairs),

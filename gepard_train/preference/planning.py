@@ -9,15 +9,15 @@ from gepard_train import console
 from gepard_train.audio.codecs import load_codec
 from gepard_train.corpus.store import Corpus
 from gepard_train.errors import require
-from gepard_train.evaluation.config import Duration, spoken_words
-from gepard_train.evaluation.texts import read_prompts
-from gepard_train.evaluation.voices import Voice, read_voices
 from gepard_train.fsq import FRAME_RATE
 from gepard_train.model.sources import Source
 from gepard_train.preference.config import DpoConfig, SampleConfig
 from gepard_train.preference.workspace import Group, Workspace
 from gepard_train.resources import shipped
+from gepard_train.scoring.config import Duration, spoken_words
 from gepard_train.settings import differences
+from gepard_train.synthesis.texts import read_prompts
+from gepard_train.synthesis.voices import ReferenceVoice, read_voices
 
 _FITTED_CLIPS = 20_000
 # A corpus of long sentences says little about a single word, which still takes a moment to start and end.
@@ -27,7 +27,7 @@ _LEAST_BASE_SECONDS = 0.3
 @dataclass(frozen=True)
 class Material:
     prompts: list[str]
-    voices: list[Voice]
+    voices: list[ReferenceVoice]
     duration: Duration
 
 

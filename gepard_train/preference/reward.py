@@ -3,43 +3,55 @@
 from dataclasses import dataclass
 
 from gepard_train.preference.config import PairConfig, Reward
-from gepard_train.preference.workspace import Pair, Rollout, Score
-from gepard_train.wer import word_errors, words
+from gepard_train.preference.workspace import Pair, Rollout
+from gepard_train.scoring.failures import Limits
+from gepard_train.scoring.scores import Scored
+from gepard_train.text.wer import words
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Rewarded:
     rollout: Rollout
     reward: float
-    faults: tuple[str, ...]  # The gates that it fails. A rollout with none may be chosen.
+    faults: tuple[str, ...]  # A rollout with none may be chosen.
 
 
-def judge(text: str, rollout: Rollout, score: Score, expected: float, weights: Reward, max_wer: float) -> Verdict:
-    wer, seconds = word_errors(text, score.heard).rate, rollout.seconds
-    overrun = max(seconds - weights.longest * expected, 0)
-    faults = {
-        "capped": not rollout.stopped,
-        "too long": overrun > 0,
-        "too short": seconds < weights.shortest * expected,
-        "nothing heard": not words(score.heard),
-        "wrong words": wer > max_wer,
+def reward_terms(scored: Scored, weights: Reward) -> dict[str, float]:
+    """The reward is the sum of these. Ours are costs, so a perfect rollout gets 0. Users' own are added as given."""
+    score = scored.score
+    seconds_over = max(score.seconds - weights.longest * scored.expected_seconds, 0)
+    is_too_short = score.seconds < weights.shortest * scored.expected_seconds
+    terms = {
+        "wer": -scored.errors.rate,
+        "overrun": -weights.overrun * seconds_over,
+        "too_short": -weights.too_short * is_too_short,
+        "nothing_heard": -weights.nothing_heard * (not words(score.heard)),
+        "speaker": 0.0 if score.similarity is None else -weights.speaker * (1 - score.similarity),
     }
-    cost = wer + weights.overrun * overrun + weights.too_short * faults["too short"]
-    cost += weights.nothing_heard * faults["nothing heard"]
-    if score.similarity is not None:
-        cost += weights.speaker * (1 - score.similarity)
-    return Verdict(rollout, -cost, tuple(name for name, failed in faults.items() if failed))
+    return terms | {f"custom/{name}": value for name, value in score.custom.items()}
 
 
-def pair_up(verdicts: list[Verdict], config: PairConfig) -> list[Pair]:
-    """The best with the worst. Single-pass failures go first, since they are the ones that serving shows."""
-    good = sorted((v for v in verdicts if not v.faults), key=lambda v: (-v.reward, not v.rollout.guided))
-    bad = sorted((v for v in verdicts if v.faults), key=lambda v: (v.rollout.guided, v.reward))
+def rewarded(group: int, scored: Scored, weights: Reward, max_wer: float) -> Rewarded:
+    sample = scored.sample
+    rollout = Rollout(group, sample.prompt.sampling.is_guided, sample.stopped, sample.codes)
+    faults = scored.faults(Limits(max_wer, weights.longest, weights.shortest))
+    return Rewarded(rollout, sum(reward_terms(scored, weights).values()), faults)
+
+
+def pair_up(group: list[Rewarded], config: PairConfig, may_reject_clean: bool = False) -> list[Pair]:
+    """The best with the worst. Single-pass failures go first, since they are the ones that serving shows.
+
+    A user's reward can tell clean rollouts apart, so with one they may be rejected too, after the failures.
+    """
+    good = sorted((one for one in group if not one.faults), key=lambda one: (-one.reward, not one.rollout.guided))
+    bad = sorted((one for one in group if one.faults), key=lambda one: (one.rollout.guided, one.reward))
+    if may_reject_clean:
+        bad += reversed(good[1:])
     pairs: list[Pair] = []
     for rejected in bad if good else ():
-        chosen = next(
-            (v for v in (good[len(pairs) % len(good)], good[0]) if v.reward - rejected.reward >= config.min_gap), None
-        )
+        # The good ones take turns, so that one rollout is not in every pair. Failing that, the best one.
+        choices = (good[len(pairs) % len(good)], good[0])
+        chosen = next((c for c in choices if c is not rejected and c.reward - rejected.reward >= config.min_gap), None)
         if chosen and len(pairs) < config.per_group:
             pairs.append(Pair(chosen.rollout.group, chosen.reward - rejected.reward, chosen.rollout, rejected.rollout))
     return pairs

@@ -12,22 +12,22 @@ from gepard_train import console, files
 from gepard_train.corpus.split import text_key
 from gepard_train.devices import choose_device
 from gepard_train.errors import require
-from gepard_train.evaluation import measures
-from gepard_train.evaluation.comparisons import total
-from gepard_train.evaluation.takes import Case, Speaker, Studio
-from gepard_train.evaluation.texts import read_prompts
 from gepard_train.model.sources import ROUNDS_FILE, Source
 from gepard_train.preference.config import DpoConfig
 from gepard_train.preference.planning import Material
-from gepard_train.preference.scoring import load_listener
+from gepard_train.preference.scoring import load_panel
+from gepard_train.scoring import measures
+from gepard_train.scoring.measures import total
+from gepard_train.scoring.scores import generate_and_score
 from gepard_train.settings import differences
 from gepard_train.synthesis.api import load
-from gepard_train.synthesis.config import Sampling
+from gepard_train.synthesis.samples import Prompt
+from gepard_train.synthesis.texts import read_prompts
 
 FORMAT_VERSION = 1
 _MOST_PROMPTS = 200
 # Not `eval`'s default, so that the round is not chosen on the noise that it is later measured with.
-_VALIDATION_SEED = 2**32 - 1
+_SEED_STREAM = (2**32 - 1,) * 4
 _FIXED = {"validation", "sample", "judges", "reward", "pairs"}
 
 
@@ -101,30 +101,35 @@ class Rounds:
         changes = {"checkpoint": source.name, "out": self.folder(number), "sample": sample, "rounds": None}
         return self._config.model_copy(update=changes)
 
-    def _cases(self) -> list[Case]:
+    def _prompts(self) -> list[Prompt]:
         """Voices that the rounds train on take turns with those that they do not."""
         turns = cycle([cycle(voices) for voices in (self.training.voices, self._validation.voices) if voices])
         repeats = range(self._config.validation.repeats)
         texts = [prompt for prompt in self._validation.prompts for _ in repeats]
-        return [Case(text, next(next(turns)) if self.training.voices else None) for text in texts]
+        return [
+            Prompt(text, next(next(turns)) if self.training.voices else None, (*_SEED_STREAM, number))
+            for number, text in enumerate(texts)
+        ]
 
     def evaluate(self, number: int, source: Source) -> None:
         """In a single pass at the serving temperature, which is what DPO is for."""
         config, rounds = self._config, self._record["rounds"]
         if number >= len(rounds) or rounds[number]["fingerprint"] != source.fingerprint:
             device = str(choose_device(config.device))
-            listener = load_listener(config, source, device, compares_voices=False)
-            studio = Studio(listener, self.training.duration, _VALIDATION_SEED, config.batch_size)
-            takes = studio.record(Speaker(f"round {number}", load(source.folder, device), Sampling()), self._cases())
-            unseen = [take for take in takes if take.case.voice in self._validation.voices]
+            panel = load_panel(config, source, device, compares_voices=bool(config.rewards and self.training.voices))
+            model = load(source.folder, device)
+            scored = generate_and_score(
+                f"round {number}", model, self._prompts(), panel, self.training.duration, config.batch_size
+            )
+            unseen = [one for one in scored if one.sample.prompt.voice in self._validation.voices]
             rounds[number:] = [
                 {
                     "round": number,
                     "fingerprint": source.fingerprint,
-                    "clips": len(takes),
-                    "failures": total(measures.FAILURES, takes),
+                    "clips": len(scored),
+                    "failures": total(measures.FAILURES, scored),
                     "failures_in_held_out_voices": total(measures.FAILURES, unseen),
-                    "wer": total(measures.WER, takes),
+                    "wer": total(measures.WER, scored),
                 }
             ]
             files.write_json(self._path, self._record)
@@ -135,6 +140,9 @@ class Rounds:
             f"{f'After round {number}' if number else 'Before DPO'}, {found['failures']:.1%} of {found['clips']:,} "
             f"validation clips fail{apart}; WER {found['wer']:.1%}."
         )
+
+    def figures(self, number: int) -> dict[str, Any]:
+        return {name: self._record["rounds"][number][name] for name in ("round", "failures", "wer")}
 
     def keep_best(self, models: Sequence[Source]) -> int:
         """Copies the one with the fewest failures, then the lowest WER, then the earliest, to `final/`."""

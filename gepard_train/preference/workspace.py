@@ -1,6 +1,6 @@
 """What the stages leave for one another in `out`. Each file is written whole, so a kill loses at most one chunk."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,17 +8,19 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import parquet
 
 from gepard_train import files, fsq
 from gepard_train.errors import GepardError, first_line, require
-from gepard_train.evaluation.config import Duration
-from gepard_train.model.sources import Source, find_checkpoint, recorded_source, saved_steps
-from gepard_train.preference.config import DpoConfig
+from gepard_train.model.sources import PLAN_FILE, Source, find_checkpoint, recorded_source, saved_steps
+from gepard_train.preference.config import DpoConfig, SampleConfig
+from gepard_train.scoring import table
+from gepard_train.scoring.config import Duration
+from gepard_train.scoring.scores import Scored
 from gepard_train.settings import differences
+from gepard_train.synthesis.samples import Prompt, Sample
+from gepard_train.synthesis.voices import ReferenceVoice
 
 FORMAT_VERSION = 1
-PLAN_FILE = "dpo.json"
 GROUPS_PER_CHUNK = 32
 
 
@@ -45,12 +47,6 @@ class Rollout:
 
 
 @dataclass(frozen=True)
-class Score:
-    heard: str
-    similarity: float | None
-
-
-@dataclass(frozen=True)
 class Pair:
     group: int
     gap: float
@@ -62,26 +58,17 @@ class Pair:
 
 
 def _stored(rollout: Rollout) -> dict[str, Any]:
-    return asdict(rollout) | {"codes": fsq.pack(rollout.codes).T.ravel()}
-
-
-def _unfolded(tokens: list[int]) -> np.ndarray:
-    return fsq.unfold(np.array(tokens).reshape(-1, fsq.GROUPS).T)
+    return asdict(rollout) | {"codes": table.packed(rollout.codes)}
 
 
 def _rollout(row: dict[str, Any]) -> Rollout:
-    return Rollout(row["group"], row["guided"], row["stopped"], _unfolded(row["codes"]))
-
-
-def _write(rows: list[dict[str, Any]], path: Path) -> None:
-    with files.atomic_file(path) as scratch:
-        parquet.write_table(pa.Table.from_pylist(rows), scratch)
+    return Rollout(row["group"], row["guided"], row["stopped"], table.unpacked(row["codes"]))
 
 
 def _read(path: Path, stage: str) -> list[dict[str, Any]]:
     require(path.is_file(), f"{path} is not there yet. Run `gepard-train {stage}` with the same out= first.")
     try:
-        return parquet.read_table(path).to_pylist()
+        return table.read(path)
     except (pa.ArrowException, OSError) as error:
         raise GepardError(f"{path} is damaged ({first_line(error)}). Delete it, and run `{stage}` again.") from error
 
@@ -93,7 +80,7 @@ class Workspace:
         self.judges_file = out / "scores" / "judges.json"
 
     def create(self, source: Source, settings: dict[str, Any], groups: list[Group], voices: list[np.ndarray]) -> None:
-        _write([{"codes": fsq.pack(codes).T.ravel()} for codes in voices], self.out / "voices.parquet")
+        table.write([{"codes": table.packed(codes)} for codes in voices], self.out / "voices.parquet")
         plan = {"checkpoint": source.as_base_of(self.out), "settings": settings, "groups": list(map(asdict, groups))}
         files.write_json(self.out / PLAN_FILE, {"format_version": FORMAT_VERSION} | plan)
 
@@ -112,15 +99,20 @@ class Workspace:
 
     @cached_property
     def voices(self) -> list[np.ndarray]:
-        return [_unfolded(row["codes"]) for row in _read(self.out / "voices.parquet", "dpo-sample")]
+        return [table.unpacked(row["codes"]) for row in _read(self.out / "voices.parquet", "dpo-sample")]
 
     @cached_property
     def duration(self) -> Duration:
         return Duration(**self.plan["settings"]["duration"])
 
-    def reference(self, group: int) -> np.ndarray | None:
-        voice = self.groups[group].voice
-        return None if voice is None else self.voices[voice]
+    @cached_property
+    def _references(self) -> list[ReferenceVoice]:
+        """With no file, a voice is heard through the codec like the rollouts, whose colouring then does not count."""
+        return [ReferenceVoice(str(number), codes) for number, codes in enumerate(self.voices)]
+
+    def voice_of(self, group: int) -> ReferenceVoice | None:
+        number = self.groups[group].voice
+        return None if number is None else self._references[number]
 
     def source(self, checkpoint: str | None) -> Source:
         """The checkpoint that the rollouts came from."""
@@ -152,22 +144,42 @@ class Workspace:
         for path in self.out.glob("*/.chunk-*.partial"):
             path.unlink()
 
-    def write_rollouts(self, chunk: int, rollouts: list[Rollout]) -> None:
+    def prompts_in(self, chunk: int) -> list[tuple[int, Prompt]]:
+        """With the number of each one's group."""
+        settings = SampleConfig(**self.plan["settings"]["sample"])
+        prompts = []
+        for number in self.groups_in(chunk):
+            text = self.groups[number].text
+            for place, sampling in enumerate(settings.samplings(self.duration.expected(text))):
+                prompts.append((number, Prompt(text, self.voice_of(number), (settings.seed, number, place), sampling)))
+        return prompts
+
+    def _write_chunk(self, kind: str, chunk: int, rows: Iterable[table.Row]) -> None:
+        groups = [group for group, _ in self.prompts_in(chunk)]
+        table.write(({"group": g} | row for g, row in zip(groups, rows, strict=True)), self.chunk_file(kind, chunk))
+
+    def write_samples(self, chunk: int, samples: list[Sample]) -> None:
         self.chunk_file("scores", chunk).unlink(missing_ok=True)
-        _write(list(map(_stored, rollouts)), self.chunk_file("rollouts", chunk))
+        self._write_chunk("rollouts", chunk, map(table.sample_row, samples))
 
-    def rollouts(self, chunk: int) -> list[Rollout]:
-        return list(map(_rollout, _read(self.chunk_file("rollouts", chunk), "dpo-sample")))
+    def samples(self, chunk: int) -> list[Sample]:
+        rows = _read(self.chunk_file("rollouts", chunk), "dpo-sample")
+        return [
+            Sample(prompt, table.unpacked(row["codes"]), row["stopped"])
+            for (_, prompt), row in zip(self.prompts_in(chunk), rows, strict=True)
+        ]
 
-    def write_scores(self, chunk: int, scores: list[Score]) -> None:
-        _write(list(map(asdict, scores)), self.chunk_file("scores", chunk))
+    def write_scores(self, chunk: int, scored: list[Scored]) -> None:
+        self._write_chunk("scores", chunk, map(table.scored_row, scored))
 
-    def scored_groups(self) -> Iterator[tuple[int, list[tuple[Rollout, Score]]]]:
+    def scored_groups(self) -> Iterator[tuple[int, list[Scored]]]:
         for chunk in self.chunks:
-            scores = [Score(**row) for row in _read(self.chunk_file("scores", chunk), "dpo-score")]
-            scored = list(zip(self.rollouts(chunk), scores, strict=True))
-            for group in self.groups_in(chunk):
-                yield group, [(rollout, score) for rollout, score in scored if rollout.group == group]
+            rows = _read(self.chunk_file("scores", chunk), "dpo-score")
+            groups: dict[int, list[Scored]] = {group: [] for group in self.groups_in(chunk)}
+            for (group, prompt), sample, row in zip(self.prompts_in(chunk), self.samples(chunk), rows, strict=True):
+                score = table.score_of(row, sample.seconds)
+                groups[group].append(Scored(sample, score, self.duration.expected(prompt.text)))
+            yield from groups.items()
 
     def pair_inputs(self, config: DpoConfig) -> dict[str, Any]:
         scores = [self.chunk_file("scores", chunk) for chunk in self.chunks]
@@ -185,7 +197,7 @@ class Workspace:
         )
 
     def write_pairs(self, pairs: list[Pair]) -> None:
-        _write(
+        table.write(
             [vars(p) | {"chosen": _stored(p.chosen), "rejected": _stored(p.rejected)} for p in pairs], self.pairs_file
         )
 

@@ -9,7 +9,7 @@ from gepard_train.serving.cartesia_routes import Generation
 from gepard_train.serving.refusals import Refusal
 from gepard_train.serving.service import Service
 from gepard_train.serving.stream import Mark
-from gepard_train.synthesis.sentences import SentenceBuffer
+from gepard_train.text.sentences import SentenceBuffer
 
 # Text that ends like a sentence is spoken once nothing has followed it for this long.
 SETTLE_SECONDS = 0.15

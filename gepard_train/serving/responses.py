@@ -11,7 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 from gepard_train.serving.refusals import Refusal
 from gepard_train.serving.service import Channel, Service
 from gepard_train.serving.stream import Chunk, Done, Event, Mark, Order
-from gepard_train.synthesis.sentences import split_text
+from gepard_train.text.sentences import split_text
 
 # A protocol's JSON for an event.
 Describe = Callable[[Event], dict[str, Any]]

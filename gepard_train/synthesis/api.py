@@ -14,12 +14,13 @@ from torch import Tensor
 
 from gepard_train import fsq
 from gepard_train.audio.codecs import Codec, load_codec
-from gepard_train.audio.writing import write_wav
+from gepard_train.audio.writing import mp3_bytes, write_wav
 from gepard_train.devices import choose_device, uses_bf16
 from gepard_train.errors import GepardError, require
 from gepard_train.model.gepard import Gepard
 from gepard_train.model.loading import load_model
 from gepard_train.model.sources import find_checkpoint
+from gepard_train.pages.render import data_url
 from gepard_train.prompt import prompt_ids, tagged
 from gepard_train.synthesis.config import MAX_FRAMES, Sampling
 from gepard_train.synthesis.decoding import DecodeLoop, Request
@@ -49,6 +50,10 @@ class Speech:
     def audio(self) -> np.ndarray:
         """Mono float32. The codec loads when this is first needed."""
         return self._decode(self.codes.numpy())
+
+    def _repr_html_(self) -> str:
+        """A notebook shows a player."""
+        return f'<audio controls src="{data_url("audio/mpeg", mp3_bytes(self.audio))}"></audio>'
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes a 16-bit WAV."""
@@ -114,6 +119,7 @@ class Synthesiser:
         top_k: int | None = None,
         repetition_penalty: float = 1.0,
         language: str | None = None,
+        stop_threshold: float = 0.5,
     ) -> Speech | list[Speech]:
         """Speaks a text, or a list of texts in one batch.
 
@@ -131,6 +137,7 @@ class Synthesiser:
                 max_frames=max_frames,
                 top_k=top_k,
                 repetition_penalty=repetition_penalty,
+                stop_threshold=stop_threshold,
             )
         except ValidationError as error:
             problem = error.errors()[0]
@@ -162,7 +169,10 @@ def default_cap(text: str) -> int:
     return min(100 + 4 * len(text.encode()) + 16 * sum(map(str.isdigit, text)), MAX_FRAMES)
 
 
-def load(checkpoint: str | os.PathLike[str], device: str = "auto") -> Synthesiser:
-    """`checkpoint` is a folder, a run, one of its steps, an adapter, or a Hub name with an optional @revision."""
+def load(checkpoint: str | os.PathLike[str], device: str = "auto", *, strength: float = 1.0) -> Synthesiser:
+    """`checkpoint` is a folder, a run, one of its steps, an adapter, "builtin", or a Hub name[@revision].
+
+    `strength` scales what a LoRA run learnt: 0 is its base, and 1 the run's result.
+    """
     source = find_checkpoint(checkpoint if isinstance(checkpoint, str) else Path(checkpoint))
-    return Synthesiser(load_model(source).to(choose_device(device)))
+    return Synthesiser(load_model(source.for_strength(strength), strength=strength).to(choose_device(device)))

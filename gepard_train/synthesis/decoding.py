@@ -120,7 +120,7 @@ class DecodeLoop:
     def _choose(self, logits: np.ndarray, stop_logits: np.ndarray) -> None:
         rows: dict[Request, int] = {}
         for row, branch in enumerate(self._branches):
-            if branch.has_text and branch.request.frames and stop_logits[row] > 0:
+            if branch.has_text and branch.request.frames and stop_logits[row] > branch.request.sampling.stop_logit:
                 branch.request.stopped = True
             elif branch.has_text:
                 rows[branch.request] = row

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from gepard_train.model import lora, shards, text_rows
 from gepard_train.model.checkpoint import write_description, write_tensors
 from gepard_train.model.config import METADATA_FILE
 from gepard_train.model.sources import BASE_FILE, STATE_FILE, saved_steps, step_of
+from gepard_train.training.divergence import LossTrend
 from gepard_train.training.objective import Job
 from gepard_train.training.optimiser import Optimiser
 from gepard_train.training.ranks import Ranks, local_part
@@ -28,6 +29,7 @@ class Progress:
     step: int = 0
     skipped: int = 0
     validation_loss: float | None = None
+    trend: LossTrend = field(default_factory=LossTrend)
 
 
 def _tensors(job: Job, optimiser: Optimiser) -> dict[str, Tensor]:
@@ -98,10 +100,11 @@ def best_step(run: Path) -> Path | None:
     return min(losses, key=losses.__getitem__, default=None)
 
 
-def rotate(run: Path, keep: int) -> None:
+def rotate(run: Path, keep: int, chosen_step: int | None = None) -> None:
+    """Keeps the newest, the one with the lowest validation loss, and the one that listening has chosen."""
     best, doomed = best_step(run), run / ".checkpoint.removing"
     for folder in saved_steps(run)[:-keep]:
-        if folder != best:
+        if folder != best and step_of(folder) != chosen_step:
             shutil.rmtree(doomed, ignore_errors=True)
             shutil.rmtree(folder.rename(doomed))  # Renamed first, so that a kill leaves no half of a checkpoint.
 
@@ -125,6 +128,14 @@ def newest_sound(run: Path) -> Path | None:
     return None
 
 
+def uses_muon(job: Job, saved: Path | None) -> bool:
+    """A run keeps the optimiser whose state it has. In release 0.1, adapters got AdamW whatever the key said."""
+    if saved is None:
+        return job.trainer.optimiser == "muon"
+    reader = shards.ShardReader(saved)
+    return any(f"momentum/{name}" in reader for name, _ in job.model.named_parameters())
+
+
 @torch.no_grad()
 def restore(folder: Path, job: Job, optimiser: Optimiser, ranks: Ranks) -> Progress:
     reader, state = shards.ShardReader(folder), shards.read_state(folder)
@@ -134,4 +145,4 @@ def restore(folder: Path, job: Job, optimiser: Optimiser, ranks: Ranks) -> Progr
         if len(own):
             own.copy_(reader.rows(name, start, start + len(own)))
     optimiser.set_updates(state["step"] - state["skipped"])
-    return Progress(step_of(folder), state["skipped"], state["validation_loss"])
+    return Progress(step_of(folder), state["skipped"], state["validation_loss"], LossTrend(**state.get("trend", {})))

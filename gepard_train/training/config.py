@@ -10,7 +10,9 @@ from gepard_train.corpus.config import ExampleConfig
 from gepard_train.errors import require
 from gepard_train.model.recipe import LoraConfig, ModelConfig
 from gepard_train.prompt import Repetition
+from gepard_train.scoring.config import Judges
 from gepard_train.settings import Precision, Seed, Settings, Share
+from gepard_train.user_functions import Function
 
 Group = Literal["backbone", "text_table", "audio", "stop_head", "voice"]
 
@@ -40,7 +42,7 @@ class TrainerConfig(Settings):
     frame_budget: int = Field(default=8_192, ge=64)
     """Frames in one packed pass on one device. It sets the memory needed, and not the result."""
     optimiser: Literal["adamw", "muon"] = "adamw"
-    """muon takes over the backbone's own matrices from AdamW; a small model then learns in fewer steps."""
+    """muon takes the backbone's matrices, or their adapters, from AdamW. A small model then learns in fewer steps."""
     learning_rate: PositiveFloat
     """The peak rate."""
     rates: Rates = Rates()
@@ -82,6 +84,8 @@ class TrainerConfig(Settings):
     """Steps between lines of metrics.jsonl. Unset: every step in short runs, up to every 50th in long ones."""
     max_skipped: PositiveInt = 10
     """Stop after this many non-finite steps in a row."""
+    stop_on_divergence: bool = True
+    """Stop with an error if the loss climbs far above its lowest. false rides out a spike."""
     wandb: str | None = None
     """A Weights & Biases project to log to as well."""
 
@@ -109,6 +113,29 @@ class LossConfig(Settings):
     """Both are off until this step."""
 
 
+class ListeningJudges(Judges):
+    recogniser: str = "openai/whisper-large-v3-turbo"
+    """A Whisper or CTC model. With checkpoint=builtin the default is wav2vec2, which suits a CPU."""
+
+
+class ListenConfig(Settings):
+    enabled: bool = False
+    """Speak and measure at step 0 and at each validation, and make the best step the result. Also: listen=true."""
+    texts: str | None = None
+    """A file with one text on each line. Unset: the English ones that ship, or half of the corpus's held-out texts."""
+    limit: PositiveInt = 48
+    """At most this many of them."""
+    judges: ListeningJudges = ListeningJudges()
+    margin: Share = 0.02
+    """A step whose WER is at most this much above the start's counts as no harder to understand."""
+    patience: int | None = Field(default=3, ge=2)
+    """Stop when this many validations in a row are harder to understand, and not mending. null never stops early."""
+    time_share: float = Field(default=0.25, gt=0, lt=1)
+    """Validations are spaced so that listening takes at most this share of the time, unless you set validate_every."""
+    device: str = "auto"
+    """Where the judges run: cpu, cuda or cuda:N. auto is the first rank's device."""
+
+
 class SupervisedConfig(Settings):
     corpus: str
     """A folder made by `gepard-train dataset`."""
@@ -117,6 +144,9 @@ class SupervisedConfig(Settings):
     trainer: TrainerConfig
     data: ExampleConfig = ExampleConfig()
     loss: LossConfig = LossConfig()
+    listen: ListenConfig = ListenConfig()
+    callbacks: list[Function] = Field(default_factory=list)
+    """Your own functions to call at each validation, each as FILE.py:NAME."""
     freeze: list[Group] = Field(default_factory=list)
     """Groups not to train, of backbone, text_table, audio, stop_head and voice."""
 
@@ -149,9 +179,23 @@ class RepetitionChange(Settings):
         return repetition.model_copy(update=(suggested or {}) | self.model_dump(exclude_none=True, exclude={"fit_on"}))
 
 
+class FinetuneTrainer(TrainerConfig):
+    """The published settings. Those that are not given follow the model and the corpus: see `sizing.py`."""
+
+    epochs: PositiveFloat = 3.0
+    """Passes over the data, when steps is unset. For a small model, the default follows the corpus."""
+    batch_size: PositiveInt = 64
+    """Clips in a step, over all devices. For a small model, the default is smaller."""
+    learning_rate: PositiveFloat = 2e-4
+    """The peak rate. For a small model, the default is higher."""
+    warmup_steps: NonNegativeInt = 150
+    """Steps of linear warm-up before the cosine, and at most a fifth of the run."""
+
+
 class FinetuneConfig(SupervisedConfig):
+    trainer: FinetuneTrainer
     checkpoint: str
-    """The model to start from: a folder or a Hub name."""
+    """The model to start from: a folder, a Hub name, or builtin."""
     method: Literal["lora", "full"] = "lora"
     """Train adapters, or every group that is not frozen."""
     lora: LoraConfig = LoraConfig()

@@ -2,8 +2,10 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
+from statistics import median
 from threading import Event
 from typing import Any
 
@@ -15,17 +17,21 @@ from gepard_train import console
 from gepard_train.devices import memory_errors
 from gepard_train.errors import Interrupted, require, some
 from gepard_train.model.config import read_config
-from gepard_train.model.sources import RUN_FILE, step_of
+from gepard_train.model.sources import RUN_FILE, saved_steps, step_of
 from gepard_train.model.tokenizer import TextTokenizer
 from gepard_train.training import checkpoints, speed
+from gepard_train.training.history import read_history
 from gepard_train.training.interrupts import stop_requests
 from gepard_train.training.monitor import Monitor, watched_text_rows
 from gepard_train.training.objective import Job, Share
 from gepard_train.training.optimiser import Optimiser
 from gepard_train.training.plan import make_plan
-from gepard_train.training.previews import Previews
 from gepard_train.training.ranks import Ranks
-from gepard_train.training.run_folder import identity_of, open_run, training_metadata
+from gepard_train.training.run_folder import check_run, identity_of, record_run, training_metadata
+from gepard_train.training.validation import Validator
+
+# The pace of a run is the median of this many steps, which leaves out the slow first ones.
+_TIMED_STEPS = 50
 
 
 def train(job: Job) -> None:
@@ -44,7 +50,7 @@ class Training:
         self.job, self.ranks, model = job, ranks, job.model
         identity = identity_of(job)
         require(ranks.from_first(identity) == identity, f"Rank {ranks.rank} sees other data or weights than rank 0.")
-        opened = (open_run(job), checkpoints.newest_sound(job.out)) if ranks.is_first else ("", None)
+        opened = (check_run(job), checkpoints.newest_sound(job.out)) if ranks.is_first else ("", None)
         self.run_id, saved = ranks.from_first(opened)
         require(
             all(ranks.gathered((job.out / RUN_FILE).is_file())),
@@ -54,14 +60,19 @@ class Training:
             model.config, model.tokenizer = read_config(saved), TextTokenizer.read(saved)
         self.objective = job.objective(model, ranks)
         speed.keep_used_text_rows(job, self.objective, ranks, saved)
-        self.plan = make_plan(job, self.objective, ranks, step_of(saved) if saved else 0)
-        self.previews = Previews(job, self.objective.prompts(job.trainer.previews), ranks)
+        resumed_step = step_of(saved) if saved else 0
+        self.plan = make_plan(job, self.objective, ranks, resumed_step)
+        if ranks.is_first:
+            record_run(job, self.run_id, is_finished=resumed_step == self.plan.steps)
+        console.say(self.plan.description + (f"\nResuming: from {saved}" if saved else ""))
+        self.validator = Validator(job, self.objective.prompts(job.trainer.previews), ranks, resumed_step)
         speed.speed_up(job, ranks, self.plan.compiled)
         ranks.place(model)
         self.first_text_rows = watched_text_rows(job).clone()
-        self.optimiser = Optimiser(model, job.trainer, ranks, self.plan.steps)
+        self.optimiser = Optimiser(model, job.trainer, ranks, self.plan.steps, checkpoints.uses_muon(job, saved))
+        # Before a resumed run's weights are restored, the model is still the one that it started from.
+        self._at_the_start = self.validator.run(0, {}) if self.validator.has_yet_to_hear(0) else None
         self.progress = checkpoints.restore(saved, job, self.optimiser, ranks) if saved else checkpoints.Progress()
-        console.say(self.plan.description + (f"\nResuming: from {saved}" if saved else ""))
 
     def run(self) -> None:
         job, plan, progress = self.job, self.plan, self.progress
@@ -70,34 +81,71 @@ class Training:
             if self.ranks.is_first:
                 monitor = Monitor(job, plan, self.ranks, self.run_id, progress.step, self.first_text_rows)
                 stack.enter_context(closing(monitor))
+            self._catch_up_on_listening(monitor)
             asked_to_stop = stack.enter_context(stop_requests())
-            skipped_in_a_row, owes_save = 0, False
-            while progress.step < plan.steps:
+            recent_seconds: deque[float] = deque(maxlen=_TIMED_STEPS)
+            skipped_in_a_row = 0
+            owes_save = False
+            gives_up = self.validator.gives_up()
+            while progress.step < plan.steps and not gives_up:
+                # 1. One update.
                 started = time.perf_counter()
                 record = self.step(asked_to_stop)
-                seconds, must_stop = time.perf_counter() - started, record.pop("stop")
+                recent_seconds.append(time.perf_counter() - started)
+                must_stop = record.pop("stop")
                 skipped_in_a_row = skipped_in_a_row + 1 if "skipped_clips" in record else 0
                 is_last = progress.step == plan.steps
+
+                # 2. Validate. A step that is heard is also saved, since it may turn out to be the best.
+                validates = not must_stop and (is_last or self._is_time_to_validate(median(recent_seconds)))
+                owes_save |= progress.step % job.trainer.save_every == 0 or (validates and job.listening is not None)
                 # Weights that give non-finite steps must not push sound ones out of the rotation.
-                owes_save = owes_save or progress.step % job.trainer.save_every == 0
-                is_due = is_last or (owes_save and not skipped_in_a_row)
+                saves = is_last or must_stop or (owes_save and not skipped_in_a_row)
                 progress.validation_loss = None
-                if not must_stop and (is_last or progress.step % plan.validate_every == 0):
-                    record |= self._validate() | self.previews.speak(progress.step)
-                elif not must_stop and (is_due or progress.step == 1):
-                    record |= self._validate()
+                if not must_stop and (validates or saves or progress.step == 1):
+                    record |= self._validation_loss()
+                fault = self._fault(record, skipped_in_a_row, is_last)
+                if validates and not fault:
+                    record |= self.validator.run(progress.step, record) | {"validated": True}
+                    gives_up = self.validator.gives_up()
                 if monitor:
-                    monitor.record(record, seconds)
-                self._check_sound(record, skipped_in_a_row, is_last)
-                if is_due or must_stop:
-                    metadata = training_metadata(job, progress.step, record["epoch"], progress.validation_loss)
-                    checkpoints.save(job, self.optimiser, self.ranks, progress, metadata)
+                    monitor.record(record, recent_seconds[-1])
+                require(not fault, str(fault))
+
+                # 3. Save.
+                if saves:
+                    self._save(record["epoch"], rotates=not skipped_in_a_row)
                     owes_save = False
-                    if self.ranks.is_first and not skipped_in_a_row:
-                        checkpoints.rotate(job.out, job.trainer.keep)
                 if must_stop and not is_last:
                     self.ranks.barrier()
                     raise Interrupted(f"Stopped at step {progress.step}. The same command resumes the run.")
+            if progress.step < plan.steps:
+                console.say(
+                    f"Stopped early at step {progress.step:,}: the speech keeps getting harder to understand. To go on "
+                    "regardless, add listen.patience=null."
+                )
+
+    def _catch_up_on_listening(self, monitor: Monitor | None) -> None:
+        """The start, and the last step of a run that finished before it was asked to listen."""
+        heard = {0: self._at_the_start}
+        if self.progress.step == self.plan.steps and self.validator.has_yet_to_hear(self.progress.step):
+            heard[self.progress.step] = self.validator.run(self.progress.step, {})
+        for step, figures in heard.items():
+            if monitor and figures:
+                monitor.log_outside_a_step({"step": step} | figures)
+
+    def _is_time_to_validate(self, seconds_a_step: float) -> bool:
+        step, plan = self.progress.step, self.plan
+        return step % plan.validate_every == 0 and self.validator.has_time(step, plan.steps, seconds_a_step)
+
+    def _save(self, epoch: float, rotates: bool) -> None:
+        job, progress = self.job, self.progress
+        metadata = training_metadata(job, progress.step, epoch, progress.validation_loss)
+        checkpoints.save(job, self.optimiser, self.ranks, progress, metadata)
+        if self.ranks.is_first and rotates:
+            # Also when this command does not listen, so that it never deletes the step that an earlier one chose.
+            chosen = read_history(job.out).best([step_of(folder) for folder in saved_steps(job.out)])
+            checkpoints.rotate(job.out, job.trainer.keep, chosen.step if chosen else None)
 
     def step(self, asked_to_stop: Event) -> dict[str, Any]:
         ranks, progress, step = self.ranks, self.progress, self.progress.step
@@ -112,6 +160,7 @@ class Training:
         record |= {name: math.sqrt(record[name]) for name in squares}
         if math.isfinite(norm) and math.isfinite(record["loss"]):
             self.optimiser.update(step, norm)
+            progress.trend.add(record[self.objective.watched_loss], self.job.trainer.batch_size)
         else:
             progress.skipped += 1
             record["skipped_clips"] = self.objective.names(step)
@@ -136,7 +185,7 @@ class Training:
         return sums
 
     @torch.no_grad()
-    def _validate(self) -> dict[str, Any]:
+    def _validation_loss(self) -> dict[str, Any]:
         self.job.model.eval()
         if not self.objective.has_validation:
             return {}
@@ -145,15 +194,22 @@ class Training:
         self.progress.validation_loss = totals["loss"]
         return {f"validation_{n}": v for n, v in totals.items() if n not in ("positions", "frames", "channel_loss")}
 
-    def _check_sound(self, record: dict[str, Any], skipped_in_a_row: int, is_last: bool) -> None:
-        never_trained = is_last and self.progress.skipped == self.progress.step
+    def _fault(self, record: dict[str, Any], skipped_in_a_row: int, is_last: bool) -> str | None:
+        """Why the run cannot go on, if it cannot."""
+        trainer, trend, step = self.job.trainer, self.progress.trend, record["step"]
         fix = "Lower trainer.learning_rate and give the command again: it resumes from the last sound checkpoint."
-        require(
-            skipped_in_a_row < self.job.trainer.max_skipped and not never_trained,
-            f"{skipped_in_a_row} steps in a row were not finite, up to step {record['step']}; metrics.jsonl names "
-            f"their clips. {fix}",
-        )
-        require(
-            math.isfinite(record.get("validation_loss", 0)),
-            f"The validation loss is not finite at step {record['step']}. {fix}",
-        )
+        never_trained = is_last and self.progress.skipped == self.progress.step
+        if skipped_in_a_row >= trainer.max_skipped or never_trained:
+            return (
+                f"{skipped_in_a_row} steps in a row were not finite, up to step {step}; metrics.jsonl names their "
+                f"clips. {fix}"
+            )
+        if not math.isfinite(record.get("validation_loss", 0)):
+            return f"The validation loss is not finite at step {step}. {fix}"
+        if trainer.stop_on_divergence and trend.rise > self.objective.diverged_at:
+            return (
+                f"The run has diverged: by step {step} its loss rose from {trend.lowest:.3g} to {trend.mean:.3g}. "
+                f"Give the command again with a trainer.learning_rate well under {trainer.learning_rate:g}, such as a "
+                "tenth of it. To ride out a spike instead, add trainer.stop_on_divergence=false."
+            )
+        return None

@@ -50,7 +50,7 @@ class Metrics:
     def __init__(self, job: Job, run_id: str, resumed_step: int) -> None:
         self._path = job.out / METRICS_FILE
         # Steps after the checkpoint are about to be taken again.
-        kept = [record for record in read_metrics(job.out) if record["step"] <= resumed_step]
+        kept = [record for record in read_metrics(job.out) if resumed_step and record["step"] <= resumed_step]
         files.write_text(self._path, "".join(json.dumps(record) + "\n" for record in kept))
         self._wandb = _start_wandb(job, run_id) if job.trainer.wandb else None
 

@@ -34,6 +34,9 @@ class Monitor:
         self._first_step = step
         self._shown: dict[str, str] = {}
 
+    def log_outside_a_step(self, record: dict[str, Any]) -> None:
+        self._metrics.log(record)
+
     def record(self, record: dict[str, Any], seconds: float) -> None:
         step, plan = record["step"], self._plan
         record["frames_per_second"] = record["frames"] / seconds
@@ -45,9 +48,10 @@ class Monitor:
         if (
             step % plan.log_every
             and step not in (1, plan.steps)
-            and not {"validation_loss", "skipped_clips", "preview_seconds"} & record.keys()
+            and not {"validation_loss", "skipped_clips", "preview_seconds", "validated"} & record.keys()
         ):
             return
+        record.pop("validated", None)
         if self._job.model.decoder.backbone.embed_tokens.weight.requires_grad:
             rows = watched_text_rows(self._job)
             record["text_table_cosine"] = F.cosine_similarity(rows.flatten(), self._first_rows.flatten(), 0).item()

@@ -1,17 +1,18 @@
 """What a stage gives the loop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
 from torch import Tensor
 
 from gepard_train.model.gepard import Gepard
 from gepard_train.model.sources import Source
-from gepard_train.training.config import TrainerConfig
+from gepard_train.synthesis.samples import Prompt
+from gepard_train.training.config import ListenConfig, TrainerConfig
 from gepard_train.training.ranks import Ranks
+from gepard_train.user_functions import UserFunction
 
 # Speaker slots and prompt take positions too. They are allowed for without tokenising every rank's texts.
 PROMPT_ALLOWANCE = 32
@@ -34,17 +35,13 @@ class Share:
     frames: int = 0
 
 
-@dataclass(frozen=True)
-class Prompt:
-    text: str
-    language: str
-    reference: np.ndarray | None
-
-
 class Objective(Protocol):
     steps_per_epoch: int
     positions_per_step: float
     has_validation: bool
+    # The metric whose rise means that the run has diverged, and the rise that does, in shares of its first value.
+    watched_loss: str
+    diverged_at: float
 
     def summary(self) -> str: ...
 
@@ -62,6 +59,13 @@ class Objective(Protocol):
 
 
 @dataclass(frozen=True)
+class Listening:
+    config: ListenConfig
+    prompts: list[Prompt]
+    language: str
+
+
+@dataclass(frozen=True)
 class Job:
     stage: str  # As training_metadata.json has it: pretrain, sft or dpo.
     out: Path
@@ -73,3 +77,6 @@ class Job:
     identity: dict[str, Any]
     parent: Source | None = None
     data: dict[str, Any] = field(default_factory=dict)  # For the model card.
+    automatic: Sequence[str] = ()  # The keys of `config` whose values were chosen for the user.
+    listening: Listening | None = None
+    callbacks: Sequence[UserFunction] = ()

@@ -44,17 +44,14 @@ def schedule(step: int, total: int, warmup_steps: int) -> float:
 
 
 class Optimiser:
-    def __init__(self, model: Gepard, config: TrainerConfig, ranks: Ranks, total_steps: int) -> None:
+    def __init__(self, model: Gepard, config: TrainerConfig, ranks: Ranks, total_steps: int, uses_muon: bool) -> None:
         self._config, self._ranks, self._total_steps = config, ranks, total_steps
         self.parameters = trainable(model)
         groups: dict[tuple[Group, bool], list[nn.Parameter]] = {}
         self._by_muon = {
             name: torch.zeros_like(parameter)
             for name, parameter in self.parameters.items()
-            if config.optimiser == "muon"
-            and group_of(name) == "backbone"
-            and parameter.ndim == 2
-            and ".lora_" not in name
+            if uses_muon and group_of(name) == "backbone" and parameter.ndim == 2
         }
         self._by_adamw = {name: parameter for name, parameter in self.parameters.items() if name not in self._by_muon}
         for name, parameter in self._by_adamw.items():

@@ -53,13 +53,15 @@ def make_plan(job: Job, objective: Objective, ranks: Ranks, done: int) -> Plan:
     trained = sum(parameter.numel() for parameter in parameters.values() if parameter.requires_grad)
     # fp32 weights; for those that train, a gradient and two moments as well.
     memory = (4 * total + 12 * trained) / ranks.shards + _activation_bytes(job, ranks) + _voice_bytes(job, ranks)
+    speaks = bool(trainer.previews or job.listening or job.callbacks)
     if ranks.count > 1:  # The text table gathered, its whole gradient, and the copy that speaks the previews.
-        memory += 8 * job.model.decoder.backbone.embed_tokens.weight.numel() + 4 * total * bool(trainer.previews)
+        memory += 8 * job.model.decoder.backbone.embed_tokens.weight.numel() + 4 * total * speaks
     if isinstance(table := job.model.decoder.backbone.embed_tokens, UsedRows):  # The rest is saved, and never placed.
         total += table.whole.numel() - table.weight.numel()
     checkpoint = 4 * (trained if lora.attached_config(job.model) else total) + 8 * trained
-    # The kept ones, the best, and the one being written.
-    disk = checkpoint * min(-(-steps // trainer.save_every), trainer.keep + 2) + total * 4
+    # The kept ones, the lowest in loss, the one being written, and the one that listening chose.
+    kept = trainer.keep + 3 if job.listening else min(-(-steps // trainer.save_every), trainer.keep + 2)
+    disk = checkpoint * kept + total * 4
     free = shutil.disk_usage(job.out).free
     require(
         free > (disk if done == 0 else checkpoint) or done == steps,

@@ -19,6 +19,14 @@ from gepard_train.settings import differences
 from gepard_train.training.objective import Job
 
 FORMAT_VERSION = 1
+# The starts of the keys that resuming may change, and that decide what a step does to the weights.
+_SHAPE_THE_UPDATES = (
+    *("data.", "loss.", "lora.", "beta "),
+    *(
+        f"trainer.{key}"
+        for key in ("learning_rate", "rates", "warmup", "weight_decay", "beta2", "epsilon", "clip_norm")
+    ),
+)
 
 
 def identity_of(job: Job) -> dict[str, Any]:
@@ -29,33 +37,50 @@ def identity_of(job: Job) -> dict[str, Any]:
     } | job.identity
 
 
-def open_run(job: Job) -> str:
-    """Starts or continues the run, and returns its id."""
-    path: Path = job.out / RUN_FILE
-    run = {
-        "format_version": FORMAT_VERSION,
-        "id": uuid.uuid4().hex[:12],
-        "identity": identity_of(job),
-        "config": job.config,
-    }
-    if path.is_file() and saved_steps(job.out):
-        before = files.read_stamped(path, FORMAT_VERSION)
+def _write(job: Job, run_id: str) -> None:
+    run = {"format_version": FORMAT_VERSION, "id": run_id, "identity": identity_of(job), "config": job.config}
+    files.write_json(job.out / RUN_FILE, run | {"automatic": list(job.automatic)})
+    files.write_text(job.out / "config.yaml", yaml.safe_dump(job.config, sort_keys=False, allow_unicode=True))
+
+
+def read_run(out: Path) -> dict[str, Any] | None:
+    """The record of a run that has saved a step. One that has not starts afresh."""
+    return (
+        files.read_stamped(out / RUN_FILE, FORMAT_VERSION) if (out / RUN_FILE).is_file() and saved_steps(out) else None
+    )
+
+
+def check_run(job: Job) -> str:
+    """Starts the run, or checks that the one in its folder is the same. Returns its id."""
+    if before := read_run(job.out):
         conflicts = differences(before["identity"], identity_of(job))
         require(
             not conflicts,
             f"{job.out} holds another run: {'; '.join(conflicts)}. Restore that to resume, or choose another out=.",
         )
-        for change in differences(before["config"], job.config):
-            console.say(f"Changed since the run was last started: {change}.")
-        run["id"] = before["id"]
-    else:
-        require(
-            not (job.out / "final").exists(),
-            f"{job.out} holds a finished model, and no checkpoint to resume from. Choose another out=.",
-        )
-    files.write_json(path, run)
-    files.write_text(job.out / "config.yaml", yaml.safe_dump(job.config, sort_keys=False, allow_unicode=True))
-    return str(run["id"])
+        return str(before["id"])
+    require(
+        not (job.out / "final").exists(),
+        f"{job.out} holds a finished model, and no checkpoint to resume from. Choose another out=.",
+    )
+    run_id = uuid.uuid4().hex[:12]
+    _write(job, run_id)
+    return run_id
+
+
+def record_run(job: Job, run_id: str, is_finished: bool) -> None:
+    """A changed setting applies to the steps that are left. With none left it would do nothing, so it is refused."""
+    before = read_run(job.out)
+    changes = differences(before["config"], job.config) if before else []
+    too_late = [change for change in changes if change.startswith(_SHAPE_THE_UPDATES)]
+    require(
+        not (is_finished and too_late),
+        f"{job.out} has finished training, so this would change nothing: {'; '.join(too_late)}. Choose another out= to "
+        "train with it from the start, or raise trainer.steps to go on with it.",
+    )
+    for change in changes:
+        console.say(f"Changed since the run was last started: {change}.")
+    _write(job, run_id)
 
 
 def training_metadata(job: Job, step: int, epoch: float, validation_loss: float | None) -> dict[str, Any]:
@@ -70,6 +95,7 @@ def training_metadata(job: Job, step: int, epoch: float, validation_loss: float 
         "epoch": round(epoch, 4),
         "base_model": earlier.get("base_model") or config.get("model", {}).get("backbone"),
         "finetuned_from": parent,
+        "from_builtin": bool(job.parent and job.parent.comes_from_builtin),
         "lineage": [*lineage_of(earlier), this | {"finetuned_from": parent}],
         # DPO trains the default voice on its own rollouts. Fine-tuning trains it on other people's speech.
         "voice": earlier.get("voice") if job.stage == "dpo" else None,

@@ -16,9 +16,11 @@ from gepard_train.model.gepard import Gepard, Voices
 from gepard_train.model.likelihood import likelihood
 from gepard_train.model.sequence import Row, pack
 from gepard_train.prompt import prompt_ids
+from gepard_train.synthesis.samples import Prompt
+from gepard_train.synthesis.voices import ReferenceVoice
 from gepard_train.training.config import SupervisedConfig
 from gepard_train.training.guided_attention import GuidedAttention
-from gepard_train.training.objective import PROMPT_ALLOWANCE, Prompt, Share, pass_size
+from gepard_train.training.objective import PROMPT_ALLOWANCE, Share, pass_size
 from gepard_train.training.ranks import Ranks
 from gepard_train.training.speaker_losses import contrastive_loss, diversity_losses, query_similarities, ramp
 
@@ -35,6 +37,10 @@ class _Batch(NamedTuple):
 
 
 class Supervised:
+    # The other terms are left out, since their weights rise on a schedule.
+    watched_loss = "code_loss"
+    diverged_at = 0.15
+
     def __init__(self, corpus: Corpus, config: SupervisedConfig, model: Gepard, ranks: Ranks) -> None:
         self._corpus, self._config, self._model, self._ranks = corpus, config, model, ranks
         self._examples = Examples(corpus, model.config, model.tokenizer, config.data)
@@ -70,8 +76,13 @@ class Supervised:
         rows = [*self._held_out[:count], *self._corpus.training_rows[:count]][:count]
         examples = self._examples.make(rows, [[row] for row in rows], training=False)
         return [
-            Prompt(self._corpus.value(row, "text"), self._corpus.value(row, "language") or "", example.reference)
-            for row, example in zip(rows, examples, strict=True)
+            Prompt(
+                self._corpus.value(row, "text"),
+                None if example.reference is None else ReferenceVoice("", example.reference),
+                seed=(number,),
+                language=self._corpus.value(row, "language") or "",
+            )
+            for number, (row, example) in enumerate(zip(rows, examples, strict=True))
         ]
 
     def shares(self, step: int | None) -> Iterator[Share]:

@@ -1,7 +1,8 @@
 """What the commands run, a step at a time: the same configs, jobs and loop, with the data read as it goes."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cache
 from threading import Event
 from typing import Any
@@ -10,7 +11,6 @@ from unittest.mock import patch
 import torch
 
 from bench.workload import Done, Workload
-from gepard_train.commands import composing
 from gepard_train.corpus.examples import Examples
 from gepard_train.corpus.sampler import Sampler
 from gepard_train.corpus.store import Corpus
@@ -23,8 +23,10 @@ from gepard_train.preference import rollouts
 from gepard_train.preference.config import DpoConfig
 from gepard_train.preference.shards import shard_devices
 from gepard_train.preference.workspace import Group, Workspace
-from gepard_train.synthesis.decoding import Request
-from gepard_train.training import loop, stages
+from gepard_train.stages import composing
+from gepard_train.synthesis.api import Synthesiser
+from gepard_train.synthesis.samples import Prompt, Sample, generate
+from gepard_train.training import loop, jobs
 from gepard_train.training.ranks import Ranks
 
 _LOADER_STEPS, _LOADER_BATCH = 8, 512
@@ -33,9 +35,9 @@ _LOADER_STEPS, _LOADER_BATCH = 8, 512
 class Training:
     def __init__(self, task: str, work: Workload) -> None:
         if task == "lora":
-            job = stages.finetuning_job(work.lora_config(), find_checkpoint(work.checkpoint))
+            job = jobs.finetuning_job(work.lora_config(), find_checkpoint(work.checkpoint))
         else:
-            job = stages.pretraining_job(work.pretrain_config())
+            job = jobs.pretraining_job(work.pretrain_config())
         job.out.mkdir(exist_ok=True)
         self.training, self._positions = loop.Training(job, Ranks(job.trainer)), 0
         job.model.decoder.backbone.register_forward_pre_hook(self._count, with_kwargs=True)
@@ -59,23 +61,27 @@ class Rollouts:
         self._source, self.workspace = find_checkpoint(work.checkpoint), Workspace(self._config.out)
         groups = [Group(text, number) for number, text in enumerate(texts)]
         self.workspace.create(self._source, self._config.model_dump(include={"sample", "duration"}), groups, references)
-        self._load, self._requests, self._prompts = cache(rollouts.load), rollouts.group_requests, 0
-        self._load(self._source.folder, shard_devices(self._config)[0]).model.decoder.stop_head.bias.data.fill_(-1e4)
+        self._load = cache(rollouts.load)
+        device = shard_devices(self._config)[0]
+        self._load(self._source.folder, device).model.decoder.stop_head.bias.data.fill_(-1e4)
+        self._positions = sum(
+            self._source.config.slots + len(self._load(self._source.folder, device).prompt(text)) for text in texts
+        )
 
-    def _fixed_lengths(self, group: int, prompt: list[int], prefix: torch.Tensor, *rest: Any) -> list[Request]:
-        requests = self._requests(group, prompt, prefix, *rest)
-        for request, length in zip(requests, self._lengths[group], strict=True):
-            request.max_frames = int(length)
-        self._prompts += len(prefix) + len(prompt)
-        return requests
+    def _with_fixed_lengths(self, model: Synthesiser, prompts: Iterable[Prompt], *rest: Any) -> Iterator[Sample]:
+        def capped(prompt: Prompt) -> Prompt:
+            _, group, place = prompt.seed
+            cap = {"max_frames": int(self._lengths[group][place])}
+            return replace(prompt, sampling=prompt.sampling.model_copy(update=cap))
+
+        return generate(model, map(capped, prompts), *rest)
 
     def __call__(self) -> Done:
         shutil.rmtree(self._config.out / "rollouts", ignore_errors=True)
-        self._prompts = 0
-        with patch.multiple(rollouts, load=self._load, group_requests=self._fixed_lengths):
+        with patch.multiple(rollouts, load=self._load, generate=self._with_fixed_lengths):
             rollouts.sample(self._config, self._source, self.workspace)
-        frames = sum(len(one.codes) for chunk in self.workspace.chunks for one in self.workspace.rollouts(chunk))
-        return Done(frames, frames + self._prompts, frames + self._prompts)
+        frames = sum(len(one.codes) for chunk in self.workspace.chunks for one in self.workspace.samples(chunk))
+        return Done(frames, frames + self._positions, frames + self._positions)
 
 
 class Loader:

@@ -12,11 +12,11 @@ from transformers import Qwen3_5TextConfig, Qwen3_5TextModel
 
 from gepard_train import fsq
 from gepard_train.audio.codecs import BUILTIN_ID
-from gepard_train.commands import composing
 from gepard_train.corpus.store import CorpusWriter, Encoded, Entry
 from gepard_train.model.checkpoint import write_checkpoint
 from gepard_train.model.fresh import fresh_model
 from gepard_train.prompt import Repetition
+from gepard_train.stages import composing
 from gepard_train.training.config import FinetuneConfig, PretrainConfig
 
 MEDIAN_SECONDS, SIGMA, LONGEST_SECONDS, TOKENS_A_SECOND = 7.44, 0.59, 40, 3.65

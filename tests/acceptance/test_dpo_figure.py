@@ -6,6 +6,7 @@ from itertools import cycle
 
 import pytest
 import torch
+from gepard_train.evaluation.takes import Case, Speaker, Studio
 from helpers import cli
 
 import gepard_train
@@ -15,11 +16,10 @@ from gepard_train.demo.piper import VOICES, PiperSpeaker
 from gepard_train.demo.recordings import dpo_prompts
 from gepard_train.evaluation.comparisons import Check, compare, total
 from gepard_train.evaluation.config import Duration, Judges
-from gepard_train.evaluation.listening import Listener
-from gepard_train.evaluation.measures import FAILURES, WER
-from gepard_train.evaluation.takes import Case, Speaker, Studio
-from gepard_train.evaluation.voices import voice_of_file
+from gepard_train.scoring.measures import FAILURES, WER
+from gepard_train.scoring.panel import Listener
 from gepard_train.synthesis.config import Sampling
+from gepard_train.synthesis.voices import voice_of_file
 
 pytestmark = pytest.mark.acceptance
 PROMPTS = 200

@@ -12,7 +12,7 @@ from gepard_train.audio import levels
 from gepard_train.audio.codecs import BUILTIN_ID, load_codec
 from gepard_train.audio.reading import read_recording
 from gepard_train.audio.recogniser import Recogniser
-from gepard_train.wer import total_word_errors
+from gepard_train.text.wer import total_word_errors
 
 pytestmark = pytest.mark.acceptance
 

@@ -23,8 +23,8 @@ import gepard_train
 from gepard_train.audio.reading import read_recording
 from gepard_train.audio.recogniser import Recogniser
 from gepard_train.demo.phrases import held_out_development, training_texts
-from gepard_train.synthesis.sentences import split_text
-from gepard_train.wer import total_word_errors
+from gepard_train.text.sentences import split_text
+from gepard_train.text.wer import total_word_errors
 
 pytestmark = pytest.mark.acceptance
 VOICE = "ljspeech"

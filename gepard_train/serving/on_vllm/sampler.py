@@ -39,7 +39,7 @@ class _Row:
         # vLLM also samples after each part of a chunked prefill, and throws that token away.
         if len(self._frames) != len(self._tokens):
             self._rewind()
-        if self._frames and stop_logit > 0:
+        if self._frames and stop_logit > self._sampling.stop_logit:
             return STOP, None
         self._frames.append(sample_frame(logits, self._sampling, self._frames, self._rng))
         return FIRST_HANDLE + self._handles[len(self._tokens)], self._frames[-1]

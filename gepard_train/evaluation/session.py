@@ -1,0 +1,95 @@
+"""Has each model of an evaluation speak the sets of cases, and has the judges hear them."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from gepard_train import console
+from gepard_train.audio.codecs import Codec
+from gepard_train.audio.reading import read_recording
+from gepard_train.devices import choose_device, release_memory
+from gepard_train.evaluation.cases import SHORT, CaseSet
+from gepard_train.evaluation.config import EvalConfig
+from gepard_train.evaluation.onsets import onset_entropies
+from gepard_train.model.config import read_metadata, trained_languages
+from gepard_train.model.sources import Source
+from gepard_train.prompt import primary_language
+from gepard_train.scoring.panel import Panel
+from gepard_train.scoring.scores import Scored, score
+from gepard_train.synthesis.api import load
+from gepard_train.synthesis.config import Sampling
+from gepard_train.synthesis.samples import Sample, generate
+
+BySet = dict[str, list[Scored]]
+
+
+def _english_tag(source: Source) -> str:
+    """What it was given before English text in training: a replayed corpus has its own tag, or none."""
+    tags = trained_languages(source.config.language, read_metadata(source.folder))
+    return next((tag for tag in tags if primary_language(tag) == "en"), "")
+
+
+class Session:
+    def __init__(self, config: EvalConfig, sets: list[CaseSet], codec: Codec, language: str) -> None:
+        self._config = config
+        self._language = language
+        has_voices = any(case.voice for one in sets for case in one.cases)
+        judges = config.judges if has_voices else config.judges.model_copy(update={"speaker": None})
+        device = choose_device(config.device)
+        self._panel = Panel(judges, language, codec, device, config.judges.quality, functions=config.measures)
+        self._known: dict[tuple[object, ...], Scored] = {}
+        # The first set is the user's own held-out text, if there is any. Sound and pace are measured on it.
+        self.main = sets[0]
+        self.entropies: dict[Sample, np.ndarray] = {}
+
+    def _score(self, name: str, samples: Sequence[Sample], rate_quality: bool) -> list[Scored]:
+        """Nothing is heard twice. A baked voice, for one, says just what its reference makes the model say."""
+        keys = [
+            (s.recording or hashlib.sha256(s.codes.tobytes()).digest(), s.prompt.text, s.prompt.voice, rate_quality)
+            for s in samples
+        ]
+        new = {key: sample for key, sample in zip(keys, samples, strict=True) if key not in self._known}
+        if new:
+            with console.progress(f"{name}: listening", len(new), "clips") as bar:
+                scored = score(list(new.values()), self._panel, self._config.duration, rate_quality, bar.update)
+            self._known |= zip(new, scored, strict=True)
+        return [replace(self._known[key], sample=sample) for key, sample in zip(keys, samples, strict=True)]
+
+    def speak(self, role: str, source: Source, sampling: Sampling, sets: list[CaseSet], clones: bool = True) -> BySet:
+        """One model at a time is in memory."""
+        model = load(source.folder, self._config.device)
+        clones = clones and source.config.slots > 0
+        found = {}
+        for one in sets:
+            name = f"{role}, {one.name}"
+            tag = _english_tag(source) if one.is_shipped else None
+            prompts = [replace(case, sampling=sampling, language=tag, clones=clones) for case in one.cases]
+            samples = []
+            with console.progress(f"{name}: speaking", len(prompts), "clips") as bar:
+                for sample in generate(model, prompts, self._config.batch_size):
+                    samples.append(sample)
+                    bar.update()
+            if one.name == SHORT:
+                self.entropies |= onset_entropies(model, samples)
+            self._panel.listen_for("en" if one.is_shipped else self._language)
+            found[one.name] = self._score(name, samples, rate_quality=one is self.main)
+        del model
+        release_memory()
+        return found
+
+    def real_speech(self) -> tuple[list[Scored], list[Scored]]:
+        """Through the codec, which is the best that any model can do, and as recorded."""
+        self._panel.listen_for(self._language)
+        encoded = []
+        recorded = []
+        for case in self.main.cases:
+            if isinstance(case.real_speech, Path):
+                encoded.append(Sample(case, self._panel.codec.encode(read_recording(case.real_speech).samples)))
+                recorded.append(replace(encoded[-1], recording=case.real_speech))
+            elif case.real_speech is not None:
+                encoded.append(Sample(case, case.real_speech))
+        ceiling = self._score("the codec's ceiling", encoded, rate_quality=True)
+        return ceiling, self._score("the recordings", recorded, True) if len(recorded) == len(encoded) else []

@@ -1,0 +1,90 @@
+"""What is measured on a sample. Each measure is a numerator and a denominator, so that both can be summed."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from gepard_train.scoring import failures
+from gepard_train.scoring.scores import Scored
+from gepard_train.text.wer import WordErrors, character_errors, errors_by_kind, words
+
+Fraction = tuple[float, float] | None
+Unit = Literal["share", "cosine", "MOS", "seconds", "characters a second", "number"]
+
+
+@dataclass(frozen=True)
+class Measure:
+    name: str
+    unit: Unit
+    of: Callable[[Scored], Fraction]
+    # +1 if higher is better, -1 if lower is, and 0 if any change is a fault.
+    direction: int
+    # A smaller difference is nothing that a listener would notice, however sure it is. Relative, for direction 0.
+    notable: float
+    decides: bool = True
+    # Cases where the baseline's WER is higher are left out.
+    baseline_max_wer: float = math.inf
+
+    def shown(self, value: float, signed: bool = False) -> str:
+        sign = "+z" if signed else ""
+        if self.unit == "share":
+            return f"{100 * value:{sign}.1f}" + ("" if signed else "%")
+        return f"{value:{sign}.{ {'cosine': 3, 'number': 3, 'characters a second': 1}.get(self.unit, 2) }f}"
+
+
+def _mean(value: float | None) -> Fraction:
+    return None if value is None else (value, 1)
+
+
+def _errors(counted: WordErrors) -> Fraction:
+    """At most all of a clip is wrong. On babble Whisper loops, and one such clip would outweigh a hundred."""
+    return (min(counted), counted.words) if counted.words else None
+
+
+def _rate(one: Scored) -> Fraction:
+    """Misheard clips count, since rushed speech is misheard. One that never ends tells nothing about pace."""
+    is_telling = one.sample.stopped and one.score.speech_seconds > 0
+    # A digit is said as a word of about four letters.
+    letters = sum(4 if word.isdecimal() else len(word) for word in words(one.text))
+    return (letters, one.score.speech_seconds) if is_telling else None
+
+
+def _of_kind(digits: bool) -> Callable[[Scored], Fraction]:
+    return lambda one: _errors(errors_by_kind(one.text, one.score.heard)[digits])
+
+
+def _share_with(*faults: str) -> Callable[[Scored], Fraction]:
+    return lambda one: (not set(faults).isdisjoint(one.faults()), 1)
+
+
+def custom(name: str) -> Measure:
+    """A user's own function. Higher is better, and it takes no part in the verdict."""
+    return Measure(name, "number", lambda one: _mean(one.score.custom.get(name)), 1, 0, decides=False)
+
+
+def total(measure: Measure, samples: Iterable[Scored]) -> float | None:
+    fractions = [fraction for one in samples if (fraction := measure.of(one)) is not None]
+    denominator = sum(below for _, below in fractions)
+    return sum(above for above, _ in fractions) / denominator if denominator else None
+
+
+WER = Measure("WER", "share", lambda one: _errors(one.errors), -1, 0.005)
+CER = Measure("CER", "share", lambda one: _errors(character_errors(one.text, one.score.heard)), -1, 0.005, False)
+WORDS_ALONE = Measure("WER without digits", "share", _of_kind(digits=False), -1, 0.005, False)
+DIGITS_ALONE = Measure("digit errors", "share", _of_kind(digits=True), -1, 0.005, False)
+FAILURES = Measure("failures", "share", lambda one: (one.outcome != failures.CLEAN, 1), -1, 0.01)
+CAPPED = Measure("clips that never stop", "share", lambda one: (not one.sample.stopped, 1), -1, 0.01)
+RUN_ON = Measure("clips that run on", "share", _share_with(failures.CAPPED, failures.RUNAWAY), -1, 0.01, False)
+CUT_SHORT = Measure("clips cut short", "share", _share_with(failures.CUT_SHORT), -1, 0.01)
+SIMILARITY = Measure("speaker similarity", "cosine", lambda one: _mean(one.score.similarity), 1, 0.01)
+QUALITY = Measure("DNSMOS", "MOS", lambda one: _mean(one.score.quality), 1, 0.1)
+# A baseline that skips half its text must not set the pace.
+RATE = Measure("speaking rate", "characters a second", _rate, 0, 0.1, baseline_max_wer=0.5)
+SILENCE = Measure("leading silence", "seconds", lambda one: (one.score.leading_silence, 1), -1, 0.15)
+
+
+def figures(samples: Sequence[Scored]) -> dict[str, float | None]:
+    """The few that are logged while a run listens, and that stand in a table of several models."""
+    named = {"wer": WER, "similarity": SIMILARITY, "speaking_rate": RATE, "run_on": RUN_ON, "cut_short": CUT_SHORT}
+    return {name: total(measure, samples) for name, measure in named.items()}

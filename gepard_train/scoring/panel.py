@@ -1,0 +1,128 @@
+"""The judges, behind one call: samples in, scores out."""
+
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cache
+from numbers import Real
+
+import numpy as np
+import torch
+
+from gepard_train.audio import levels
+from gepard_train.audio.codecs import Codec
+from gepard_train.audio.quality import Dnsmos
+from gepard_train.audio.reading import read_recording
+from gepard_train.audio.recogniser import Recogniser
+from gepard_train.audio.similarity import speaker_encoder
+from gepard_train.errors import require
+from gepard_train.fsq import SAMPLE_RATE
+from gepard_train.scoring.config import Judges
+from gepard_train.settings import Precision
+from gepard_train.synthesis.samples import Sample
+from gepard_train.synthesis.voices import ReferenceVoice
+from gepard_train.user_functions import UserFunction
+
+# Two batches are in memory at a time: one is being decoded while the other is heard.
+BATCH = 8
+_SHORTEST_TO_COMPARE = 0.2
+
+
+@dataclass(frozen=True)
+class Score:
+    """What the judges found in one sample."""
+
+    heard: str
+    seconds: float
+    leading_silence: float = 0.0
+    speech_seconds: float = 0.0
+    similarity: float | None = None
+    quality: float | None = None
+    custom: dict[str, float] = field(default_factory=dict)  # By the name of the user's function.
+
+
+@dataclass(frozen=True)
+class JudgedClip:
+    """What a user's reward or measure is given."""
+
+    text: str
+    audio: np.ndarray  # Mono float32.
+    sample_rate: int
+    seconds: float
+    stopped: bool
+    heard: str
+    similarity: float | None
+
+
+def audio_of(sample: Sample, codec: Codec) -> np.ndarray:
+    return read_recording(sample.recording).samples if sample.recording else codec.decode(sample.codes)
+
+
+def _value(function: UserFunction, clip: JudgedClip) -> float:
+    value = function(clip)
+    require(
+        isinstance(value, Real | np.bool_) and math.isfinite(value),
+        f"{function.name} returned {value!r} for '{clip.text}'. Make it return a finite number.",
+    )
+    return float(value)
+
+
+class Panel:
+    """Making one loads the judges, so make it before anything expensive."""
+
+    def __init__(
+        self,
+        judges: Judges,
+        language: str,
+        codec: Codec,
+        device: torch.device,
+        quality: bool = False,
+        precision: Precision = "auto",
+        functions: Sequence[UserFunction] = (),
+    ) -> None:
+        self.codec = codec
+        self.language = language
+        self._functions = functions
+        self._quality = Dnsmos() if quality else None
+        self._recogniser = Recogniser(judges.recogniser, language, device, precision)
+        self._speakers = speaker_encoder(judges.speaker, device) if judges.speaker else None
+        self._voice_embedding = cache(self._embed_voice)
+
+    def listen_for(self, language: str) -> None:
+        if language != self.language:
+            self._recogniser.listen_for(language)
+            self.language = language
+
+    def _embed_voice(self, voice: ReferenceVoice) -> np.ndarray:
+        assert self._speakers is not None
+        return self._speakers.embed(voice.audio(self.codec))
+
+    def _score(self, sample: Sample, audio: np.ndarray, heard: str, rate_quality: bool) -> Score:
+        seconds = len(audio) / SAMPLE_RATE
+        start, end = levels.speech_span(audio)
+        score = Score(heard, seconds, start / SAMPLE_RATE, (end - start) / SAMPLE_RATE)
+        if self._speakers and sample.prompt.voice and seconds >= _SHORTEST_TO_COMPARE:
+            cosine = self._speakers.embed(audio) @ self._voice_embedding(sample.prompt.voice)
+            score = replace(score, similarity=float(cosine))
+        if self._quality and rate_quality:
+            score = replace(score, quality=self._quality.rate(audio))
+        clip = JudgedClip(sample.prompt.text, audio, SAMPLE_RATE, seconds, sample.stopped, heard, score.similarity)
+        return replace(score, custom={function.label: _value(function, clip) for function in self._functions})
+
+    def hear(self, samples: Sequence[Sample], rate_quality: bool = False) -> Iterator[tuple[int, Score]]:
+        """Yields each sample's index with its score, the shortest first."""
+        # Whisper decodes a batch for as long as its longest clip takes.
+        order = sorted(range(len(samples)), key=lambda number: len(samples[number].codes))
+        batches = [order[start : start + BATCH] for start in range(0, len(order), BATCH)]
+
+        def decoded(batch: list[int]) -> list[np.ndarray]:
+            return [audio_of(samples[number], self.codec) for number in batch]
+
+        with ThreadPoolExecutor(1) as decoder:
+            upcoming = decoder.submit(decoded, batches[0] if batches else [])
+            for batch, following in zip(batches, [*batches[1:], []], strict=False):
+                clips = upcoming.result()
+                upcoming = decoder.submit(decoded, following)
+                for number, audio, heard in zip(batch, clips, self._recogniser.transcribe(clips, BATCH), strict=True):
+                    yield number, self._score(samples[number], audio, heard, rate_quality)

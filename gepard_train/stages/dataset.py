@@ -1,0 +1,69 @@
+"""`dataset`: recordings, or a tokenised dataset, as a corpus."""
+
+from pathlib import Path
+
+from gepard_train import console
+from gepard_train.audio.codecs import short_name
+from gepard_train.audio.judge_files import check_recogniser
+from gepard_train.corpus.config import CorpusConfig
+from gepard_train.corpus.report import Report
+from gepard_train.corpus.selection import WRONG_TRANSCRIPT
+from gepard_train.fsq import FRAME_RATE
+from gepard_train.model.sources import find_checkpoint
+from gepard_train.stages import small_judges
+from gepard_train.stages.result import Result
+
+# A recipe leaves the corpus in place, and only new recordings are encoded.
+UPDATES_ITS_RESULT = True
+WITH_BUILTIN = {"transcriber": small_judges.TRANSCRIBER, "check.recogniser": small_judges.QUICK_RECOGNISER}
+_LISTED = 10
+
+
+class Config(CorpusConfig):
+    out: Path = Path("runs/corpus")
+    """The corpus's folder. The same command again brings it up to date."""
+    codec_of: str | None = None
+    """A checkpoint whose codec to use, unless codec is given."""
+    overwrite: bool = False
+    """Replace a corpus that was made from other sources or with another codec."""
+
+
+def resolve(config: Config) -> Config:
+    return small_judges.suited_to([config.codec_of], config, WITH_BUILTIN)
+
+
+def check(config: Config) -> None:
+    if config.check.enabled:
+        check_recogniser(config.check.recogniser, "check.recogniser")
+
+
+def _list_wrong_transcripts(report: Report) -> None:
+    wrong = [row for row in report.rejected if row["reason"] == WRONG_TRANSCRIPT]
+    if wrong:
+        console.say(f"{len(wrong):,} clips were set aside, because their transcripts do not match the audio:")
+    for row in wrong[:_LISTED]:
+        console.say(f"  {row['file']}" + (f", line {row['line']}" if row["line"] else "") + f": {row['detail']}")
+
+
+def run(config: Config) -> Result:
+    from gepard_train.corpus.building import build_corpus
+
+    config = resolve(config)
+    check(config)
+    if config.codec_of and not config.codec:
+        codec_id = find_checkpoint(config.codec_of, "codec_of").config.codec_id
+        config = config.model_copy(update={"codec": short_name(codec_id)})
+
+    report = build_corpus(config, config.out, config.overwrite)
+
+    for note in report.notes:
+        console.say(note)
+    _list_wrong_transcripts(report)
+    if report.rejected:
+        console.say(f"Rejected {report.rejections()}. {config.out / 'report.json'} lists them all.")
+    minutes = report.frames / FRAME_RATE / 60
+    summary = (
+        f"{config.out}: kept {report.kept:,} clips ({minutes:,.1f} minutes, {report.validation:,} for validation), "
+        f"rejected {len(report.rejected):,}."
+    )
+    return Result(config.out, summary, {"clips": report.kept, "minutes": minutes, "rejected": len(report.rejected)})

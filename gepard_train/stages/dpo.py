@@ -1,0 +1,137 @@
+"""`dpo`: sample, score, pair and train. `dpo-sample`, `dpo-score`, `dpo-pairs` and `dpo-train` each run one."""
+
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gepard_train import console, files
+from gepard_train.errors import require
+from gepard_train.model.sources import PLAN_FILE, ROUNDS_FILE, Source, find_checkpoint
+from gepard_train.preference.config import DpoConfig as Config
+from gepard_train.stages import small_judges
+from gepard_train.stages.result import Result
+from gepard_train.stages.training_run import check_run_folder, train_and_export
+from gepard_train.synthesis.texts import read_prompts
+from gepard_train.training import launch
+
+if TYPE_CHECKING:
+    from gepard_train.preference.planning import Material
+    from gepard_train.training.objective import Job
+
+STAGES = ("sample", "score", "pairs", "train")
+WITH_BUILTIN = small_judges.judges("judges", small_judges.QUICK_RECOGNISER)
+
+
+def resolve(config: Config) -> Config:
+    return small_judges.suited_to([config.checkpoint], config, WITH_BUILTIN)
+
+
+def check(config: Config) -> None:
+    config.check_prompts_suit(config.judges.language)
+    config.judges.check()
+    if config.prompts and Path(config.prompts).expanduser().exists():
+        read_prompts(config.prompts, "prompts")
+
+
+def fetch(config: Config) -> None:
+    config.judges.fetch()
+
+
+def _job(config: Config, source: Source) -> "Job":
+    from gepard_train.preference.objective import preference_job
+
+    return preference_job(config, source)
+
+
+def _before_training(config: Config, source: Source, stages: Collection[str], material: "Material | None") -> None:
+    from gepard_train.preference import pairs, planning, rollouts, scoring
+    from gepard_train.preference.workspace import Workspace
+
+    workspace = Workspace(config.out)
+    if "sample" in stages:
+        workspace = planning.prepare(config, source, material or planning.read_material(config, source))
+    # First, so that a judge that cannot be loaded shows before hours of sampling.
+    scorer = scoring.Scorer(config, source, workspace) if "score" in stages else None
+    if "sample" in stages:
+        rollouts.sample(config, source, workspace)
+    if scorer:
+        scorer.score()
+    if "pairs" in stages:
+        pairs.make_pairs(config, source, workspace)
+
+
+def _starting_point(config: Config, markers: tuple[str, ...]) -> Source:
+    require(config.checkpoint, "checkpoint= is missing. Name the model to improve, such as runs/finetune/final.")
+    check_run_folder(config.out, markers)
+    source = find_checkpoint(str(config.checkpoint))
+    source.check_can_start(config.out)
+    return source
+
+
+def _one_round(config: Config, stages: Collection[str], material: "Material | None" = None) -> Result:
+    from gepard_train.preference.workspace import Workspace
+
+    workspace = Workspace(config.out)
+    if "sample" in stages and not workspace.exists:
+        source = _starting_point(config, (PLAN_FILE, "voices.parquet"))
+    else:
+        source = workspace.source(config.checkpoint)
+    config = small_judges.suited_to([str(source.folder)], config, WITH_BUILTIN)
+    if set(stages) != {"train"}:
+        from gepard_train.devices import memory_errors, release_memory
+
+        with files.exclusive(config.out), memory_errors("Lower batch_size or trainer.frame_budget"):
+            _before_training(config, source, stages, material)
+        release_memory()  # The training ranks are other processes, and need the same GPU.
+    if "train" not in stages:
+        return Result(config.out, f"Done, in {config.out}.")
+    workspace.check_pairs_are_of(config)
+    return train_and_export(partial(_job, config, source), config.trainer, config.out)
+
+
+def _several_rounds(config: Config, count: int) -> Result:
+    models = [_starting_point(config, (ROUNDS_FILE,))]
+    from gepard_train.preference.planning import read_material
+    from gepard_train.preference.rounds import Rounds
+    from gepard_train.preference.workspace import NoPairs
+
+    with files.exclusive(config.out):
+        rounds = Rounds(config, models[0], read_material(config, models[0]))
+        rounds.evaluate(0, models[0])
+        for number in range(1, count + 1):
+            console.say(f"Round {number} of {count}")
+            try:
+                console.result(_one_round(rounds.config(number, models[-1]), STAGES, rounds.training).summary)
+            except NoPairs as ending:
+                if number == 1:
+                    raise
+                console.say(f"The rounds end here. {ending}")
+                break
+            models.append(find_checkpoint(rounds.folder(number) / "final"))
+            rounds.evaluate(number, models[-1])
+        best = rounds.keep_best(models)
+    kept = f"Round {best} was the best, and" if best else "No round did better than the starting model, so that"
+    return Result(config.out, f"{kept} is in {config.out / 'final'}.", rounds.figures(best))
+
+
+def run(config: Config, stages: Collection[str] = STAGES) -> Result:
+    is_plain = launch.world_size() == 1 or set(stages) == {"train"}
+    require(is_plain, "Only dpo-train runs under a launcher. Run the other stages without one.")
+    config = resolve(config)
+    if stages == STAGES and config.checkpoint and files.is_vacant(config.out):
+        check(config)
+    if config.rounds is not None:
+        require(stages == STAGES, "rounds= chains all four stages. Give it to `gepard-train dpo`, or leave it out.")
+        return _several_rounds(config, config.rounds)
+    require(
+        not (config.out / ROUNDS_FILE).is_file(),
+        f"out={config.out} holds several rounds. Give rounds= again, or name one of its round-N folders.",
+    )
+    return _one_round(config, stages)
+
+
+sample = partial(run, stages=["sample"])
+score = partial(run, stages=["score"])
+pair = partial(run, stages=["pairs"])
+train = partial(run, stages=["train"])

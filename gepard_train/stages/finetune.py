@@ -1,0 +1,60 @@
+"""`finetune`: a checkpoint, adapted to a corpus."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gepard_train.corpus.store import CORPUS_FILE, Corpus
+from gepard_train.export.voices import for_finetuning
+from gepard_train.model.default_voice import DefaultVoice
+from gepard_train.model.sources import Source, find_checkpoint
+from gepard_train.stages import small_judges, training_run
+from gepard_train.stages.result import Result
+from gepard_train.training.config import FinetuneConfig
+from gepard_train.training.sizing import with_automatic_settings
+
+if TYPE_CHECKING:
+    from gepard_train.training.objective import Job
+
+WITH_BUILTIN = small_judges.judges("listen.judges", small_judges.QUICK_RECOGNISER)
+check = training_run.check_listening
+fetch = training_run.fetch_judges
+
+
+class Config(FinetuneConfig):
+    voice: str = "auto"
+    """The result's default voice: a recording, none (as it was), or auto (the corpus's speaker, if it has just one)."""
+
+
+def _job(config: Config, source: Source, voice: DefaultVoice | None, automatic: list[str]) -> "Job":
+    from gepard_train.training.jobs import finetuning_job
+
+    return replace(finetuning_job(config, source, voice), automatic=automatic)
+
+
+def resolve(config: Config) -> Config:
+    config = small_judges.suited_to([config.checkpoint], config, WITH_BUILTIN)
+    source = small_judges.local_checkpoint(config.checkpoint)
+    if source is None or not (Path(config.corpus).expanduser() / CORPUS_FILE).is_file():
+        return config
+    return with_automatic_settings(config, source, Corpus(config.corpus))[0]
+
+
+def run(config: Config) -> Result:
+    # 1. Check the corpus, the folder and the judges, before the checkpoint is downloaded.
+    corpus = training_run.trainable_corpus(config.corpus)
+    training_run.check_run_folder(config.out)
+    config = small_judges.suited_to([config.checkpoint], config, WITH_BUILTIN)
+    check(config)
+    source = find_checkpoint(config.checkpoint)
+    corpus.check_codec(source.config.codec_id, config.checkpoint)
+    source.check_can_start(config.out)
+
+    # 2. Choose the settings that were not given, and the voice that the result will speak in.
+    config, automatic = with_automatic_settings(config, source, corpus)
+    voice = for_finetuning(config.voice, corpus, source, config.data, config.out)
+
+    # 3. Train, and export the best step.
+    job = partial(_job, config, source, voice, automatic)
+    return training_run.train_and_export(job, config.trainer, config.out, voice, config.listen.enabled)

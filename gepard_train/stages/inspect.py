@@ -1,0 +1,93 @@
+"""`inspect`: a page on whether a corpus is fit to train on."""
+
+import tempfile
+from pathlib import Path
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from gepard_train import console, files, hub
+from gepard_train.audio.codecs import Codec, load_codec
+from gepard_train.corpus.config import CorpusConfig, ReaderConfig
+from gepard_train.corpus.store import CORPUS_FILE, Corpus
+from gepard_train.errors import GepardError, require
+from gepard_train.stages.result import Result
+
+
+class Config(ReaderConfig):
+    corpus: str
+    """A corpus. With limit=, anything that `dataset` reads, a Hub dataset included."""
+    out: Path | None = None
+    """The page to write. Unset: inspect.html in the corpus, or in runs/."""
+    limit: PositiveInt | None = None
+    """Look only at the first rows. A Hub dataset is streamed, not downloaded."""
+    codec: str | None = None
+    """For what is not a corpus yet: as in `dataset`."""
+    players: NonNegativeInt = 8
+    """Clips to decode for listening."""
+    check: bool = False
+    """Have a recogniser rank the transcripts most likely to be wrong."""
+    recogniser: str = "openai/whisper-small"
+    """The Whisper or CTC model for that."""
+    language: str | None = None
+    """The language that it listens for. Unset: the corpus's tag, or what it detects."""
+    overwrite: bool = False
+    """Replace out, if it exists and is not an earlier page of this command."""
+
+
+def _codec_for_players(corpus: Corpus, config: Config, device: str) -> Codec | None:
+    try:
+        return load_codec(corpus.codec_id, device) if config.players or config.check else None
+    except GepardError as error:
+        if config.check:
+            raise
+        console.say(f"The page will have no audio. {error}")
+        return None
+
+
+def _inspect(corpus: Corpus, config: Config, out: Path) -> Result:
+    from gepard_train.corpus.advice import advice
+    from gepard_train.corpus.page import page
+    from gepard_train.corpus.survey import survey
+
+    found, suspects = survey(corpus, config.limit), []
+    if config.check:
+        from gepard_train.audio.recogniser import Recogniser
+        from gepard_train.corpus.transcript_check import rank_transcripts
+        from gepard_train.devices import choose_device
+
+        tags, device = {source["language"] for source in corpus.sources}, choose_device()
+        codec = _codec_for_players(corpus, config, str(device))
+        assert codec is not None
+        recogniser = Recogniser(config.recogniser, config.language or (tags.pop() if len(tags) == 1 else None), device)
+        suspects = rank_transcripts(corpus, range(found.clips), codec, recogniser)
+        files.write_json(out.with_suffix(".transcripts.json"), {"ranked": [vars(suspect) for suspect in suspects]})
+    else:
+        codec = _codec_for_players(corpus, config, "cpu")
+    files.write_text(out, page(Path(config.corpus).resolve().name, corpus, found, codec, config.players, suspects))
+    for item in advice(found):
+        console.say(f"- {item}")
+    summary = f"{out}: {found.clips:,} clips, {found.hours:,.2f} hours, {found.speakers:,} speakers."
+    return Result(out, summary, {"clips": found.clips, "hours": found.hours, "speakers": found.speakers})
+
+
+def run(config: Config) -> Result:
+    folder = Path(config.corpus).expanduser()
+    is_corpus = (folder / CORPUS_FILE).is_file()
+    out = config.out or (folder / "inspect.html" if is_corpus else files.unused_path(Path("runs/inspect.html")))
+    files.check_output_file(out, config.overwrite or (out.is_file() and b"<title>Corpus " in out.read_bytes()))
+    if is_corpus or not config.limit:
+        require(
+            folder.exists() or not hub.is_hub_name(config.corpus),
+            f"corpus={config.corpus} is not a folder here. To look at a Hub dataset, add limit=1000.",
+        )
+        return _inspect(Corpus(config.corpus), config, out)
+    from gepard_train.corpus.building import NothingKept, build_corpus
+
+    with tempfile.TemporaryDirectory() as scratch:
+        sample = Path(scratch, "corpus")
+        reading = config.model_dump(include={*ReaderConfig.model_fields, "codec"} - {"language"})
+        try:
+            build_corpus(CorpusConfig(source=[config.corpus], **reading), sample)
+        except NothingKept as error:  # Its own message points into the scratch folder.
+            raise GepardError(f"Every row was rejected: {error.report.rejections()}.") from error
+        return _inspect(Corpus(sample), config, out)

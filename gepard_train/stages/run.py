@@ -1,0 +1,130 @@
+"""`run`: a recipe, which is several stages in a row from one YAML file."""
+
+import time
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict
+
+from gepard_train import console, files, hub
+from gepard_train.corpus.readers.folder import is_audio
+from gepard_train.corpus.readers.manifests import SUFFIXES
+from gepard_train.errors import require, suggestion
+from gepard_train.model.sources import BUILTIN
+from gepard_train.settings import Settings, flattened
+from gepard_train.stages.fingerprints import named_inputs
+from gepard_train.stages.recipes import Planned, planned_stages, read_recipe
+from gepard_train.stages.result import Result
+from gepard_train.stages.stage_records import StageRecord
+from gepard_train.training import launch
+
+_CONTROLS = ("stop_after", "skip", "redo")
+
+
+class Config(Settings):
+    model_config = ConfigDict(extra="allow")
+
+    recipe: str
+    """voice, vocabulary, short-phrases, new-language, full-finetune, pretrain, builtin, demo, or a YAML file. Its
+    inputs are further keys, and STAGE.KEY= sets a key of a stage. `run recipe=NAME --help` shows them."""
+    stop_after: str | None = None
+    """The last stage to run this time."""
+    skip: str | None = None
+    """Stages to leave out, with commas between them."""
+    redo: str | None = None
+    """Stages to run again although they are finished. What they made before is kept in earlier/."""
+    config_dir: Path | None = None
+    """A folder of your own defaults and model sizes for the stages, and of recipes under recipes/."""
+
+
+def _plan(config: Config) -> tuple[list[Planned], dict[str, list[str]]]:
+    """All the recipe's stages, and those that each of `_CONTROLS` names."""
+    given = flattened(config.model_extra or {})
+    controls: dict[str, list[str]] = {key: [] for key in _CONTROLS}
+    declared = read_recipe(config.recipe, config.config_dir).inputs
+    for key in _CONTROLS:
+        if (value := getattr(config, key)) and key in declared:  # A user's recipe had an input of that name first.
+            given[key] = value
+        elif value:
+            controls[key] = [name.strip() for name in value.strip("[]").split(",")]
+    stages = planned_stages(config.recipe, given, config.config_dir)
+    known = [stage.name for stage in stages]
+    for key, names in controls.items():
+        for name in names:
+            require(name in known, f"{key}={name} is not a stage.{suggestion(name, known)} Use {', '.join(known)}.")
+    return stages, controls
+
+
+def _check_inputs_exist(stages: list[Planned]) -> None:
+    """A mistyped path must neither wait for the training before it, nor count as a change that sets a result aside."""
+    made: list[Path] = []
+    for stage in stages:
+        for key, names in named_inputs(flattened(stage.config.model_dump(mode="json"))):
+            for name in names if key not in stage.kind.optional_inputs else ():
+                path = Path(name).expanduser()
+                may_be_on_hub = hub.is_hub_name(name) and not is_audio(name) and path.suffix not in SUFFIXES
+                is_made = any(path.resolve().is_relative_to(out) for out in made)
+                require(
+                    path.exists() or name == BUILTIN or may_be_on_hub or is_made,
+                    f"{stage.name}.{key}={name} does not exist, and no earlier stage makes it. Correct the path.",
+                )
+        if stage.out:
+            made.append(stage.out.resolve())
+
+
+def _get_ready(stages: list[Planned]) -> None:
+    """Every name and extra is checked before the first download."""
+    for stage in stages:
+        stage.kind.check(stage.config)
+    for stage in stages:
+        stage.kind.fetch(stage.config)
+
+
+def _run_stage(stage: Planned, is_redone: bool, earlier_folder: Callable[[Path], Path]) -> Result:
+    config = stage.config
+    if stage.out is None:
+        return stage.kind.run(config)
+    record = StageRecord(config)
+    if stage.kind.updates_its_result and record.has_begun:  # What is there is this stage's own.
+        config = config.model_copy(update={"overwrite": True})
+    if reasons := ["you asked for it"] if is_redone and record.has_begun else record.changes():
+        record.set_aside(earlier_folder(record.out.parent), reasons, keep_a_copy=stage.kind.updates_its_result)
+    if finished := record.result():
+        console.say("Finished earlier.")
+        # With that key it reads its stored verdict, and fails as it did.
+        return stage.kind.run(config) if getattr(config, "fail_on_regression", False) else finished
+    record.write(None)
+    result = stage.kind.run(config)
+    record.write(result)
+    return result
+
+
+def run(config: Config) -> Result:
+    # 1. Validate every stage, and choose those that run this time.
+    everything, controls = _plan(config)
+    require(
+        launch.world_size() == 1, "A recipe starts its own ranks. Under a launcher, give the training command itself."
+    )
+    _check_inputs_exist(everything)
+    last = max((n for n, stage in enumerate(everything, 1) if stage.name in controls["stop_after"]), default=None)
+    stages = [stage for stage in everything[:last] if stage.name not in controls["skip"]]
+
+    # 2. Run them, passing over those that are finished.
+    started = time.monotonic()
+    earlier_folder = cache(lambda parent: files.unused_path(parent / "earlier"))
+    figures: dict[str, Any] = {}
+    closings = []
+    for number, stage in enumerate(stages, 1):
+        console.say(f"\n[{number}/{len(stages)}] {stage.name} ({(time.monotonic() - started) / 60:.1f} minutes in)")
+        if number == 1 or hasattr(stage.config, "trainer"):  # Again before hours of work, now that there is a corpus.
+            _get_ready(stages[number - 1 :])
+        result = _run_stage(stage, stage.name in controls["redo"], earlier_folder)
+        console.result(result.summary)
+        figures |= result.figures
+        closings.append(result.closing)
+
+    # 3. What the user must not miss comes last.
+    folders = [stage.out.parent for stage in everything if stage.out]
+    return Result(folders[-1] if folders else None, "\n".join(filter(None, closings)), figures)

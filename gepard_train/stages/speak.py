@@ -1,0 +1,95 @@
+"""`speak`: a text, or a file of them, as WAV files."""
+
+from pathlib import Path
+
+from gepard_train import console, files
+from gepard_train.audio.codecs import check_available
+from gepard_train.errors import require
+from gepard_train.model.sources import find_checkpoint
+from gepard_train.settings import Seed
+from gepard_train.stages.result import Result
+from gepard_train.synthesis.config import Sampling
+from gepard_train.synthesis.inputs import MAX_LONG_CHARACTERS, checked_text, read_texts, reference_audio, text_lines
+from gepard_train.text.sentences import split_text
+
+
+class Config(Sampling):
+    checkpoint: str
+    """A folder, a run, an adapter or a Hub name."""
+    text: str = ""
+    """What to say, exactly as typed. Give this, text_file or texts."""
+    text_file: Path | None = None
+    """A plain text file to read out as one WAV."""
+    texts: Path | None = None
+    """A file with one text a line. Each becomes a numbered WAV, with a .txt beside it."""
+    encoding: str | None = None
+    """That file's encoding, if it is not UTF-8, UTF-16 or Windows-1252."""
+    out: Path | None = None
+    """The WAV file to write, or the folder for texts. Unset: the first free name like runs/speech.wav."""
+    reference: str | None = None
+    """3 to 15 seconds of the voice to clone. Unset: the checkpoint's default voice."""
+    language: str | None = None
+    """The tag to put before the text, or none. Unset: the checkpoint's."""
+    split: bool = True
+    """Speak sentence by sentence. false makes a text one utterance, of at most 1,000 characters."""
+    strength: float = 1.0
+    """Scales what a LoRA run learnt: 0 is its base, and 1 the run's result."""
+    seed: Seed | None = None
+    """Makes the result repeatable."""
+    device: str = "auto"
+    """cpu, cuda or cuda:N."""
+    overwrite: bool = False
+    """Replace out if it exists."""
+
+
+def _one_file(config: Config) -> dict[Path, str]:
+    out = config.out or files.unused_path(Path("runs/speech.wav"))
+    files.check_output_file(out, config.overwrite)
+    require(out.suffix.lower() == ".wav", f"out={out} would hold WAV audio. End its name in .wav.")
+    text = "\n".join(text_lines(config.text_file, "text_file", config.encoding)) if config.text_file else config.text
+    return {out: checked_text(text, MAX_LONG_CHARACTERS)}
+
+
+def _numbered_files(config: Config, source: Path) -> dict[Path, str]:
+    texts, out = read_texts(source, "texts", config.encoding), config.out or files.unused_path(Path("runs/speech"))
+    require(
+        not out.is_file() and out.suffix.lower() != ".wav",
+        f"texts= makes a WAV for each line, so out={out} must be a folder. For one WAV, use text_file=.",
+    )
+    digits = max(4, len(str(len(texts))))
+    planned = {out / f"{number:0{digits}}.wav": text for number, text in enumerate(texts, 1)}
+    for path in planned:
+        files.check_output_file(path, config.overwrite)
+        files.check_output_file(path.with_suffix(".txt"), config.overwrite)
+    return planned
+
+
+def run(config: Config) -> Result:
+    given = [key for key in ("text", "text_file", "texts") if getattr(config, key)]
+    require(given, "There is nothing to say: text= is missing. Give it, or a file as text_file= or texts=.")
+    require(len(given) == 1, f"{'= and '.join(given)}= each say what to speak. Give only one of them.")
+    planned = _numbered_files(config, config.texts) if config.texts else _one_file(config)
+    parts = {path: split_text(text) if config.split else [checked_text(text)] for path, text in planned.items()}
+    if config.reference:
+        reference_audio(config.reference)
+    check_available(find_checkpoint(config.checkpoint).for_strength(config.strength).config.codec_id)
+    from gepard_train.synthesis.api import load
+    from gepard_train.synthesis.long_text import speak_in_order, write_joined
+
+    voice = load(config.checkpoint, config.device, strength=config.strength)
+    utterances = [one for part in parts.values() for one in part]
+    options = config.model_dump(include={*Sampling.model_fields, "reference", "seed"})
+    speeches = speak_in_order(
+        voice, utterances, language="" if config.language == "none" else config.language, **options
+    )
+    for path, part in parts.items():
+        written = write_joined(voice, speeches, len(part), path)
+        if config.texts:
+            files.write_text(path.with_suffix(".txt"), planned[path] + "\n")
+        for speech in written.capped:
+            console.say(
+                f"{path}: the model did not stop by itself, and was cut off at {len(speech.codes)} frames "
+                f"(max_frames), in: {speech.text}"
+            )
+        console.result(f"{path}: {written.seconds:.1f} s")
+    return Result(path.parent if config.texts else path)

@@ -1,0 +1,85 @@
+"""Which stages of a recipe are finished, and on what. A stage is redone only when that has changed."""
+
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from gepard_train import console, files
+from gepard_train.settings import CHANGE_NO_RESULT, differences, flattened, is_given
+from gepard_train.stages.fingerprints import by_content
+from gepard_train.stages.result import Result
+from gepard_train.training.config import FinetuneConfig
+from gepard_train.training.sizing import AUTOMATIC
+
+FORMAT_VERSION = 1
+
+
+def _keys_of(config: Any) -> dict[str, Any]:
+    keys = {key: v for key, v in flattened(config.model_dump(mode="json")).items() if key not in CHANGE_NO_RESULT}
+    functions = [*getattr(config, "rewards", ()), *getattr(config, "measures", ()), getattr(config, "filter", None)]
+    keys["the functions' code"] = [function.identity for function in functions if function]
+    if isinstance(config, FinetuneConfig):  # For these, giving the published value is not the same as giving none.
+        keys["the list of automatic keys that are given"] = [key for key in AUTOMATIC if is_given(config, key)]
+    return keys
+
+
+class StageRecord:
+    """It lies beside the stage's `out`, so that the command finds that folder as it left it."""
+
+    def __init__(self, config: Any) -> None:
+        self.out: Path = config.out
+        self._path = files.beside(self.out, "stage.json")
+        keys = _keys_of(config)
+        inputs = by_content(keys)
+        # A path counts by what it holds, so that a project's folder can move.
+        self._now = {"keys": {key: value for key, value in keys.items() if key not in inputs}, "inputs": inputs}
+        self._before = (
+            files.read_stamped(self._path, FORMAT_VERSION) if self._path.is_file() and self.out.exists() else None
+        )
+
+    @property
+    def has_begun(self) -> bool:
+        return self._before is not None
+
+    def changes(self) -> list[str]:
+        """Why what is at `out` cannot stand. An unfinished stage judges changed keys itself, and resumes if it can."""
+        if self._before is None:
+            return []
+        before, now = self._before["inputs"], self._now["inputs"]
+        # An input that the earlier release had no key for is no change.
+        known = before.keys() | (now.keys() & self._before["keys"].keys())
+        changed = [f"{key} has changed" for key in sorted(known) if before.get(key) != now.get(key)]
+        return changed + (differences(self._before["keys"], self._now["keys"]) if self.result() else [])
+
+    def result(self) -> Result | None:
+        """What the stage returned, with its paths where they are now. None until it has finished."""
+        if self._before is None or self._before["printed"] is None:
+            return None
+        texts = [self._before["printed"].rstrip("\n"), self._before.get("closing", "")]
+        # Release 0.1 did not record the folder, so there it is found by its last part in what was printed.
+        printed_out = re.search(rf"\S+/{re.escape(self.out.name)}(?![\w-])", texts[0])
+        earlier = Path(self._before.get("out") or (printed_out[0] if printed_out else self.out))
+        if earlier.parent != self.out.parent:
+            old = re.escape(f"{earlier.parent}/") if earlier.parent.name else f"(?={re.escape(earlier.name)})"
+            texts = [re.sub(rf"(?<!\S){old}", lambda _: f"{self.out.parent}/", text) for text in texts]
+        return Result(self.out, texts[0], self._before.get("figures", {}), texts[1])
+
+    def set_aside(self, folder: Path, reasons: list[str], keep_a_copy: bool) -> None:
+        """Stages that go to the same folder still find one another there."""
+        folder.mkdir(parents=True, exist_ok=True)
+        kept = files.unused_path(folder / self.out.name)
+        if keep_a_copy:
+            with files.atomic_folder(kept) as scratch:
+                shutil.copytree(self.out, scratch, dirs_exist_ok=True)
+        else:
+            with files.exclusive(self.out):
+                self.out.rename(kept)
+        self._before = None
+        console.say(f"Redoing it: {'; '.join(reasons[:3])}. The earlier result is in {kept}.")
+
+    def write(self, result: Result | None) -> None:
+        """None marks the stage as begun."""
+        record = {"format_version": FORMAT_VERSION, "out": str(self.out), "printed": result and result.summary}
+        returned = {"figures": result.figures, "closing": result.closing} if result else {}
+        files.write_json(self._path, record | returned | self._now)

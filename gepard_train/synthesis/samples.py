@@ -1,0 +1,72 @@
+"""`generate(model, prompts)`: the one way in which training, DPO and evaluation have a model speak."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from gepard_train import fsq
+from gepard_train.synthesis.api import BATCH_SIZE, Synthesiser, default_cap
+from gepard_train.synthesis.config import Sampling
+from gepard_train.synthesis.decoding import DecodeLoop, Request
+from gepard_train.synthesis.voices import ReferenceVoice
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    text: str
+    # What the model clones, and what the judges compare the sample with. None is the default voice.
+    voice: ReferenceVoice | None = None
+    # Two models that get the same seed get the same noise, so their samples can be compared in pairs.
+    seed: tuple[int, ...] = (0,)
+    sampling: Sampling = Sampling()
+    # The tag before the text. None is the model's own, and "" is no tag.
+    language: str | None = None
+    # If false, the default voice speaks, and `voice` is only compared with it.
+    clones: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    prompt: Prompt
+    codes: np.ndarray  # [T, 32]
+    stopped: bool = True  # False if it was cut off at the cap.
+    # In one copy of the text, with its language tag, as the repetition thresholds count them.
+    text_tokens: int = 0
+    # For a person's speech, the judges hear this file in place of the codes.
+    recording: Path | None = None
+
+    @property
+    def seconds(self) -> float:
+        return len(self.codes) / fsq.FRAME_RATE
+
+
+def generate(
+    model: Synthesiser, prompts: Iterable[Prompt], batch_size: int = BATCH_SIZE, bf16: bool | None = None
+) -> Iterator[Sample]:
+    """Yields a sample for each prompt, in their order. Prompts are read as room comes free in the batch."""
+    end_of_text = model.model.config.special_tokens.end_of_text
+    # Prompts with the same text and voice share these two objects, and so one prefill.
+    prefix_of = cache(lambda voice: model.prefix(voice and voice.codes))
+    started: deque[tuple[Prompt, Request]] = deque()
+
+    def requests() -> Iterator[Request]:
+        for prompt in prompts:
+            request = Request(
+                model.prompt(prompt.text, prompt.language),
+                prefix_of(prompt.voice if prompt.clones else None),
+                prompt.sampling,
+                prompt.sampling.max_frames or default_cap(prompt.text),
+                np.random.default_rng(prompt.seed),
+            )
+            started.append((prompt, request))
+            yield request
+
+    loop = model.decode_loop(batch_size) if bf16 is None else DecodeLoop(model.model, batch_size, bf16)
+    for _ in loop.run(requests()):
+        while started and started[0][1].is_finished:
+            prompt, request = started.popleft()
+            yield Sample(prompt, request.codes, request.stopped, list(request.prompt).index(end_of_text) - 1)

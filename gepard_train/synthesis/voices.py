@@ -1,0 +1,73 @@
+"""Reference voices, from recordings or from a corpus."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from gepard_train import fsq
+from gepard_train.audio.codecs import Codec
+from gepard_train.corpus.readers.folder import Folder
+from gepard_train.corpus.store import CORPUS_FILE, NO_SPEAKER, Corpus
+from gepard_train.errors import require
+from gepard_train.model.sources import Source
+from gepard_train.synthesis.inputs import REFERENCE_SECONDS, reference_audio
+
+MAX_VOICE_FILES = 5_000
+
+
+@dataclass(frozen=True, eq=False)
+class ReferenceVoice:
+    name: str  # Shared by the references of one speaker.
+    codes: np.ndarray
+    file: Path | None = None
+
+    def audio(self, codec: Codec) -> np.ndarray:
+        return reference_audio(self.file) if self.file else codec.decode(self.codes)
+
+
+def voice_of_file(path: Path, codec: Codec, name: str | None = None) -> ReferenceVoice:
+    return ReferenceVoice(name or f"{path.parent.name}/{path.stem}", codec.encode(reference_audio(path)), path)
+
+
+def voice_of_row(corpus: Corpus, row: int) -> ReferenceVoice:
+    name = corpus.value(row, "speaker") or corpus.value(row, "id")
+    return ReferenceVoice(name, corpus.codes(row)[: round(REFERENCE_SECONDS * fsq.FRAME_RATE)])
+
+
+def corpus_voices(corpus: Corpus, most: int, seed: int) -> list[ReferenceVoice]:
+    """Clips long enough to clone from, going round the speakers so that each is heard."""
+    rows = np.random.default_rng(seed).permutation(corpus.training_rows)[: 1_000 * most]
+    rows = rows[np.argsort(corpus.index["frames"][rows] < 3 * fsq.FRAME_RATE, kind="stable")]
+    turns: dict[int, int] = {}
+    ordered: list[tuple[int, int, int]] = []
+    for row, speaker in zip(rows, corpus.index["speaker"][rows].tolist(), strict=True):
+        turns[speaker] = turn = turns.get(speaker, -1) + 1
+        ordered.append((0 if speaker == NO_SPEAKER else turn, len(ordered), row))
+    return [voice_of_row(corpus, row) for _, _, row in sorted(ordered)[:most]]
+
+
+def read_voices(
+    names: Sequence[str], source: Source, codec: Callable[[], Codec], most: int, seed: int
+) -> list[ReferenceVoice]:
+    """`most` and `seed` decide what is drawn from a corpus."""
+    require(source.config.slots or not names, f"{source.name} was trained without cloning. Leave voices= out.")
+    voices: list[ReferenceVoice] = []
+    for name in names:
+        path = Path(name).expanduser()
+        require(path.exists(), f"voices={name} does not exist. Give a recording, a folder of them, or a corpus.")
+        if (path / CORPUS_FILE).is_file():
+            corpus = Corpus(path)
+            corpus.check_codec(source.config.codec_id, source.name)
+            voices += corpus_voices(corpus, most, seed)
+            continue
+        recordings = Folder(path).audio if path.is_dir() else [path]
+        require(
+            0 < len(recordings) <= MAX_VOICE_FILES,
+            f"voices={name} holds {len(recordings):,} recordings. Give from 1 to {MAX_VOICE_FILES:,}, or a corpus.",
+        )
+        for recording in recordings:  # A subfolder is taken for one speaker's.
+            parts = recording.relative_to(path).parts
+            voices.append(voice_of_file(recording, codec(), parts[0] if len(parts) > 1 else None))
+    return voices

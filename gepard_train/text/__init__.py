@@ -1,0 +1,1 @@
+"""Text alone: cutting it into sentences, telling its language, and counting word errors."""

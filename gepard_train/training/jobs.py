@@ -1,0 +1,88 @@
+"""Pretraining and fine-tuning, each as a job for the loop."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from gepard_train import files, fsq
+from gepard_train.corpus.examples import Examples, training_texts
+from gepard_train.corpus.pronunciations import read_dictionary
+from gepard_train.corpus.store import Corpus
+from gepard_train.model import lora
+from gepard_train.model.default_voice import DefaultVoice
+from gepard_train.model.fresh import fresh_model
+from gepard_train.model.gepard import Gepard
+from gepard_train.model.loading import load_model
+from gepard_train.model.sources import Source
+from gepard_train.training.choosing import choosing_prompts, spoken_language
+from gepard_train.training.config import FinetuneConfig, PretrainConfig, SupervisedConfig
+from gepard_train.training.objective import Job, Listening
+from gepard_train.training.optimiser import freeze
+from gepard_train.training.sizing import sized
+from gepard_train.training.supervised import Supervised
+
+
+def _job(
+    stage: str,
+    config: SupervisedConfig,
+    corpus: Corpus,
+    model: Gepard,
+    identity: dict[str, Any],
+    parent: Source | None = None,
+    voice: DefaultVoice | None = None,
+) -> Job:
+    learns_voice = model.voice.null_prefix.requires_grad and model.config.slots and "voice" not in config.freeze
+    if learns_voice and model.voice.supcon_head is None:
+        model.voice.add_contrast_head()
+    freeze(model, config.freeze)
+    model.config = replace(model.config, language=corpus.sources[0]["language"])
+    identity = identity | {
+        "corpus": f"{len(corpus):,} clips with fingerprint {corpus.fingerprint}",
+        "repetition": model.config.repetition.model_dump(),
+        "freeze": sorted(config.freeze),
+        "data": {"favour_short": config.data.favour_short},
+    }
+    data = {
+        "clips": len(corpus),
+        "hours": round(corpus.description["frames"] / fsq.FRAME_RATE / 3_600, 3),
+        "speakers": corpus.description["speakers"],
+        "languages": sorted({source["language"] for source in corpus.sources if source["language"]}),
+    }
+    described = config.model_dump(mode="json")
+    if config.trainer.min_steps:
+        weights = Examples(corpus, model.config, model.tokenizer, config.data).weights()
+        epoch = len(corpus.training_rows) if weights is None else max(round(float(weights.sum())), 1)
+        config = config.model_copy(update={"trainer": sized(config.trainer, epoch)})
+    objective = partial(Supervised, corpus, config)
+    job = Job(stage, config.out, config.trainer, model, objective, described, identity, parent, data)
+    listening = None
+    if config.listen.enabled:
+        prompts = choosing_prompts(config.listen, corpus, model.config, voice)
+        listening = Listening(config.listen, prompts, spoken_language(config.listen, corpus))
+    return replace(job, listening=listening, callbacks=config.callbacks)
+
+
+def pretraining_job(config: PretrainConfig) -> Job:
+    corpus = Corpus(config.corpus)
+    path = config.model.pronunciations
+    dictionary = read_dictionary(path) if path else None
+    model = fresh_model(config.model, corpus.codec_id, training_texts(corpus), config.trainer.seed, dictionary)
+    model.config = replace(model.config, repetition=config.repetition)
+    # The dictionary may move, but not change.
+    identity = config.model.model_dump() | {
+        "pronunciations": path and f"a file with fingerprint {files.digest([path])}"
+    }
+    return _job("pretrain", config, corpus, model, {"model": identity})
+
+
+def finetuning_job(config: FinetuneConfig, source: Source, voice: DefaultVoice | None = None) -> Job:
+    model = load_model(source)
+    model.config = replace(model.config, repetition=config.repetition.applied_to(model.config.repetition))
+    identity: dict[str, Any] = {"checkpoint": f"weights with fingerprint {source.fingerprint}", "method": config.method}
+    torch.manual_seed(config.trainer.seed)
+    if config.method == "lora":
+        lora.attach(model, lora.peft_config(config.lora))
+        identity["lora"] = config.lora.model_dump(exclude={"dropout"})
+    return _job("sft", config, Corpus(config.corpus), model, identity, source, voice)
