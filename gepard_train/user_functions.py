@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import inspect
 import runpy
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,7 @@ from typing import Annotated, Any
 
 from pydantic import PlainSerializer, PlainValidator
 
-from gepard_train.errors import first_line
+from gepard_train.errors import first_line, require
 
 
 def _load(name: str) -> Callable[..., Any]:
@@ -41,6 +42,13 @@ class UserFunction:
 
     def __reduce__(self) -> tuple[Callable[[str], "UserFunction"], tuple[str]]:
         """A rank or a shard is another process, and loads the function again by its name."""
+        place = self.name.rpartition(":")[0]
+        is_in_a_file = place.endswith(".py") or getattr(sys.modules.get(place), "__file__", None)
+        require(
+            is_in_a_file and "<" not in getattr(self.function, "__qualname__", ""),
+            f"Other processes cannot load the function {self.label}. Define it at the top level of a file and name it "
+            "as FILE.py:NAME, or use trainer.devices=1 and shards=1.",
+        )
         return user_function, (self.name,)
 
     @property

@@ -11,7 +11,8 @@ os.environ.update(WANDB_MODE="offline", DO_NOT_TRACK="1", GLOO_SOCKET_IFNAME="lo
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-from helpers import MICRO, cli, make_corpus, tokenised_rows  # noqa: E402
+from helpers import MICRO, WORDS, cli, make_corpus, tokenised_rows  # noqa: E402
+from toy_speech import toy_corpus  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -43,3 +44,14 @@ def speech():
     if not os.environ.get("GEPARD_SPEECH_DIR"):
         pytest.skip("GEPARD_SPEECH_DIR does not name a folder with kathleen/, an4/ and excerpts/")
     return Path(os.environ["GEPARD_SPEECH_DIR"])
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """A folder with a corpus of the toy language, and a run that has really learnt it."""
+    folder = tmp_path_factory.mktemp("toy")
+    toy_corpus(folder / "corpus", 500)
+    keys = {"trainer.steps": 400, "trainer.batch_size": 16, "trainer.learning_rate": 0.01, "data.code_jitter": 0}
+    cli("pretrain", MICRO | keys | {"trainer.optimiser": "muon"}, corpus=folder / "corpus", out=folder / "run")
+    (folder / "short.txt").write_text("\n".join(f"{word}." for word in WORDS[:8]))
+    return folder

@@ -127,6 +127,25 @@ def write_audio(path, samples, rate=22_050, **options):
     return path
 
 
+def kathleen(speech, manifest, minutes=None, swap_every=None):
+    """A manifest of her first minutes. With `swap_every`, lines 1, 1 + swap_every, ... pass their texts round."""
+    rows = []
+    seconds = 0
+    for line in (speech / "kathleen/metadata.csv").read_text(encoding="utf-8").splitlines():
+        name, text = line.split("|")[:2]
+        (audio,) = (speech / "kathleen/wavs").glob(f"{name}.*")
+        seconds += soundfile.info(audio).duration
+        if minutes and seconds > 60 * minutes:
+            break
+        rows.append([str(audio.resolve()), text])
+    swapped = rows[::swap_every] if swap_every else []
+    for row, text in zip(swapped, np.roll([text for _, text in swapped], 1), strict=True):
+        row[1] = str(text)
+    manifest.parent.mkdir(parents=True, exist_ok=True)
+    manifest.write_text("".join(f"{audio}|{text}\n" for audio, text in rows), encoding="utf-8")
+    return manifest
+
+
 def random_codes(rng, frames):
     return rng.integers(0, fsq.LEVELS, (frames, fsq.CHANNELS)).astype(np.uint8)
 

@@ -3,46 +3,20 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 from helpers import (
     GOLDEN,
-    MICRO,
     WORDS,
     altered,
     cli,
-    make_corpus,
     refusal,
-    tokenised_row,
     with_noise,
     without_stopping,
     write_audio,
 )
-from toy_speech import SOUNDS, ToyCodec, use_toy_judges
+from toy_speech import ToyCodec, spoken, toy_corpus, use_toy_judges
 
-
-def spoken(words, speaker, frames=(0, 1, 2)):
-    codes = np.concatenate([SOUNDS[[3 * WORDS.index(word) + frame for frame in frames]] for word in words])
-    codes[:, 0] = speaker
-    return codes
-
-
-def toy_corpus(folder, count, frames=(0, 1, 2), speakers=(0, 1, 2), held_out=0.12):
-    rng = np.random.default_rng(0)
-    texts = [rng.choice(WORDS[:8], rng.integers(1, 4), replace=False).tolist() for _ in range(count)]
-    who = [speakers[n % len(speakers)] for n in range(count)]
-    rows = [tokenised_row(" ".join(t) + ".", spoken(t, s, frames), f"s{s}") for t, s in zip(texts, who, strict=True)]
-    return make_corpus(folder, rows, validation_share=held_out, **{"audio.min_seconds": 0})
-
-
-@pytest.fixture(scope="module")
-def toy(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("toy")
-    toy_corpus(folder / "corpus", 500)
-    keys = {"trainer.steps": 400, "trainer.batch_size": 16, "trainer.learning_rate": 0.01, "data.code_jitter": 0}
-    cli("pretrain", MICRO | keys | {"trainer.optimiser": "muon"}, corpus=folder / "corpus", out=folder / "run")
-    (folder / "short.txt").write_text("\n".join(f"{word}." for word in WORDS[:8]))
-    return folder
+from gepard_train.scoring import table
 
 
 @pytest.fixture
@@ -153,3 +127,21 @@ def test_mistakes_are_refused_before_anything_is_spoken(keys):
     assert not Path("out").exists()
     results, _ = evaluated(keys | {"judges.language": "hi", "short": "null"}, texts="hindi.txt", baseline="none")
     assert "नमस्ते" in {clip["text"] for clip in results["clips"] if clip["check"] == "short phrases"}
+
+
+def test_several_checkpoints_or_every_step_stand_in_one_table(keys, toy, capsys):
+    noisy = altered(toy / "run", "noisy", with_noise(0.7))
+    results, _ = evaluated(keys, compare=f"[{noisy},steps]", short="none")
+    rows = {Path(row["checkpoint"]).name: row for row in results["ranking"]}
+    assert list(rows) == ["final", "noisy", "checkpoint-400"] and rows["noisy"]["wer_change"][0] > 0
+    assert rows["checkpoint-400"]["wer"] == rows["final"]["wer"] and "checkpoint-400" in capsys.readouterr().out
+    stored = table.read(Path("out/samples.parquet"))
+    assert [row["heard"] for row in stored] == [clip["heard"] for clip in results["clips"]]
+    assert "compare was" in refusal("eval", keys, short="none")
+
+
+def test_speech_that_ends_early_is_worse_for_being_cut_short(keys, toy):
+    hasty = altered(toy / "run", "hasty", lambda tensors: tensors["stop_head.bias"].add_(1e3))
+    _, found = evaluated(keys, checkpoint=hasty, short="none")
+    cut = found["held-out text", "clips cut short"]
+    assert cut["outcome"] == "worse" and cut["baseline"] < 0.2 and "<del" in Path("out/report.html").read_text()

@@ -224,7 +224,10 @@ def test_the_benchmark_takes_turns_in_processes(small_workload):
     from bench.contest import contest
 
     found = contest("lora", small_workload, 1)
-    assert found["ratio"] > 0 and found["padding"] == 0 < found["baseline"]["padding"] and found["peak_memory_gb"] > 0
+    (ours,), (theirs,) = found["repeats"], found["baseline"]["repeats"]
+    assert found["ratio"] == theirs["seconds"] / ours["seconds"] and ours["frames"] == theirs["frames"] > 0
+    assert found["first_loss"] == pytest.approx(found["baseline"]["first_loss"], rel=0.02)
+    assert found["padding"] == 0 < found["baseline"]["padding"] and 0.1 < found["peak_memory_gb"] < 4
 
 
 @pytest.mark.full

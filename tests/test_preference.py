@@ -251,9 +251,10 @@ def test_rounds_chain_hold_out_prompts_and_voices_and_keep_the_best(keys, monkey
     Path("prompts.txt").write_text("yes.\nYes, yes!\nhold.\nHold!\n")
     Path("validation.txt").write_text("hold\n")
     keys |= {"validation.prompts": "validation.txt", "validation.voice_share": 0.25, "trainer.steps": 2, "out": "run"}
-    with monkeypatch.context() as patch:  # Three figures are taken of each model, and the first round's are the best.
-        rates = iter([0.6] * 3 + [0.2] * 3 + [0.4] * 3)
-        patch.setattr("gepard_train.preference.rounds.total", lambda *_: next(rates))
+    with monkeypatch.context() as patch:
+        # Round 1 has the fewest failures. By WER, or in the held-out voices alone, another would win.
+        rates = {("failures", 4): [0.6, 0.2, 0.4], ("failures", 2): [0.0, 0.5, 0.5], ("WER", 4): [0.3, 0.9, 0.1]}
+        patch.setattr("gepard_train.preference.rounds.total", lambda m, scored: rates[m.name, len(scored)].pop(0))
         cli("dpo", keys, rounds=2)
     record, (first, second) = (
         json.loads(Path("run/rounds.json").read_text()),

@@ -13,20 +13,20 @@ from helpers import MICRO, REPEATS_WITHIN, cli, largest_difference, make_corpus,
 from gepard_train.errors import Interrupted
 from gepard_train.model.sources import saved_steps, step_of
 from gepard_train.training import checkpoints, supervised
-from gepard_train.training.objective import Share
+from gepard_train.training.objective import MicroBatch
 
 KEYS = MICRO | {"trainer.steps": 14, "trainer.save_every": 4, "model.compressor.dropout": 0.1}
 
 
 def during(monkeypatch, steps, action):
     """Calls `action` on each pass of those steps, counted from 1."""
-    original = supervised.Supervised.shares
+    original = supervised.Supervised.micro_batches
 
-    def shares(self, step):
+    def micro_batches(self, step):
         for share in original(self, step):
             yield (action(share) or share) if step is not None and step + 1 in steps else share
 
-    monkeypatch.setattr(supervised.Supervised, "shares", shares)
+    monkeypatch.setattr(supervised.Supervised, "micro_batches", micro_batches)
 
 
 def stop_at(step, command, keys, number=signal.SIGTERM, **more):
@@ -40,7 +40,7 @@ def steps_saved(run):
 
 
 def poisoned(share):
-    return Share(share.loss * torch.nan, share.metrics)
+    return MicroBatch(share.loss * torch.nan, share.metrics)
 
 
 @pytest.mark.parametrize("command", ["pretrain", "finetune"])

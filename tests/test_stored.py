@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 from helpers import cli, column, largest_difference, metrics
+from toy_speech import use_toy_judges
 
 import gepard_train
 from gepard_train.preference.workspace import Workspace
@@ -14,8 +15,9 @@ from gepard_train.preference.workspace import Workspace
 
 @pytest.fixture(autouse=True)
 def _unpacked(_in_a_scratch_folder):
-    with tarfile.open(Path(__file__).with_name("stored") / "0.1.tar.xz") as archive:
-        archive.extractall(filter="data")
+    for path in Path(__file__).with_name("stored").glob("*.tar.xz"):
+        with tarfile.open(path) as archive:
+            archive.extractall(filter="data")
 
 
 def test_the_corpus_and_the_checkpoint_open():
@@ -49,3 +51,40 @@ def test_rollouts_and_scores_give_the_same_pairs():
     assert stored and [pair.chosen_reference for pair in again] == pytest.approx(
         [p.chosen_reference for p in stored], rel=1e-4
     )
+
+
+# What made `old-job`. Its rate, rank and batch were that release's defaults, which small models no longer get.
+OLD_JOB = {"recipe": "voice", "source": "corpus", "checkpoint": "pretrain/final", "out": "old-job"}
+OLD_TRAINER = {"trainer.steps": 4, "trainer.optimiser": "muon", "trainer.save_every": 2, "trainer.previews": 0}
+OLD_TRAINER |= {"trainer.precision": "fp32"}
+OLD_EVAL = {"limit": 2, "repeats": 1, "edges": "none", "sampling.max_frames": 6, "players": 0, "judges.quality": False}
+
+
+def test_a_run_keeps_its_recorded_settings_and_the_adamw_that_it_really_used():
+    stored = shutil.copytree("old-job/finetune", "stored")
+    for finished in ("final", "checkpoint-4"):
+        shutil.rmtree(Path("old-job/finetune", finished))
+    keys = OLD_TRAINER | {"trainer.min_steps": 300, "checkpoint": "pretrain/final", "corpus": "old-job/corpus"}
+    cli("finetune", keys, out="old-job/finetune")
+    cli("finetune", keys, out="new")
+    assert largest_difference("old-job/finetune", stored) < 1e-6 and largest_difference("new", stored) > 1e-4
+
+
+def test_a_finished_recipe_and_its_evaluation_are_not_redone(monkeypatch, capsys):
+    use_toy_judges(monkeypatch)
+    keys = {f"finetune.{key}": value for key, value in OLD_TRAINER.items()} | {"report.players": 0}
+    keys |= {f"eval.{key}": value for key, value in OLD_EVAL.items()}
+    cli("run", OLD_JOB | keys, out=shutil.move("old-job", "moved"))
+    printed = capsys.readouterr()
+    assert printed.err.count("Finished earlier") == 5 and not Path("moved/earlier").exists()
+    assert "moved/eval/report.html" in printed.out and "old-job" not in printed.out
+    monkeypatch.setattr("gepard_train.evaluation.checks.gather", None)
+    cli(
+        "eval",
+        OLD_EVAL,
+        checkpoint="moved/finetune/final",
+        baseline="pretrain/final",
+        corpus="moved/corpus",
+        out="moved/eval",
+    )
+    assert capsys.readouterr().out.splitlines()[0] in printed.out

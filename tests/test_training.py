@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 from helpers import (
     GOLDEN,
@@ -24,9 +25,11 @@ from safetensors.torch import save_file
 
 import gepard_train
 from gepard_train.corpus.store import Corpus
+from gepard_train.fsq import FRAME_RATE
 from gepard_train.model.likelihood import likelihood
 from gepard_train.model.sequence import pack
-from gepard_train.training.config import FinetuneConfig, TrainerConfig
+from gepard_train.synthesis.api import default_cap
+from gepard_train.training.config import FinetuneConfig, FinetuneTrainer
 from gepard_train.training.muon import muon_step
 from gepard_train.training.optimiser import schedule
 from gepard_train.training.ranks import Ranks
@@ -60,7 +63,7 @@ def test_a_model_overfitted_on_one_clip_repeats_it_and_stops(tmp_path):
 
 def test_a_step_in_several_passes_has_the_plain_gradient(tmp_path):
     corpus = Corpus(make_corpus(tmp_path / "corpus", tokenised_rows(12), "nanocodec"))
-    trainer = TrainerConfig(
+    trainer = FinetuneTrainer(
         epochs=1,
         batch_size=12,
         frame_budget=100,
@@ -76,7 +79,7 @@ def test_a_step_in_several_passes_has_the_plain_gradient(tmp_path):
     )
     model = gepard_train.load(GOLDEN / "checkpoint", "cpu").model
     objective, total, passes = Supervised(corpus, config, model, Ranks(trainer)), 0, 0
-    for share in objective.shares(0):
+    for share in objective.micro_batches(0):
         share.loss.backward()
         total, passes = total + share.loss.item(), passes + 1
     ours = {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
@@ -200,7 +203,10 @@ def test_previews_the_page_and_wandb_offline(corpus, capsys):
     need("wandb")
     cli("pretrain", MICRO | QUICK | {"trainer.previews": 2, "trainer.wandb": "voices"}, corpus=corpus, out="run")
     last, page = metrics(Path("run"))[-1], Path("run/report.html").read_text()
-    assert last["preview_seconds"] > 0 and 0 <= last["preview_stop_rate"] <= 1
+    seconds = [soundfile.info(f"run/previews/step-6-{number}.wav").duration for number in (0, 1)]
+    texts = json.loads(Path("run/previews/prompts.json").read_text())["texts"]
+    stopped = [round(length * FRAME_RATE) < default_cap(text) for length, text in zip(seconds, texts, strict=True)]
+    assert last["preview_seconds"] == pytest.approx(np.mean(seconds)) and last["preview_stop_rate"] == np.mean(stopped)
     assert Path("run/previews/step-6-1.wav").is_file() and "previews/step-6-1.wav" in page
     (log,) = Path("run/wandb").glob("offline-run-*/*.wandb")
     assert b"validation_loss" in log.read_bytes()

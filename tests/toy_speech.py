@@ -1,12 +1,26 @@
 """A codec and judges that understand the tests' toy language, in which every word is three frames."""
 
 import numpy as np
-from helpers import WORDS, random_codes
+from helpers import WORDS, make_corpus, random_codes, tokenised_row
 
 from gepard_train import fsq
 
 SOUNDS = random_codes(np.random.default_rng(0), 3 * len(WORDS))
 _STEP = 1 / 16
+
+
+def spoken(words, speaker, frames=(0, 1, 2)):
+    codes = np.concatenate([SOUNDS[[3 * WORDS.index(word) + frame for frame in frames]] for word in words])
+    codes[:, 0] = speaker
+    return codes
+
+
+def toy_corpus(folder, count, frames=(0, 1, 2), speakers=(0, 1, 2), held_out=0.12):
+    rng = np.random.default_rng(0)
+    texts = [rng.choice(WORDS[:8], rng.integers(1, 4), replace=False).tolist() for _ in range(count)]
+    who = [speakers[n % len(speakers)] for n in range(count)]
+    rows = [tokenised_row(" ".join(t) + ".", spoken(t, s, frames), f"s{s}") for t, s in zip(texts, who, strict=True)]
+    return make_corpus(folder, rows, validation_share=held_out, **{"audio.min_seconds": 0})
 
 
 class ToyCodec:
@@ -52,5 +66,5 @@ def use_toy_judges(monkeypatch):
     monkeypatch.setattr("gepard_train.scoring.panel.Recogniser", ToyRecogniser)
     monkeypatch.setattr("gepard_train.scoring.panel.speaker_encoder", ToySpeakers)
     monkeypatch.setattr("gepard_train.audio.recogniser.Recogniser", ToyRecogniser)
-    for name in ("scoring.config.Judges.check", "scoring.config.Judges.fetch", "stages.dataset.check_recogniser"):
+    for name in ("scoring.config.Judges.look_up", "scoring.config.Judges.fetch", "stages.dataset.check_recogniser"):
         monkeypatch.setattr(f"gepard_train.{name}", lambda *_: None)

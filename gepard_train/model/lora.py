@@ -26,6 +26,7 @@ def peft_config(settings: LoraConfig) -> peft.LoraConfig:
         lora_dropout=settings.dropout,
         target_modules=list(settings.targets),
         layers_to_transform=settings.layers,
+        layers_pattern="layers" if settings.layers else None,
     )
 
 

@@ -57,6 +57,8 @@ def phoneme_tokenizer(dictionary: Mapping[str, Sound]) -> Tokenizer:
 
     steps = _cleaning(alphabet)
     steps += [normalizers.Replace(letter, letter + SLOT) for letter in alphabet]
+    # The rules count two characters for each letter, so a space has to be two as well.
+    steps += [normalizers.Replace(" ", "  ")]
     steps += [_replace(pattern, symbols[sound]) for sound, pattern in rules.items()]
     steps += [_replace(f"[{re.escape(alphabet)}]", "")]
     for sound in rules:

@@ -22,7 +22,7 @@ from gepard_train.preference.config import DpoConfig
 from gepard_train.preference.workspace import Pair, Workspace
 from gepard_train.synthesis.api import Synthesiser
 from gepard_train.synthesis.samples import Prompt
-from gepard_train.training.objective import PROMPT_ALLOWANCE, Job, Share, pass_size
+from gepard_train.training.objective import PROMPT_ALLOWANCE, Job, MicroBatch, pass_size
 from gepard_train.training.ranks import Ranks
 from gepard_train.training.sizing import sized
 
@@ -112,7 +112,7 @@ class Preference:
         workspace = self._workspace
         return [Prompt(workspace.groups[g].text, workspace.voice_of(g), (n,)) for n, g in enumerate(groups)]
 
-    def shares(self, step: int | None) -> Iterator[Share]:
+    def micro_batches(self, step: int | None) -> Iterator[MicroBatch]:
         ranks, everyone = self._ranks, self._held_out if step is None else self._pairs(step)
         total_weight = sum(pair_weight(pair.gap) for pair in everyone)
         for members in divide(list(map(pair_cost, everyone)), self._pass_size, ranks.count)[ranks.rank]:
@@ -129,7 +129,7 @@ class Preference:
             margin = margins(policy, reference, lengths)
             metrics = {"margin": (weights * margin).sum(), "accuracy": (weights * (margin > 0)).sum()}
             loss = (weights * dpo_losses(margin, self._config.beta)).sum()
-            yield Share(loss, metrics, counts * sum(map(pair_cost, pairs)), counts * int(frames.sum()))
+            yield MicroBatch(loss, metrics, counts * sum(map(pair_cost, pairs)), counts * int(frames.sum()))
 
 
 def preference_job(config: DpoConfig, source: Source) -> Job:

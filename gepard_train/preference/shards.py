@@ -1,10 +1,9 @@
 """Spreading a stage's chunks over processes and GPUs, under one progress bar."""
 
-import multiprocessing
 import os
 import signal
 from collections.abc import Callable
-from multiprocessing.connection import Connection, wait
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from gepard_train.devices import choose_device, memory_errors
 from gepard_train.errors import GepardError
 from gepard_train.preference.config import DpoConfig
 from gepard_train.preference.workspace import Workspace
-from gepard_train.processes import exit_with_parent, usable_cores
+from gepard_train.processes import Child, ChildDied, Send, run_children, usable_cores
 
 # Given its chunks, its device, and a function to call with each number of rollouts done.
 Work = Callable[[list[int], str, Callable[[int], Any]], None]
@@ -27,51 +26,27 @@ def shard_devices(config: DpoConfig) -> list[str]:
     return [present[n % len(present)] for n in range(len(present) if config.shards == "auto" else config.shards)]
 
 
-def _shard_main(work: Work, chunks: list[int], device: str, threads: int, parent: Connection) -> None:
-    exit_with_parent()
+def _shard_main(work: Work, chunks: list[int], device: str, threads: int, send: Send) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends the shards.
     torch.set_num_threads(threads)
     if device.startswith("cuda"):
         torch.cuda.set_device(device)
-    try:
-        with memory_errors("Lower batch_size or shards"):
-            work(chunks, device, parent.send)
-    except (GepardError, OSError) as error:
-        parent.send(error)
+    with memory_errors("Lower batch_size or shards"):
+        work(chunks, device, send)
 
 
 def _in_processes(work: Work, chunks: list[int], devices: list[str], advance: Callable[[int], Any]) -> None:
-    context, shards = multiprocessing.get_context("spawn"), {}
     threads = int(os.environ.get("OMP_NUM_THREADS") or max(usable_cores() // len(devices), 1))
+    shards = [
+        Child(partial(_shard_main, work, chunks[number :: len(devices)], device, threads))
+        for number, device in enumerate(devices)
+    ]
     try:
-        for number, device in enumerate(devices):
-            ours, theirs = context.Pipe(duplex=False)
-            shard = context.Process(
-                target=_shard_main, args=(work, chunks[number :: len(devices)], device, threads, theirs)
-            )
-            shard.start()
-            shards[ours] = shard
-            theirs.close()
-        while shards:
-            ready = wait(list(shards))
-            for pipe in [pipe for pipe in shards if pipe in ready]:
-                try:
-                    message = pipe.recv()
-                except EOFError:
-                    (shard := shards.pop(pipe)).join()
-                    if shard.exitcode:
-                        raise GepardError(
-                            f"A shard ended with status {shard.exitcode}. If memory ran out, lower shards. The same "
-                            "command resumes."
-                        ) from None
-                    continue
-                if isinstance(message, Exception):
-                    raise message
-                advance(message)
-    finally:
-        for shard in shards.values():
-            shard.kill()
-            shard.join()
+        run_children(shards, advance)
+    except ChildDied as died:
+        raise GepardError(
+            f"A shard ended with status {died.status}. If memory ran out, lower shards. The same command resumes."
+        ) from None
 
 
 def spread(name: str, work: Work, chunks: list[int], devices: list[str], workspace: Workspace) -> None:

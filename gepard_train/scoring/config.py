@@ -38,7 +38,7 @@ class Judges(Settings):
     """An x-vector model, or resemblyzer, to compare speech with its reference. null leaves the voice unjudged."""
 
     def check(self, key: str = "judges") -> None:
-        """Finds a wrong name or a missing extra. It downloads nothing but each model's config.json."""
+        """What can be found wrong without the network."""
         require(
             primary_language(self.language or "en") == "en" or not is_named_english_only(self.recogniser),
             f"{self.recogniser} knows only English, but the language is '{self.language}'. Use "
@@ -46,6 +46,9 @@ class Judges(Settings):
         )
         if self.speaker == RESEMBLYZER and not find_spec(RESEMBLYZER):
             raise missing_extra("eval", "Resemblyzer is not installed")
+
+    def look_up(self, key: str = "judges") -> None:
+        """Finds a wrong name. It downloads nothing but each model's config.json."""
         check_recogniser(self.recogniser, f"{key}.recogniser")
         if self.speaker and self.speaker != RESEMBLYZER:
             hub.locate(self.speaker, f"{key}.speaker", ["config.json"])

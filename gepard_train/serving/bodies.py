@@ -61,6 +61,7 @@ class Speaking(Body):
     cfg_scale: float | None = Field(default=None, le=100)
     cfg_frames: int | None = Field(default=None, le=2**31)
     max_frames: int | None = None
+    stop_threshold: float | None = None
 
 
 Parsed = TypeVar("Parsed", bound=BaseModel)

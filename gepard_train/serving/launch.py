@@ -12,6 +12,7 @@ import torch
 import uvicorn
 from threadpoolctl import threadpool_limits
 
+from gepard_train import console
 from gepard_train.devices import choose_device
 from gepard_train.model.config import read_metadata, trained_languages
 from gepard_train.model.loading import load_model
@@ -81,7 +82,7 @@ def serve(
         # A full collection of what torch and transformers import would silence every stream for 0.2 s.
         gc.collect()
         gc.freeze()
-        print(f"Serving {source.name} at {url}", flush=True)
+        console.result(f"Serving {source.name} at {url}")
 
     # uvicorn finishes its streams and raises the signal again. By default that would skip all cleaning up.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))

@@ -32,7 +32,7 @@ def resolve(config: Config) -> Config:
     return small_judges.suited_to([config.codec_of], config, WITH_BUILTIN)
 
 
-def check(config: Config) -> None:
+def look_up(config: Config) -> None:
     if config.check.enabled:
         check_recogniser(config.check.recogniser, "check.recogniser")
 
@@ -49,7 +49,7 @@ def run(config: Config) -> Result:
     from gepard_train.corpus.building import build_corpus
 
     config = resolve(config)
-    check(config)
+    look_up(config)
     if config.codec_of and not config.codec:
         codec_id = find_checkpoint(config.codec_of, "codec_of").config.codec_id
         config = config.model_copy(update={"codec": short_name(codec_id)})

@@ -34,6 +34,10 @@ def check(config: Config) -> None:
         read_prompts(config.prompts, "prompts")
 
 
+def look_up(config: Config) -> None:
+    config.judges.look_up()
+
+
 def fetch(config: Config) -> None:
     config.judges.fetch()
 
@@ -121,6 +125,7 @@ def run(config: Config, stages: Collection[str] = STAGES) -> Result:
     config = resolve(config)
     if stages == STAGES and config.checkpoint and files.is_vacant(config.out):
         check(config)
+        look_up(config)
     if config.rounds is not None:
         require(stages == STAGES, "rounds= chains all four stages. Give it to `gepard-train dpo`, or leave it out.")
         return _several_rounds(config, config.rounds)

@@ -43,6 +43,10 @@ def check(config: Config) -> None:
     config.judges.check()
 
 
+def look_up(config: Config) -> None:
+    config.judges.look_up()
+
+
 def fetch(config: Config) -> None:
     config.judges.fetch()
 
@@ -115,6 +119,7 @@ def run(config: Config) -> Result:
     out = config.out or files.unused_path(Path("runs/eval"))
     if config.overwrite or not (out / RESULTS_FILE).is_file():  # A stored verdict needs no judges.
         check(config)
+        look_up(config)
     models = find_models(config)
     inputs = _inputs(config, models)
 

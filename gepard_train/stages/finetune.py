@@ -5,10 +5,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gepard_train import console
 from gepard_train.corpus.store import CORPUS_FILE, Corpus
 from gepard_train.export.voices import for_finetuning
 from gepard_train.model.default_voice import DefaultVoice
 from gepard_train.model.sources import Source, find_checkpoint
+from gepard_train.settings import flattened
 from gepard_train.stages import small_judges, training_run
 from gepard_train.stages.result import Result
 from gepard_train.training.config import FinetuneConfig
@@ -19,7 +21,16 @@ if TYPE_CHECKING:
 
 WITH_BUILTIN = small_judges.judges("listen.judges", small_judges.QUICK_RECOGNISER)
 check = training_run.check_listening
+look_up = training_run.look_up_judges
 fetch = training_run.fetch_judges
+# The starts of the keys that each method has no use for. LoRA trains nothing outside the backbone's layers.
+_NOT_FOR = {
+    "full": ("lora.",),
+    "lora": (
+        *(f"trainer.rates.{group}" for group in ("text_table", "audio", "stop_head", "voice")),
+        *("loss.diversity_", "loss.contrast_", "loss.regularisers_"),
+    ),
+}
 
 
 class Config(FinetuneConfig):
@@ -31,6 +42,14 @@ def _job(config: Config, source: Source, voice: DefaultVoice | None, automatic: 
     from gepard_train.training.jobs import finetuning_job
 
     return replace(finetuning_job(config, source, voice), automatic=automatic)
+
+
+def _warn_of_keys_that_do_nothing(config: Config) -> None:
+    """Not a refusal, since a recipe or a config_dir may set them for either method."""
+    given = flattened(config.model_dump(exclude_defaults=True))
+    for key in given:
+        if key.startswith(_NOT_FOR[config.method]):
+            console.say(f"Warning: {key}={given[key]} does nothing with method={config.method}.")
 
 
 def resolve(config: Config) -> Config:
@@ -47,6 +66,8 @@ def run(config: Config) -> Result:
     training_run.check_run_folder(config.out)
     config = small_judges.suited_to([config.checkpoint], config, WITH_BUILTIN)
     check(config)
+    look_up(config)
+    _warn_of_keys_that_do_nothing(config)
     source = find_checkpoint(config.checkpoint)
     corpus.check_codec(source.config.codec_id, config.checkpoint)
     source.check_can_start(config.out)

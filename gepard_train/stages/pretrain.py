@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from gepard_train.training.objective import Job
 
 check = training_run.check_listening
+look_up = training_run.look_up_judges
 fetch = training_run.fetch_judges
 
 
@@ -26,6 +27,7 @@ def run(config: Config) -> Result:
     training_run.trainable_corpus(config.corpus)
     training_run.check_run_folder(config.out)
     check(config)
+    look_up(config)
     if config.model.pronunciations:
         read_dictionary(config.model.pronunciations)
     if config.model.backbone:

@@ -51,8 +51,10 @@ class Stage:
     name: str
     config_class: Any
     run: Callable[[Any], Result]
-    # Finds a missing extra or a wrong name at once, and downloads no weights.
+    # Finds a missing extra or a bad file, without the network.
     check: Callable[[Any], None]
+    # Finds a wrong name of a judge, and downloads no weights.
+    look_up: Callable[[Any], None]
     # Downloads what it will need, so that a recipe does not fail at that after hours of training.
     fetch: Callable[[Any], None]
     # Fills in the defaults that follow the checkpoint or the corpus, as far as those are on this machine.
@@ -77,6 +79,7 @@ def find_stage(name: str, in_recipe: bool = False) -> Stage:
         module.Config,
         getattr(module, function),
         getattr(module, "check", lambda config: None),
+        getattr(module, "look_up", lambda config: None),
         getattr(module, "fetch", lambda config: None),
         getattr(module, "resolve", lambda config: config),
         getattr(module, "WITH_BUILTIN", {}),

@@ -79,6 +79,8 @@ def _get_ready(stages: list[Planned]) -> None:
     for stage in stages:
         stage.kind.check(stage.config)
     for stage in stages:
+        stage.kind.look_up(stage.config)
+    for stage in stages:
         stage.kind.fetch(stage.config)
 
 

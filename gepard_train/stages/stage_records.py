@@ -56,14 +56,21 @@ class StageRecord:
         """What the stage returned, with its paths where they are now. None until it has finished."""
         if self._before is None or self._before["printed"] is None:
             return None
-        texts = [self._before["printed"].rstrip("\n"), self._before.get("closing", "")]
+        summary = self._before["printed"].rstrip("\n")
         # Release 0.1 did not record the folder, so there it is found by its last part in what was printed.
-        printed_out = re.search(rf"\S+/{re.escape(self.out.name)}(?![\w-])", texts[0])
-        earlier = Path(self._before.get("out") or (printed_out[0] if printed_out else self.out))
-        if earlier.parent != self.out.parent:
-            old = re.escape(f"{earlier.parent}/") if earlier.parent.name else f"(?={re.escape(earlier.name)})"
-            texts = [re.sub(rf"(?<!\S){old}", lambda _: f"{self.out.parent}/", text) for text in texts]
+        printed = re.findall(rf"[^\s=']+/{re.escape(self.out.name)}(?![\w-])", summary)
+        earlier = [Path(place) for place in self._before.get("places", printed)]
+        texts = [self._relocated(text, earlier) for text in (summary, self._before.get("closing", ""))]
         return Result(self.out, texts[0], self._before.get("figures", {}), texts[1])
+
+    def _relocated(self, text: str, earlier: list[Path]) -> str:
+        """`earlier` is where `out` was, as given and as an absolute path. Its neighbours have moved with it."""
+        moves = {
+            f"{place.parent}/": f"{(self.out.absolute() if place.is_absolute() else self.out).parent}/"
+            for place in reversed(earlier)
+        }
+        pattern = "|".join(map(re.escape, moves))
+        return re.sub(rf"(?<![^\s='])({pattern})", lambda found: moves[found[1]], text) if moves else text
 
     def set_aside(self, folder: Path, reasons: list[str], keep_a_copy: bool) -> None:
         """Stages that go to the same folder still find one another there."""
@@ -80,6 +87,7 @@ class StageRecord:
 
     def write(self, result: Result | None) -> None:
         """None marks the stage as begun."""
-        record = {"format_version": FORMAT_VERSION, "out": str(self.out), "printed": result and result.summary}
+        places = [str(self.out), str(self.out.absolute())]
+        record = {"format_version": FORMAT_VERSION, "places": places, "printed": result and result.summary}
         returned = {"figures": result.figures, "closing": result.closing} if result else {}
         files.write_json(self._path, record | returned | self._now)

@@ -43,6 +43,11 @@ def check_listening(config: SupervisedConfig) -> None:
             read_prompts(config.listen.texts, "listen.texts")
 
 
+def look_up_judges(config: SupervisedConfig) -> None:
+    if config.listen.enabled:
+        config.listen.judges.look_up("listen.judges")
+
+
 def fetch_judges(config: SupervisedConfig) -> None:
     if config.listen.enabled:
         config.listen.judges.fetch()

@@ -1,16 +1,14 @@
 """Starting the ranks: here, or by recognising a launcher that has done so already."""
 
-import multiprocessing
 import os
-import signal
 import socket
 import tempfile
 from collections.abc import Callable
-from multiprocessing.connection import Connection, wait
+from functools import partial
 from typing import Any
 
 from gepard_train.errors import GepardError, require
-from gepard_train.processes import exit_with_parent, usable_cores
+from gepard_train.processes import Child, ChildDied, Send, run_children, usable_cores
 from gepard_train.training.config import TrainerConfig
 
 # Ranks that we start meet through a file, because torch's TCP store would listen on every interface.
@@ -81,14 +79,8 @@ def _check_launcher(config: TrainerConfig) -> None:
     )
 
 
-def _rank_main(work: Callable[[], Any], environment: dict[str, str], errors: Connection) -> None:
-    os.environ.update(environment)
-    exit_with_parent()
-    try:
-        work()
-    except (GepardError, OSError, KeyboardInterrupt) as error:
-        errors.send(error)
-        os._exit(1)  # A clean exit would wait for the other ranks.
+def _rank_main(work: Callable[[], Any], send: Send) -> None:
+    work()
 
 
 def _shared_environment(count: int, folder: str) -> dict[str, str]:
@@ -107,40 +99,18 @@ def _shared_environment(count: int, folder: str) -> dict[str, str]:
 
 
 def _spawn(work: Callable[[], Any], count: int) -> None:
-    context = multiprocessing.get_context("spawn")
-    errors, sender = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as folder:
         shared = _shared_environment(count, folder)
         ranks = [
-            context.Process(target=_rank_main, args=(work, shared | {"RANK": str(n), "LOCAL_RANK": str(n)}, sender))
-            for n in range(count)
+            Child(partial(_rank_main, work), shared | {"RANK": str(n), "LOCAL_RANK": str(n)}) for n in range(count)
         ]
-
-        def ask_to_stop(*_: Any) -> None:
-            for rank in ranks:
-                if rank.is_alive():
-                    rank.terminate()
-
-        previous = {number: signal.signal(number, ask_to_stop) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
-            for rank in ranks:
-                rank.start()
-            while (alive := [rank for rank in ranks if rank.is_alive()]) and not any(rank.exitcode for rank in ranks):
-                wait([rank.sentinel for rank in alive], timeout=1)
-            failed = [(number, rank.exitcode) for number, rank in enumerate(ranks) if rank.exitcode]
-        finally:
-            for rank in ranks:
-                if rank.is_alive():  # It would wait for ever in a collective.
-                    rank.kill()
-                    rank.join()
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-    if errors.poll():
-        raise errors.recv()
-    if failed:
-        culprit, code = min(failed, key=lambda failure: failure[1] or 0)  # A signal is the cause, the rest its effects.
-        cause = "It was killed, perhaps for want of memory: lower trainer.frame_budget. " if code == -9 else ""
-        raise GepardError(f"Rank {culprit} ended with status {code}. {cause}The same command resumes the run.")
+            run_children(ranks, stop_gently=True)
+        except ChildDied as died:
+            cause = "It was killed, perhaps for want of memory: lower trainer.frame_budget. " * (died.status == -9)
+            raise GepardError(
+                f"Rank {died.number} ended with status {died.status}. {cause}The same command resumes the run."
+            ) from None
 
 
 def on_every_rank(work: Callable[[], Any], config: TrainerConfig) -> None:

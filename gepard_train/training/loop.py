@@ -23,7 +23,7 @@ from gepard_train.training import checkpoints, speed
 from gepard_train.training.history import read_history
 from gepard_train.training.interrupts import stop_requests
 from gepard_train.training.monitor import Monitor, watched_text_rows
-from gepard_train.training.objective import Job, Share
+from gepard_train.training.objective import Job, MicroBatch
 from gepard_train.training.optimiser import Optimiser
 from gepard_train.training.plan import make_plan
 from gepard_train.training.ranks import Ranks
@@ -47,7 +47,9 @@ def train(job: Job) -> None:
 
 class Training:
     def __init__(self, job: Job, ranks: Ranks) -> None:
-        self.job, self.ranks, model = job, ranks, job.model
+        self.job = job
+        self.ranks = ranks
+        model = job.model
         identity = identity_of(job)
         require(ranks.from_first(identity) == identity, f"Rank {ranks.rank} sees other data or weights than rank 0.")
         opened = (check_run(job), checkpoints.newest_sound(job.out)) if ranks.is_first else ("", None)
@@ -153,7 +155,7 @@ class Training:
         self.job.model.train()
         # A frozen Q-Former gives the prefixes that serving will see, without dropout.
         self.job.model.voice.train(self.job.model.voice.null_prefix.requires_grad)
-        sums = self._summed(self.objective.shares(step))
+        sums = self._summed(self.objective.micro_batches(step))
         squares = {f"gradient_norm/{group}": square for group, square in self.optimiser.squared_norms().items()}
         record = ranks.totals(sums | squares | {"stop": torch.tensor(float(asked_to_stop.is_set()))})
         norm = math.sqrt(sum(record[name] for name in squares))
@@ -174,13 +176,13 @@ class Training:
             | {"gradient_norm": norm, "learning_rate": self.optimiser.rate(step), "skipped": progress.skipped}
         )
 
-    def _summed(self, shares: Iterable[Share]) -> dict[str, Tensor]:
+    def _summed(self, micro_batches: Iterable[MicroBatch]) -> dict[str, Tensor]:
         sums: dict[str, Tensor] = {}
-        for share in shares:
-            if share.loss.requires_grad:
-                self.ranks.backward(share.loss)
-            counts = {"positions": torch.tensor(float(share.positions)), "frames": torch.tensor(float(share.frames))}
-            for name, value in ({"loss": share.loss} | share.metrics | counts).items():
+        for part in micro_batches:
+            if part.loss.requires_grad:
+                self.ranks.backward(part.loss)
+            counts = {"positions": torch.tensor(float(part.positions)), "frames": torch.tensor(float(part.frames))}
+            for name, value in ({"loss": part.loss} | part.metrics | counts).items():
                 sums[name] = sums[name] + value.detach() if name in sums else value.detach()
         return sums
 
@@ -189,7 +191,7 @@ class Training:
         self.job.model.eval()
         if not self.objective.has_validation:
             return {}
-        totals = self.ranks.totals(self._summed(self.objective.shares(None)))
+        totals = self.ranks.totals(self._summed(self.objective.micro_batches(None)))
         self.ranks.reshard(self.job.model)
         self.progress.validation_loss = totals["loss"]
         return {f"validation_{n}": v for n, v in totals.items() if n not in ("positions", "frames", "channel_loss")}

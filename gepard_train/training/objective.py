@@ -26,8 +26,8 @@ def pass_size(trainer: TrainerConfig, model: Gepard, ranks: Ranks) -> int:
 
 
 @dataclass(frozen=True)
-class Share:
-    """One pass's part of a step. Summed over passes and ranks, each value is the step's own."""
+class MicroBatch:
+    """What one pass gives. Each value is scaled so that its sum over micro-batches and ranks is the step's own."""
 
     loss: Tensor
     metrics: dict[str, Tensor] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Objective(Protocol):
 
     def summary(self) -> str: ...
 
-    def shares(self, step: int | None) -> Iterator[Share]:
+    def micro_batches(self, step: int | None) -> Iterator[MicroBatch]:
         """A step's passes, or the validation's for None. The loop runs each backward before it asks for the next."""
 
     def token_ids(self) -> set[int]:

@@ -60,7 +60,9 @@ class Optimiser:
             [
                 {"params": parameters, "group": group, "weight_decay": config.weight_decay * is_matrix}
                 for (group, is_matrix), parameters in groups.items()
-            ],
+            ]
+            # Muon may have taken every parameter, as it does of adapters, and torch wants at least one group.
+            or [{"params": [], "group": "backbone"}],
             betas=(0.9, config.beta2),
             eps=config.epsilon,
             fused=True,

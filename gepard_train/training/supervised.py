@@ -20,7 +20,7 @@ from gepard_train.synthesis.samples import Prompt
 from gepard_train.synthesis.voices import ReferenceVoice
 from gepard_train.training.config import SupervisedConfig
 from gepard_train.training.guided_attention import GuidedAttention
-from gepard_train.training.objective import PROMPT_ALLOWANCE, Share, pass_size
+from gepard_train.training.objective import PROMPT_ALLOWANCE, MicroBatch, pass_size
 from gepard_train.training.ranks import Ranks
 from gepard_train.training.speaker_losses import contrastive_loss, diversity_losses, query_similarities, ramp
 
@@ -85,7 +85,7 @@ class Supervised:
             for number, (row, example) in enumerate(zip(rows, examples, strict=True))
         ]
 
-    def shares(self, step: int | None) -> Iterator[Share]:
+    def micro_batches(self, step: int | None) -> Iterator[MicroBatch]:
         if step is not None:
             batch = self._upcoming.pop(step, None) or self._read(self._rows(step), step)
             yield from self._batch(batch, batch.rows, step)
@@ -105,7 +105,7 @@ class Supervised:
         examples = [*self._examples.make(rows[places].tolist(), seeds, training=step is not None), FILLER]
         return _Batch(rows, passes, places, examples)
 
-    def _batch(self, batch: _Batch, counted: np.ndarray, step: int | None) -> Iterator[Share]:
+    def _batch(self, batch: _Batch, counted: np.ndarray, step: int | None) -> Iterator[MicroBatch]:
         """The losses are sums over the batch, divided by the frames of `counted`."""
         ranks, lengths, (rows, passes, places, examples) = self._ranks, self._corpus.index["frames"], batch
         with ranks.autocast():
@@ -129,9 +129,11 @@ class Supervised:
                 loss = self._regularise(voices, referenced, len(rows), step, metrics)
                 # Worth nothing, but it hands the passes' gradient on. `Ranks.backward` had scaled that already.
                 loss = loss + ((voices.prefixes - prefixes.detach()) * prefixes.grad).sum() / ranks.count
-            yield Share(loss, metrics)
+            yield MicroBatch(loss, metrics)
 
-    def _predict(self, examples: list[Example], prefixes: Tensor, counts: bool, frames: int, outputs: int) -> Share:
+    def _predict(
+        self, examples: list[Example], prefixes: Tensor, counts: bool, frames: int, outputs: int
+    ) -> MicroBatch:
         config, device = self._config.loss, self._ranks.device
         packed = pack([example.row for example in examples], self._model.config.slots, device)
         with self._ranks.autocast():
@@ -147,7 +149,7 @@ class Supervised:
             clips = [example.targets for example in examples]
             metrics["alignment_loss"] = self._guide.loss(packed, prompts, clips) * (counts / frames)
             loss = loss + config.alignment_weight * metrics["alignment_loss"]
-        return Share(loss, metrics, counts * sum(packed.lengths), counts * len(targets))
+        return MicroBatch(loss, metrics, counts * sum(packed.lengths), counts * len(targets))
 
     def _regularise(
         self, voices: Voices, speakers: dict[int, int], size: int, step: int, metrics: dict[str, Tensor]

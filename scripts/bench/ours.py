@@ -26,7 +26,7 @@ from gepard_train.preference.workspace import Group, Workspace
 from gepard_train.stages import composing
 from gepard_train.synthesis.api import Synthesiser
 from gepard_train.synthesis.samples import Prompt, Sample, generate
-from gepard_train.training import loop, jobs
+from gepard_train.training import jobs, loop
 from gepard_train.training.ranks import Ranks
 
 _LOADER_STEPS, _LOADER_BATCH = 8, 512

@@ -2,11 +2,11 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 from itertools import cycle
 
 import pytest
 import torch
-from gepard_train.evaluation.takes import Case, Speaker, Studio
 from helpers import cli
 
 import gepard_train
@@ -14,11 +14,14 @@ from gepard_train.audio.codecs import BUILTIN_ID, load_codec
 from gepard_train.demo import phrases
 from gepard_train.demo.piper import VOICES, PiperSpeaker
 from gepard_train.demo.recordings import dpo_prompts
-from gepard_train.evaluation.comparisons import Check, compare, total
-from gepard_train.evaluation.config import Duration, Judges
-from gepard_train.scoring.measures import FAILURES, WER
-from gepard_train.scoring.panel import Listener
+from gepard_train.evaluation.cases import Case
+from gepard_train.evaluation.comparisons import Check, compare
+from gepard_train.scoring.config import Duration, Judges
+from gepard_train.scoring.measures import FAILURES, WER, total
+from gepard_train.scoring.panel import Panel
+from gepard_train.scoring.scores import generate_and_score, score
 from gepard_train.synthesis.config import Sampling
+from gepard_train.synthesis.samples import Sample
 from gepard_train.synthesis.voices import voice_of_file
 
 pytestmark = pytest.mark.acceptance
@@ -78,13 +81,13 @@ def improved(demo_run, speech):
     return folder / "dpo/final", voices
 
 
-def ceiling(studio, codec, prompts):
+def ceiling(panel, codec, prompts):
     """The voices that the model learnt from, through the codec: what fails here is the codec's or the judge's fault."""
     takes = {}
     for name in VOICES:
         speaker = PiperSpeaker(name)
-        sounds = [codec.encode(speaker.say(text)) for text in prompts]
-        takes[name] = studio.takes_of(name, sounds, [Case(text, None) for text in prompts])
+        samples = [Sample(Case(text), codec.encode(speaker.say(text))) for text in prompts]
+        takes[name] = score(samples, panel, Duration())
     return takes
 
 
@@ -98,38 +101,47 @@ def test_dpo_halves_the_failures_and_matches_guidance(demo_run, speech):
     prompts, turns = trained_prompts + new_prompts, (cycle(seen), cycle(unseen))
     short = [Case(text, next(voices)) for text in prompts for voices in turns]
     long = [Case(text, next(turns[number % 2])) for number, text in enumerate(phrases.held_out_test())]
-    listener = Listener(Judges(recogniser="openai/whisper-base", speaker=None), "en", codec, torch.device("cpu"))
-    studio, lora = Studio(listener, Duration(), 0, 64), gepard_train.load(demo_run / "finetune/final")
-    speakers = [
-        Speaker("LoRA", lora, Sampling()),
-        Speaker("DPO", gepard_train.load(final), Sampling()),
-        Speaker("two-pass", lora, Sampling(cfg_scale=3)),
-        Speaker("pretrained", gepard_train.load(demo_run / "pretrain/final"), Sampling()),
-    ]
+    panel = Panel(Judges(recogniser="openai/whisper-base", speaker=None), "en", codec, torch.device("cpu"))
+    lora = gepard_train.load(demo_run / "finetune/final")
+    speakers = {
+        "LoRA": (lora, Sampling()),
+        "DPO": (gepard_train.load(final), Sampling()),
+        "two-pass": (lora, Sampling(cfg_scale=3)),
+        "pretrained": (gepard_train.load(demo_run / "pretrain/final"), Sampling()),
+    }
+
+    def heard(name, cases):
+        model, sampling = speakers[name]
+        seeded = [replace(case, sampling=sampling, seed=(*(2**32 - 1,) * 3, 0, n)) for n, case in enumerate(cases)]
+        return generate_and_score(name, model, seeded, panel)
+
     parts = {
         "all": lambda case: True,
         "unseen prompts": lambda case: case.text in new_prompts,
         "unseen voices": lambda case: case.voice in unseen,
         "both unseen": lambda case: case.text in new_prompts and case.voice in unseen,
     }
-    for name, own in ceiling(studio, codec, trained_prompts[::3]).items():
+    for name, own in ceiling(panel, codec, trained_prompts[::3]).items():
         print(f"Clean, Piper's {name} through the codec: {1 - total(FAILURES, own):.1%}")
     takes = {}
     for speaker in speakers:
-        own = takes[speaker.name] = studio.record(speaker, short)
-        rates = {name: 1 - total(FAILURES, [one for one in own if has(one.case)]) for name, has in parts.items()}
+        own = takes[speaker] = heard(speaker, short)
+        rates = {
+            name: 1 - total(FAILURES, [one for one in own if has(one.sample.prompt)]) for name, has in parts.items()
+        }
         print(
-            f"Clean, {speaker.name}:",
+            f"Clean, {speaker}:",
             {name: f"{rate:.1%}" for name, rate in rates.items()},
             Counter(one.outcome for one in own),
             flush=True,
         )
     found = {}
     for rival, part in [("two-pass", "all"), *(("LoRA", part) for part in parts)]:
-        sides = ([one for one in takes[name] if parts[part](one.case)] for name in ("DPO", rival))
+        sides = ([one for one in takes[name] if parts[part](one.sample.prompt)] for name in ("DPO", rival))
         found[rival, part] = one = compare(Check(f"{rival} to DPO, {part}", [], *sides), FAILURES)
         print(one, one.count, one.interval)
-    sentences = compare(Check("sentences", [], *(studio.record(speakers[n], long) for n in (1, 0))), WER)
+    sentences = compare(Check("sentences", [], *(heard(name, long) for name in ("DPO", "LoRA"))), WER)
     print(sentences, sentences.interval)
-    assert len(short) >= 400 and found["two-pass", "all"].interval[0] <= 0 and sentences.interval[0] <= 0
+    # "No worse" is an upper bound on the change, which a wide interval fails.
+    assert len(short) >= 400 and found["two-pass", "all"].interval[1] < 0.02 and sentences.interval[1] < 0.05
     assert found["LoRA", "all"].candidate <= found["LoRA", "all"].baseline / 2

@@ -1,46 +1,76 @@
-"""Does `recipe=voice` beat cloning on a real person? No setting was chosen on her held-out sentences."""
+"""Does `recipe=voice` beat cloning on a real person, with no key set? No setting was chosen on the verdict's texts."""
 
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import ROOT, cli
+from helpers import cli, kathleen, refusal, report
+
+import gepard_train
+from gepard_train.evaluation.bootstrap import paired_interval
+from gepard_train.stages.recipes import planned_stages
+from gepard_train.stages.registry import find_stage
+from gepard_train.text.wer import word_errors
 
 pytestmark = pytest.mark.acceptance
-VOICE = {
-    "finetune.lora.rank": 64,
-    "finetune.lora.alpha": 128,
-    "finetune.lora.targets": "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj",
-    "finetune.repetition.enabled": False,
-    "finetune.data.reference_min_seconds": 1.5,
-    "finetune.data.reference_max_seconds": 3,
-    "finetune.data.code_jitter": 0.5,
-    "finetune.trainer.batch_size": 16,
-    "finetune.trainer.epochs": 8,
-    "finetune.trainer.optimiser": "muon",
-    "finetune.trainer.learning_rate": 3e-3,
-    "finetune.trainer.warmup_steps": 30,
-    "eval.judges.recogniser": "openai/whisper-base",
-    "eval.judges.speaker": "resemblyzer",
-    "eval.general": "none",
-    "eval.edges": "none",
-    "eval.short": "none",
-}
 
 
-def test_a_fine_tune_is_closer_to_her_voice_than_cloning_and_no_harder_to_understand(speech):
-    out = Path(os.environ.get("GEPARD_VOICE_RUN", ".")).resolve()
-    if not (out / "words.parquet").is_file():
-        subprocess.run([sys.executable, ROOT / "scripts/build_word_corpus.py", out / "words.parquet"], check=True)
-    reader = Path(__file__).with_name("reader.yaml")
-    cli("run", recipe=reader, words=out / "words.parquet", speech=speech, out=out / "reader")
-    base = out / "reader/pretrain/final"
-    cli("run", VOICE, recipe="voice", source=speech / "kathleen", checkpoint=base, out=out / "voice")
-    comparisons = json.loads((out / "voice/eval/results.json").read_text())["comparisons"]
-    found = {one["measure"]: one for one in comparisons if one["check"] == "against cloning"}
-    print(*found.values(), sep="\n")
-    # The intervals are of the fine-tune's figure less cloning's.
-    assert found["speaker similarity"]["low"] > 0 and found["WER"]["low"] <= 0
+@pytest.fixture
+def out():
+    return Path(os.environ.get("GEPARD_VOICE_RUN", ".")).resolve()
+
+
+def test_the_built_in_model_is_understood(out):
+    keys = {"edges": "none", "short": "none", "judges": {"quality": False}}
+    wer = gepard_train.evaluate("builtin", out=out / "builtin", **keys).figures["wer"]
+    print(f"WER {wer:.1%}")
+    assert wer <= 0.2
+
+
+@pytest.mark.parametrize(("minutes", "most_rise"), [(60, 0.03), (8, 0.06)])
+def test_a_fine_tune_is_closer_to_her_voice_than_cloning_and_no_harder_to_understand(speech, out, minutes, most_rise):
+    source = speech / "kathleen" if minutes == 60 else kathleen(speech, out / "8-minutes.csv", minutes)
+    clips = {"candidate": [], "baseline": []}
+    for seed in (0, 1):
+        job = out / f"{minutes}-minutes-{seed}"
+        result = gepard_train.run(
+            "voice", source=source, checkpoint="builtin", out=job, finetune={"trainer.seed": seed}
+        )
+        assert result.figures["handed_over"] == "fine-tune"
+        for clip in json.loads((job / "eval/results.json").read_text())["clips"]:
+            if clip["check"] == "general text":
+                clips[clip["system"]].append(clip)
+    texts = [clip["text"] for clip in clips["candidate"]]
+    counted = ([word_errors(clip["text"], clip["heard"]) for clip in own] for own in clips.values())
+    ours, theirs = (np.array([(min(one), one.words) for one in own], float) for own in counted)
+    low, high = paired_interval(ours, theirs, texts)
+    similarities = [np.mean([clip["similarity"] or 0 for clip in own]) for own in clips.values()]
+    wers = [side[:, 0].sum() / side[:, 1].sum() for side in (ours, theirs)]
+    print(
+        f"{minutes} minutes, fine-tune and cloning: similarity {similarities}, WER {wers} ({low:+.3f} to {high:+.3f})"
+    )
+    assert len(set(texts)) == 400 and similarities[0] - similarities[1] >= 0.05 and high < most_rise
+
+
+def test_swapped_transcripts_are_set_aside(speech, out):
+    source = kathleen(speech, out / "swapped.csv", swap_every=10)
+    result = gepard_train.run("voice", source=source, checkpoint="builtin", out=out / "swapped")
+    rows = len(source.read_text().splitlines())
+    swapped = set(range(1, rows + 1, 10))
+    set_aside = {row["line"] for row in report(out / "swapped/corpus")["rejected_rows"]}
+    print(f"Set aside {len(set_aside & swapped)} of {len(swapped)} swapped, and {len(set_aside - swapped)} others")
+    assert len(set_aside & swapped) >= 0.9 * len(swapped) and result.figures["handed_over"] == "fine-tune"
+
+
+def test_a_rate_100_times_too_high_is_a_clear_failure(speech, out):
+    keys = {"recipe": "voice", "checkpoint": "builtin", "source": kathleen(speech, out / "8-minutes.csv", 8)}
+    cli("run", keys, out="job", stop_after="corpus")
+    rate = (
+        find_stage("finetune")
+        .resolve(planned_stages("voice", {"source": "in", "checkpoint": "builtin", "out": "job"})[2].config)
+        .trainer.learning_rate
+    )
+    assert "diverged" in refusal("run", keys | {"finetune.trainer.learning_rate": 100 * rate}, out="job")
+    assert not Path("job/final").exists()
