@@ -25,6 +25,14 @@ CHANGE_NO_RESULT = {
     *(f"trainer.{key}" for key in ("compile", "save_every", "keep", "previews", "log_every", "wandb")),
 }
 
+# A result that was stored before one of these keys existed was made as if the key had this value.
+IF_UNRECORDED: dict[str, Any] = {
+    "strength": 1.0,
+    "sampling.stop_threshold": 0.5,
+    **dict.fromkeys(("filter", "lora.layers")),
+    **{key: [] for key in ("compare", "measures", "rewards")},
+}
+
 
 def is_given(config: Settings, key: str) -> bool:
     """Whether the dotted key was set by the user or a config file, as opposed to having its class's default."""

@@ -46,7 +46,6 @@ stages:
     checkpoint: $out/finetune/final
     # If the fine-tune is worse, the result is this model with the voice cloned.
     fallback: $checkpoint
-    evaluation: $out/eval
     corpus: $out/corpus
     out: $out/final
 
@@ -61,8 +60,9 @@ stages:
     corpus: $out/corpus
     out: $out/samples
 
-# Judges that you name for the evaluation serve the earlier stages too, so they need naming only once.
 follows:
+  export.evaluation: eval.out
+  # Judges that you name for the evaluation serve the earlier stages too, so they need naming only once.
   corpus.check.recogniser: eval.judges.recogniser
   finetune.listen.judges.recogniser: eval.judges.recogniser
   finetune.listen.judges.speaker: eval.judges.speaker

@@ -1,7 +1,9 @@
 """The stages from Python, users' own functions, and what Hydra's users expect of the command line."""
 
 import json
+import pickle
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,8 +16,10 @@ import gepard_train
 from gepard_train import GepardError
 from gepard_train.commands import multirun
 from gepard_train.commands.cli import dispatch
+from gepard_train.preference.rounds import best_round
 from gepard_train.preference.workspace import Workspace
 from gepard_train.stages.registry import find_stage
+from gepard_train.user_functions import user_function
 
 TRAINER = {"steps": 2, "previews": 0, "precision": "fp32"}
 QUICK = [f"trainer.{key}={value}" for key, value in TRAINER.items()]
@@ -72,6 +76,39 @@ def test_a_reward_named_in_a_config_steers_dpo_and_an_edit_is_noticed(toy, monke
     monkeypatch.setattr("linecache.cache", {})
     with pytest.raises(GepardError, match="rewards was"):
         gepard_train.dpo(toy / "run/final", **keys)
+
+
+def paced(clip, target=14):
+    return -abs(len(clip.text) / clip.seconds - target)
+
+
+def test_functions_are_told_apart_by_their_constants_and_need_names_of_their_own(corpus):
+    def closure(target):
+        return lambda clip: paced(clip, target)
+
+    functions = [paced, partial(paced, target=1), partial(paced, target=2), closure(1), closure(2), closure(2)]
+    assert len({user_function(function).identity for function in functions}) == 5
+    assert pickle.loads(pickle.dumps(user_function(paced))).function is paced
+    with pytest.raises(GepardError, match="Other processes cannot load"):
+        pickle.dumps(user_function(functions[1]))
+    with pytest.raises(GepardError, match="two functions are called <lambda>"):
+        gepard_train.pretrain(corpus, callbacks=functions[3:5])
+
+
+def test_rounds_are_chosen_by_a_users_reward_among_those_that_are_no_worse():
+    figures = [(0.1, 0.1, 0), (0.11, 0.1, 2), (0.3, 0.1, 9), (0.05, 0.1, 1)]
+    rounds = [{"round": n, "failures": f, "wer": w, "reward": r} for n, (f, w, r) in enumerate(figures)]
+    assert best_round(rounds, by_reward=True) == 1 and best_round(rounds, by_reward=False) == 3
+
+
+def test_a_sweep_of_speech_can_be_given_again_with_one_more_value(pretrained):
+    Path("texts.txt").write_text("yes.\nno.\n")
+    shared = ["speak", "-m", f"checkpoint={pretrained}", "texts=texts.txt", "max_frames=3", "out=sweep"]
+    dispatch([*shared, "temperature=0.3,0.7"])
+    first = Path("sweep/temperature=0.3/0001.wav").stat().st_mtime_ns
+    dispatch([*shared, "temperature=0.3,0.7,0.9"])
+    assert len(list(Path("sweep").glob("*/*.wav"))) == 6
+    assert Path("sweep/temperature=0.3/0001.wav").stat().st_mtime_ns == first
 
 
 def test_a_users_measure_is_reported_and_must_be_a_number(toy, monkeypatch):

@@ -94,6 +94,8 @@ def test_a_run_that_keeps_getting_worse_stops_early_and_stays_stopped(keys, monk
     for _ in range(2):
         cli("finetune", keys | {"listen.patience": 2}, out="run")
         assert steps_saved("run")[-1] == 30 and "harder to understand than the start" in capsys.readouterr().out
+    lower_rate = {"listen.patience": 2, "trainer.learning_rate": 1e-4}
+    assert "would change nothing" in refusal("finetune", keys | lower_rate, out="run")
     cli("finetune", keys | {"listen.patience": "null"}, out="run")
     assert json.loads(Path("run/final/training_metadata.json").read_text())["global_step"] == 45
 
@@ -121,7 +123,8 @@ def test_in_another_language_the_texts_that_choose_are_left_out_of_the_verdict(k
     del keys["listen.texts"]
     cli("finetune", keys | {"trainer.steps": 1, "listen.judges.language": "es"}, out="run")
     sets = {"general": "none", "edges": "none", "short": "none", "judges.quality": False, "sampling.max_frames": 12}
-    cli("eval", sets, checkpoint="run", corpus=keys["corpus"], baseline="none", out="eval")
+    cli("merge", checkpoint="run", out="elsewhere")
+    cli("eval", sets, checkpoint="elsewhere", corpus=keys["corpus"], baseline="none", out="eval")
     judged = {clip["text"] for clip in json.loads(Path("eval/results.json").read_text())["clips"]}
     chose = set(read_history(Path("run")).texts)
     assert judged and chose and not judged & chose
@@ -130,6 +133,10 @@ def test_in_another_language_the_texts_that_choose_are_left_out_of_the_verdict(k
 def test_a_diverging_run_fails_and_a_lower_rate_then_takes_effect(keys):
     keys |= {"listen": False, "method": "lora"}
     assert "has diverged" in refusal("finetune", keys | {"trainer.learning_rate": 0.5}, out="run")
+    often = keys | {"trainer.learning_rate": 0.5, "trainer.save_every": 1, "trainer.keep": 99}
+    assert "has diverged" in refusal("finetune", often, out="saved often")
+    losses = {line["step"]: line["code_loss"] for line in metrics(Path("saved often"))}
+    assert all(losses[step] < 1.2 * losses[1] for step in steps_saved("saved often"))
     assert not Path("run/final").exists()
     cli("finetune", keys, out="run")
     cli("finetune", keys, out="fresh")
@@ -152,6 +159,8 @@ def test_the_recipe_hands_over_a_good_fine_tune(recipe, capsys):
     cli("run", recipe)
     assert largest_difference("job/final", "job/finetune/final") == 0
     assert "1-before.wav" in capsys.readouterr().out.splitlines()[-1] and Path("job/samples/1-after.wav").is_file()
+    cli("run", recipe | {"eval.judges.recogniser": "another/judge"})
+    assert not Path("job/earlier/finetune").exists() and Path("job/earlier/eval").is_dir()
 
 
 @pytest.mark.parametrize("found_by", ["listening", "the evaluation"])
@@ -164,6 +173,7 @@ def test_the_recipe_never_hands_over_a_worse_model(recipe, found_by, monkeypatch
         for number, row in enumerate(rows):
             row["nano_layer_8"][0] = number
         recipe |= {"source": write_parquet(tmp_path / "wrong.parquet", rows), "corpus.check": False}
+        recipe |= {"eval.out": "elsewhere"}
     for _ in range(2):
         cli("run", recipe)
         last_lines = "\n".join(capsys.readouterr().out.splitlines()[-3:])

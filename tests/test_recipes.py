@@ -48,7 +48,7 @@ stages:
 def test_every_shipped_recipe_validates_at_full_size_and_names_what_it_needs():
     assert {path.stem for path in (ROOT / "recipes").iterdir()} == set(REQUIRED)
     for name, inputs in REQUIRED.items():
-        assert len(planned_stages(name, inputs)) >= 5
+        assert "verify" in [stage.kind.name for stage in planned_stages(name, inputs)] or name == "demo"
         for left_out in inputs:
             assert f"{left_out}= is missing" in refusal(
                 "run", {k: v for k, v in inputs.items() if k != left_out}, recipe=name

@@ -88,3 +88,11 @@ def test_a_finished_recipe_and_its_evaluation_are_not_redone(monkeypatch, capsys
         out="moved/eval",
     )
     assert capsys.readouterr().out.splitlines()[0] in printed.out
+
+
+def test_a_key_that_the_old_record_lacks_takes_effect():
+    keys = {f"finetune.{key}": value for key, value in OLD_TRAINER.items()} | {
+        "skip": "corpus,report,finetune,eval,samples"
+    }
+    cli("run", OLD_JOB | keys | {"export.strength": 0.5, "export.fallback": "null"})
+    assert largest_difference("old-job/final", "old-job/earlier/final") > 0

@@ -26,6 +26,7 @@ from gepard_train.synthesis.texts import Item, read_items, read_prompts
 from gepard_train.synthesis.voices import ReferenceVoice, corpus_voices, read_voices, voice_of_file, voice_of_row
 from gepard_train.text.languages import check_english
 from gepard_train.text.wer import words
+from gepard_train.training.history import text_hash
 
 HELD_OUT, TERMS, GENERAL, EDGES, SHORT = "held-out text", "terms", "general text", "odd text", "short phrases"
 _CARRIERS = ("The next item on the list is {}.", "Please tell me more about {} today.", "{} was mentioned twice.")
@@ -108,7 +109,7 @@ def _from_corpus(
         if tags[index["source"][row]] == wanted and len(corpus.value(row, "text")) <= MAX_CHARACTERS
     ]
     used = texts_that_chose(source)
-    rows = [row for row in rows if corpus.value(row, "text") not in used]
+    rows = [row for row in rows if text_hash(corpus.value(row, "text")) not in used]
     training_speakers = index["speaker"][corpus.training_rows]
     baked = baked_voice(source)
 

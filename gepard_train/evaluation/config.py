@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model
 from gepard_train.scoring.config import Duration, Judges
 from gepard_train.settings import Seed, Settings
 from gepard_train.synthesis.config import Sampling
-from gepard_train.user_functions import Function
+from gepard_train.user_functions import Functions
 
 NONE = "none"
 STEPS = "steps"
@@ -58,7 +58,7 @@ class EvalConfig(Settings):
     """Guidance for the baseline alone, to compare a single pass with two."""
     duration: Duration = Duration()
     judges: EvalJudges = EvalJudges()
-    measures: list[Function] = Field(default_factory=list)
+    measures: Functions = Field(default_factory=list)
     """Your own judges, each as FILE.py:NAME: a function from a clip to a number, where higher is better."""
     players: NonNegativeInt = 8
     """The worst texts of each check that get players on the page."""

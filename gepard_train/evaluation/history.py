@@ -19,7 +19,7 @@ from gepard_train.model.sources import (
     find_checkpoint,
     recorded_source,
 )
-from gepard_train.training.history import read_history
+from gepard_train.training.history import read_history, text_hash
 
 _DEEPEST = 16
 
@@ -51,8 +51,9 @@ def parent_of(source: Source) -> Source | None:
 
 
 def texts_that_chose(source: Source) -> set[str]:
-    """Those that its run listened to in order to choose it. They would flatter it."""
-    return set(read_history(source.folder.parent).texts)
+    """The hashes of those that were listened to in order to choose it or a parent. They would flatter it."""
+    beside = map(text_hash, read_history(source.folder.parent).texts)
+    return {*read_metadata(source.folder).get("listened_to", ()), *beside}
 
 
 def _local_lineage(source: Source) -> Iterator[Source]:

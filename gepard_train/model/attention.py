@@ -16,7 +16,9 @@ from torch.nn import functional as F
 from torch.nn.attention import varlen
 from transformers import AttentionInterface
 
+from gepard_train import console
 from gepard_train.devices import to_device
+from gepard_train.errors import first_line
 
 IMPLEMENTATION = "gepard_packed"
 # Narrower heads are too little work to repay the bf16 kernel that a CPU compiles for each length.
@@ -72,9 +74,13 @@ def flash_agrees(device: torch.device, dtype: torch.dtype, heads: int, kv_heads:
         try:
             outputs = [way(lengths, *inputs) for way in (one_by_one, all_at_once)]
             plain, fast = ((one, *torch.autograd.grad(one, inputs, weights.transpose(1, 2))) for one in outputs)
-        except (RuntimeError, TypeError, ValueError):
-            return False
-        return all((a - b).float().norm() <= 0.02 * a.float().norm() for a, b in zip(plain, fast, strict=True))
+            agrees = all((a - b).float().norm() <= 0.02 * a.float().norm() for a, b in zip(plain, fast, strict=True))
+            fault = None if agrees else "its results differ from the plain kernel's"
+        except (RuntimeError, TypeError, ValueError) as error:
+            fault = first_line(error)
+    if fault:
+        console.say(f"Flash attention is not used on {device} ({fault}). The plain kernel is as right, but slower.")
+    return fault is None
 
 
 def within_sequences(lengths: Sequence[int], observe: Observe | None = None) -> Attend:

@@ -13,7 +13,7 @@ from gepard_train.scoring.config import Duration, Judges
 from gepard_train.settings import Seed, Settings, Share
 from gepard_train.synthesis.config import MAX_FRAMES, Sampling
 from gepard_train.training.config import TrainerConfig
-from gepard_train.user_functions import Function
+from gepard_train.user_functions import Functions
 
 
 class SampleConfig(Settings):
@@ -116,9 +116,9 @@ class DpoConfig(Settings):
     """A corpus to fit the two duration keys on, in place of their values."""
     judges: Judges = Judges()
     reward: Reward = Reward()
-    rewards: list[Function] = Field(default_factory=list)
+    rewards: Functions = Field(default_factory=list)
     """Your own rewards, each as FILE.py:NAME: a function from a clip to a number, which is added to the rest."""
-    callbacks: list[Function] = Field(default_factory=list)
+    callbacks: Functions = Field(default_factory=list)
     """Your own functions to call at each validation, each as FILE.py:NAME."""
     pairs: PairConfig = PairConfig()
     beta: PositiveFloat = 2.0

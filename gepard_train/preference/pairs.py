@@ -13,7 +13,7 @@ from gepard_train.model.loading import load_model
 from gepard_train.model.sources import Source, saved_steps
 from gepard_train.preference.config import DpoConfig
 from gepard_train.preference.objective import PairLikelihoods, pair_cost
-from gepard_train.preference.reward import pair_up, rewarded
+from gepard_train.preference.reward import can_reject_clean, pair_up, rewarded
 from gepard_train.preference.workspace import NoPairs, Pair, Workspace
 
 _PAIRS_AT_ONCE = 256
@@ -24,7 +24,7 @@ def _choose(config: DpoConfig, workspace: Workspace) -> tuple[list[Pair], dict[s
     groups, faults, rollouts = Counter[str](), Counter[str](), Counter[str]()
     for group, scored in workspace.scored_groups():
         judged = [rewarded(group, one, config.reward, config.pairs.max_wer) for one in scored]
-        found = pair_up(judged, config.pairs, may_reject_clean=bool(scored[0].score.custom))
+        found = pair_up(judged, config.pairs, can_reject_clean(scored[0], config.reward))
         failed = sum(bool(one.faults) for one in judged)
         pairs += found
         without = {0: "no rollout failed", len(judged): "no rollout passed"}.get(failed, "gap under pairs.min_gap")

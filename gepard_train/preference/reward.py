@@ -8,6 +8,10 @@ from gepard_train.scoring.failures import Limits
 from gepard_train.scoring.scores import Scored
 from gepard_train.text.wer import words
 
+# The starts of the terms' names that can get a rollout rejected though it has no fault. The other terms only decide
+# which clean rollout is paired with which failed one, and how much the pair weighs.
+_TELL_CLEAN_ROLLOUTS_APART = ("custom/",)
+
 
 @dataclass(frozen=True)
 class Rewarded:
@@ -29,6 +33,10 @@ def reward_terms(scored: Scored, weights: Reward) -> dict[str, float]:
         "speaker": 0.0 if score.similarity is None else -weights.speaker * (1 - score.similarity),
     }
     return terms | {f"custom/{name}": value for name, value in score.custom.items()}
+
+
+def can_reject_clean(scored: Scored, weights: Reward) -> bool:
+    return any(name.startswith(_TELL_CLEAN_ROLLOUTS_APART) for name in reward_terms(scored, weights))
 
 
 def rewarded(group: int, scored: Scored, weights: Reward, max_wer: float) -> Rewarded:

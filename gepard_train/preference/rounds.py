@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from gepard_train import console, files
@@ -19,7 +20,7 @@ from gepard_train.preference.scoring import load_panel
 from gepard_train.scoring import measures
 from gepard_train.scoring.measures import total
 from gepard_train.scoring.scores import generate_and_score
-from gepard_train.settings import differences
+from gepard_train.settings import IF_UNRECORDED, differences
 from gepard_train.synthesis.api import load
 from gepard_train.synthesis.samples import Prompt
 from gepard_train.synthesis.texts import read_prompts
@@ -28,6 +29,8 @@ FORMAT_VERSION = 1
 _MOST_PROMPTS = 200
 # Not `eval`'s default, so that the round is not chosen on the noise that it is later measured with.
 _SEED_STREAM = (2**32 - 1,) * 4
+# With a user's rewards, a round may fail or err this much more than the start did, and still be chosen.
+_MARGIN = 0.02
 _FIXED = {"validation", "sample", "judges", "reward", "pairs"}
 
 
@@ -52,6 +55,17 @@ def held_out(material: Material, config: DpoConfig) -> tuple[Material, Material]
     return replace(material, prompts=kept, voices=seen), replace(material, prompts=prompts, voices=unseen)
 
 
+def best_round(rounds: list[dict[str, Any]], by_reward: bool) -> int:
+    """The fewest failures, then the lowest WER, then the earliest.
+
+    A user's reward says what they want, so with one it is the highest reward among the rounds that are no worse.
+    """
+    if not by_reward:
+        return min(rounds, key=lambda one: (one["failures"], one["wer"]))["round"]
+    no_worse = [one for one in rounds if all(one[name] <= rounds[0][name] + _MARGIN for name in ("failures", "wer"))]
+    return max(no_worse, key=lambda one: one["reward"])["round"]
+
+
 class Rounds:
     """The record in `rounds.json`. Round 0 is the checkpoint that they start from."""
 
@@ -63,6 +77,7 @@ class Rounds:
             [config.prompts and material.prompts, config.validation.prompts and self._validation.prompts, voices]
         )
         identity = config.model_dump(include=_FIXED) | {
+            "rewards": [function.identity for function in config.rewards],
             "duration": material.duration.model_dump(),
             "the checkpoint's fingerprint": start.fingerprint,
             "the fingerprint of the prompts and voices": hashlib.sha256(content.encode()).hexdigest()[:16],
@@ -80,7 +95,7 @@ class Rounds:
 
     def _resume(self, identity: dict[str, Any], material: Material) -> None:
         self._record = files.read_stamped(self._path, FORMAT_VERSION)
-        changes = differences(self._record["identity"], identity)
+        changes = differences(IF_UNRECORDED | self._record["identity"], identity)
         require(
             not changes,
             f"{self._config.out} holds rounds of other settings: {'; '.join(changes)}. Restore them, or choose "
@@ -130,6 +145,7 @@ class Rounds:
                     "failures": total(measures.FAILURES, scored),
                     "failures_in_held_out_voices": total(measures.FAILURES, unseen),
                     "wer": total(measures.WER, scored),
+                    "reward": fmean(sum(one.score.custom.values()) for one in scored),
                 }
             ]
             files.write_json(self._path, self._record)
@@ -139,15 +155,16 @@ class Rounds:
         console.say(
             f"{f'After round {number}' if number else 'Before DPO'}, {found['failures']:.1%} of {found['clips']:,} "
             f"validation clips fail{apart}; WER {found['wer']:.1%}."
+            + (f" Your rewards average {found['reward']:.3g}." if config.rewards else "")
         )
 
     def figures(self, number: int) -> dict[str, Any]:
         return {name: self._record["rounds"][number][name] for name in ("round", "failures", "wer")}
 
     def keep_best(self, models: Sequence[Source]) -> int:
-        """Copies the one with the fewest failures, then the lowest WER, then the earliest, to `final/`."""
-        rounds, final = self._record["rounds"], self._config.out / "final"
-        best = min(range(len(models)), key=lambda number: (rounds[number]["failures"], rounds[number]["wer"]))
+        """Copies the best one to `final/`."""
+        final = self._config.out / "final"
+        best = best_round(self._record["rounds"][: len(models)], by_reward=bool(self._config.rewards))
         if Source(str(final), final).fingerprint != models[best].fingerprint:
             if final.exists():  # Adapters may have been trained on it, and they find it again under such a name.
                 kept = final.rename(files.unused_path(final.with_name("final-earlier")))

@@ -29,7 +29,7 @@ class Config(CorpusConfig):
 
 
 def resolve(config: Config) -> Config:
-    return small_judges.suited_to([config.codec_of], config, WITH_BUILTIN)
+    return small_judges.with_defaults_for([config.codec_of], config, WITH_BUILTIN)
 
 
 def look_up(config: Config) -> None:
@@ -48,14 +48,17 @@ def _list_wrong_transcripts(report: Report) -> None:
 def run(config: Config) -> Result:
     from gepard_train.corpus.building import build_corpus
 
+    # 1. Check the transcript checker's name, and choose the codec.
     config = resolve(config)
     look_up(config)
     if config.codec_of and not config.codec:
         codec_id = find_checkpoint(config.codec_of, "codec_of").config.codec_id
         config = config.model_copy(update={"codec": short_name(codec_id)})
 
+    # 2. Read the sources, screen and encode their clips, and write the corpus.
     report = build_corpus(config, config.out, config.overwrite)
 
+    # 3. Report what was kept and what was not.
     for note in report.notes:
         console.say(note)
     _list_wrong_transcripts(report)

@@ -14,6 +14,7 @@ from gepard_train.stages.result import Result
 from gepard_train.stages.training_run import check_run_folder, train_and_export
 from gepard_train.synthesis.texts import read_prompts
 from gepard_train.training import launch
+from gepard_train.user_functions import FunctionName
 
 if TYPE_CHECKING:
     from gepard_train.preference.planning import Material
@@ -24,7 +25,7 @@ WITH_BUILTIN = small_judges.judges("judges", small_judges.QUICK_RECOGNISER)
 
 
 def resolve(config: Config) -> Config:
-    return small_judges.suited_to([config.checkpoint], config, WITH_BUILTIN)
+    return small_judges.with_defaults_for([config.checkpoint], config, WITH_BUILTIN)
 
 
 def check(config: Config) -> None:
@@ -42,21 +43,27 @@ def fetch(config: Config) -> None:
     config.judges.fetch()
 
 
+def _only_trains(stages: Collection[str]) -> bool:
+    return set(stages) == {"train"}
+
+
 def _job(config: Config, source: Source) -> "Job":
     from gepard_train.preference.objective import preference_job
 
     return preference_job(config, source)
 
 
-def _before_training(config: Config, source: Source, stages: Collection[str], material: "Material | None") -> None:
+def _make_pairs(config: Config, source: Source, stages: Collection[str], material: "Material | None") -> None:
     from gepard_train.preference import pairs, planning, rollouts, scoring
     from gepard_train.preference.workspace import Workspace
 
     workspace = Workspace(config.out)
+    # 1. Plan the groups: which text is said in which voice.
     if "sample" in stages:
         workspace = planning.prepare(config, source, material or planning.read_material(config, source))
-    # First, so that a judge that cannot be loaded shows before hours of sampling.
+    # 2. Load the judges now, so that one that cannot be loaded shows before hours of sampling.
     scorer = scoring.Scorer(config, source, workspace) if "score" in stages else None
+    # 3. Sample the rollouts, score them, and pair good ones with bad ones.
     if "sample" in stages:
         rollouts.sample(config, source, workspace)
     if scorer:
@@ -76,21 +83,28 @@ def _starting_point(config: Config, markers: tuple[str, ...]) -> Source:
 def _one_round(config: Config, stages: Collection[str], material: "Material | None" = None) -> Result:
     from gepard_train.preference.workspace import Workspace
 
+    # 1. Find the model. Once it has been sampled from, the folder records which one that was.
     workspace = Workspace(config.out)
     if "sample" in stages and not workspace.exists:
         source = _starting_point(config, (PLAN_FILE, "voices.parquet"))
     else:
         source = workspace.source(config.checkpoint)
-    config = small_judges.suited_to([str(source.folder)], config, WITH_BUILTIN)
-    if set(stages) != {"train"}:
+    config = small_judges.with_defaults_for([str(source.folder)], config, WITH_BUILTIN)
+
+    # 2. Sample, score and pair, in this process.
+    if not _only_trains(stages):
         from gepard_train.devices import memory_errors, release_memory
 
         with files.exclusive(config.out), memory_errors("Lower batch_size or trainer.frame_budget"):
-            _before_training(config, source, stages, material)
+            _make_pairs(config, source, stages, material)
         release_memory()  # The training ranks are other processes, and need the same GPU.
     if "train" not in stages:
         return Result(config.out, f"Done, in {config.out}.")
+
+    # 3. Train on the pairs, and export the result.
     workspace.check_pairs_are_of(config)
+    # The ranks never call the rewards, and could not load one that was written in a notebook.
+    config = config.model_copy(update={"rewards": [FunctionName(one.name, one.identity) for one in config.rewards]})
     return train_and_export(partial(_job, config, source), config.trainer, config.out)
 
 
@@ -120,14 +134,20 @@ def _several_rounds(config: Config, count: int) -> Result:
 
 
 def run(config: Config, stages: Collection[str] = STAGES) -> Result:
-    is_plain = launch.world_size() == 1 or set(stages) == {"train"}
-    require(is_plain, "Only dpo-train runs under a launcher. Run the other stages without one.")
+    # 1. Check the command. A new job has its judges checked before its checkpoint is downloaded.
+    require(
+        launch.world_size() == 1 or _only_trains(stages),
+        "Only dpo-train runs under a launcher. Run the other stages without one.",
+    )
     config = resolve(config)
-    if stages == STAGES and config.checkpoint and files.is_vacant(config.out):
+    is_whole_job = set(stages) == set(STAGES)
+    if is_whole_job and config.checkpoint and files.is_vacant(config.out):
         check(config)
         look_up(config)
+
+    # 2. Run one round of sampling, scoring, pairing and training, or several and keep the best.
     if config.rounds is not None:
-        require(stages == STAGES, "rounds= chains all four stages. Give it to `gepard-train dpo`, or leave it out.")
+        require(is_whole_job, "rounds= chains all four stages. Give it to `gepard-train dpo`, or leave it out.")
         return _several_rounds(config, config.rounds)
     require(
         not (config.out / ROUNDS_FILE).is_file(),

@@ -9,7 +9,7 @@ from gepard_train.errors import import_extra, require, some
 from gepard_train.evaluation.config import EvalConfig as Config
 from gepard_train.evaluation.models import Models, find_models
 from gepard_train.evaluation.stored import FORMAT_VERSION, PAGE_FILE, RESULTS_FILE, TABLE_FILE
-from gepard_train.settings import CHANGE_NO_RESULT, differences, flattened
+from gepard_train.settings import CHANGE_NO_RESULT, IF_UNRECORDED, differences, flattened
 from gepard_train.stages import small_judges
 from gepard_train.stages.fingerprints import by_content, fingerprint, named_inputs
 from gepard_train.stages.result import Result
@@ -29,7 +29,7 @@ def _read_lists(config: Config) -> list[str]:
 
 
 def resolve(config: Config) -> Config:
-    return small_judges.suited_to([config.checkpoint, config.baseline], config, WITH_BUILTIN)
+    return small_judges.with_defaults_for([config.checkpoint, config.baseline], config, WITH_BUILTIN)
 
 
 def check(config: Config) -> None:
@@ -51,18 +51,18 @@ def fetch(config: Config) -> None:
     config.judges.fetch()
 
 
-def _inputs(config: Config, models: Models) -> dict[str, Any]:
-    """What the results depend on."""
+def _what_results_depend_on(config: Config, models: Models) -> dict[str, Any]:
+    """Files and models count by their contents, so a file that is missing is refused here."""
     keys = flattened(config.model_dump(mode="json", exclude=_NOT_COMPARED))
     roles = {"candidate": models.candidate, "baseline": models.baseline, "base": models.base}
     folders = {source.folder for source in (*roles.values(), *models.others) if source}
-    marks = {folder: fingerprint("checkpoint", folder) for folder in folders}
-    contents = {role: source and marks[source.folder] for role, source in roles.items()}
+    fingerprints = {folder: fingerprint("checkpoint", folder) for folder in folders}
+    contents = {role: source and fingerprints[source.folder] for role, source in roles.items()}
     for key, names in named_inputs(keys):
         absent = [name for name in names if not Path(name).expanduser().exists()]
         require(not absent, f"{key}={some(absent)} does not exist. Correct the path.")
     extras = {
-        "compare": [marks[other.folder] for other in models.others],
+        "compare": [fingerprints[other.folder] for other in models.others],
         "measures": [function.identity for function in config.measures],
     }
     return keys | contents | by_content(keys) | extras
@@ -75,8 +75,7 @@ def _earlier(out: Path, inputs: dict[str, Any], overwrite: bool) -> dict[str, An
     if overwrite or not is_ours:
         return None
     earlier = files.read_stamped(out / RESULTS_FILE, FORMAT_VERSION)
-    as_before_the_keys = {"compare": [], "measures": [], "sampling.stop_threshold": 0.5}
-    changes = differences(as_before_the_keys | earlier["inputs"], inputs)
+    changes = differences(IF_UNRECORDED | earlier["inputs"], inputs)
     require(
         not changes,
         f"{out} holds another evaluation: {'; '.join(changes)}. Choose another out=, or add overwrite=true.",
@@ -121,13 +120,15 @@ def run(config: Config) -> Result:
         check(config)
         look_up(config)
     models = find_models(config)
-    inputs = _inputs(config, models)
+    inputs = _what_results_depend_on(config, models)
 
     # 2. Evaluate, unless just this evaluation is there already.
     with files.exclusive(out):
-        found = _earlier(out, inputs, config.overwrite) or _evaluate(config, models, inputs, out)
+        found = _earlier(out, inputs, config.overwrite)
+        if found is None:
+            found = _evaluate(config, models, inputs, out)
 
-    # 3. Report.
+    # 3. Report. The intervals of the ranking are too wide for a terminal, and are on the page.
     ranking = [{key: value for key, value in row.items() if key != "wer_change"} for row in found.get("ranking", ())]
     lines = [found["verdict"], found["cloning"], found.get("sensitivity"), console.table(ranking)]
     summary = "\n".join([*filter(None, lines), f"The evidence is in {out / PAGE_FILE}."])

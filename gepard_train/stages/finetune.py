@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from gepard_train.training.objective import Job
 
 WITH_BUILTIN = small_judges.judges("listen.judges", small_judges.QUICK_RECOGNISER)
+# The hooks by which a recipe checks this stage before its first one runs. `Stage`, in registry.py, explains them.
 check = training_run.check_listening
 look_up = training_run.look_up_judges
 fetch = training_run.fetch_judges
@@ -53,7 +54,7 @@ def _warn_of_keys_that_do_nothing(config: Config) -> None:
 
 
 def resolve(config: Config) -> Config:
-    config = small_judges.suited_to([config.checkpoint], config, WITH_BUILTIN)
+    config = small_judges.with_defaults_for([config.checkpoint], config, WITH_BUILTIN)
     source = small_judges.local_checkpoint(config.checkpoint)
     if source is None or not (Path(config.corpus).expanduser() / CORPUS_FILE).is_file():
         return config
@@ -64,7 +65,7 @@ def run(config: Config) -> Result:
     # 1. Check the corpus, the folder and the judges, before the checkpoint is downloaded.
     corpus = training_run.trainable_corpus(config.corpus)
     training_run.check_run_folder(config.out)
-    config = small_judges.suited_to([config.checkpoint], config, WITH_BUILTIN)
+    config = small_judges.with_defaults_for([config.checkpoint], config, WITH_BUILTIN)
     check(config)
     look_up(config)
     _warn_of_keys_that_do_nothing(config)
@@ -76,6 +77,6 @@ def run(config: Config) -> Result:
     config, automatic = with_automatic_settings(config, source, corpus)
     voice = for_finetuning(config.voice, corpus, source, config.data, config.out)
 
-    # 3. Train, and export the best step.
+    # 3. Train, and export the best step. Each rank builds the job for itself, so it is passed as a function.
     job = partial(_job, config, source, voice, automatic)
     return training_run.train_and_export(job, config.trainer, config.out, voice, config.listen.enabled)

@@ -26,11 +26,15 @@ _NOT_PATHS = ("none", "auto", "steps")
 _MOST_FILES_READ = 200
 
 
+def _names_in(value: Any) -> list[str]:
+    return [name for name in (value if isinstance(value, list) else [value]) if isinstance(name, str)]
+
+
 def named_inputs(keys: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
     """Of a flattened config, the keys that name files, folders or Hub repos."""
     for key, value in keys.items():
-        names = [name for name in (value if isinstance(value, list) else [value]) if isinstance(name, str)]
-        if key.rpartition(".")[2] in _PATH_KEYS and names and names[0].lower() not in _NOT_PATHS:
+        names = [name for name in _names_in(value) if name.lower() not in _NOT_PATHS]
+        if key.rpartition(".")[2] in _PATH_KEYS and names:
             yield key, names
 
 
@@ -73,4 +77,4 @@ def fingerprint(key: str, name: str | Path) -> str:
 
 
 def by_content(keys: dict[str, Any]) -> dict[str, str]:
-    return {key: " ".join(fingerprint(key, name) for name in names) for key, names in named_inputs(keys)}
+    return {key: " ".join(fingerprint(key, name) for name in _names_in(keys[key])) for key, _ in named_inputs(keys)}

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from gepard_train import files
 from gepard_train.evaluation.stored import FORMAT_VERSION, PAGE_FILE, RESULTS_FILE
@@ -26,15 +27,21 @@ class Config(merge.Config):
     """The corpus to take the cloned voice from."""
 
 
+def _evaluation_of(tuned: Source, folder: Path | None) -> dict[str, Any] | None:
+    if folder is None or not (folder / RESULTS_FILE).is_file():
+        return None
+    found = files.read_stamped(folder / RESULTS_FILE, FORMAT_VERSION)
+    return found if found["fingerprint"] == tuned.fingerprint else None
+
+
 def _objection(config: Config, tuned: Source) -> str | None:
     history = read_history(tuned.folder.parent)
     chosen = history.best([read_metadata(tuned.folder).get("global_step", -1)])
     if chosen and not history.is_good(chosen):
         return f"Every step was harder to understand than the start: at best {chosen}, against {history.steps[0]}."
-    if config.evaluation and (config.evaluation / RESULTS_FILE).is_file():
-        found = files.read_stamped(config.evaluation / RESULTS_FILE, FORMAT_VERSION)
-        if found["outcome"] == "worse" and found["fingerprint"] == tuned.fingerprint:
-            return f"Its evaluation, in {config.evaluation / PAGE_FILE}, says: {found['verdict']}"
+    found = _evaluation_of(tuned, config.evaluation)
+    if config.evaluation and found and found["outcome"] == "worse":
+        return f"Its evaluation, in {config.evaluation / PAGE_FILE}, says: {found['verdict']}"
     return None
 
 
@@ -56,12 +63,13 @@ def run(config: Config) -> Result:
     tuned = find_checkpoint(config.checkpoint)
     objection = _objection(config, tuned) if config.fallback else None
     if not config.fallback or objection is None:
-        exported = merge.run(config)
-        return replace(exported, figures={"handed_over": "fine-tune"})
+        is_evaluated = config.strength == 1 and _evaluation_of(tuned, config.evaluation)
+        closing = "" if is_evaluated else f"No evaluation is of just this model. Run `eval checkpoint={config.out}`."
+        return replace(merge.run(config), figures={"handed_over": "fine-tune"}, closing=closing)
 
     base = find_checkpoint(config.fallback, "fallback")
     voice = _voice_to_clone(config, tuned, base) if config.voice == "auto" else None
-    exported = merge.export(config.model_copy(update={"checkpoint": config.fallback, "strength": 1.0}), voice)
+    exported = merge.run(config.model_copy(update={"checkpoint": config.fallback, "strength": 1.0}), voice)
     what = "with your voice cloned from its best clip" if voice else "without the training"
     closing = (
         f"The fine-tune was not good enough. {objection}\n"

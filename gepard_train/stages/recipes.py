@@ -24,6 +24,7 @@ class Planned:
     name: str
     kind: Stage
     config: Any
+    followed: tuple[str, ...] = ()  # Keys that took their value from another stage.
 
     @property
     def out(self) -> Path | None:
@@ -137,8 +138,9 @@ def _follow(planned: dict[str, Planned], follower: str, leader: str) -> None:
     if name not in planned or leading_name not in planned:  # A recipe that extends this one took the stage out.
         return
     config, leading = planned[name].config, planned[leading_name].config
-    if keys.find(type(config), key) and is_given(leading, leading_key):
-        planned[name] = replace(planned[name], config=with_defaults(config, {key: attrgetter(leading_key)(leading)}))
+    if keys.find(type(config), key) and is_given(leading, leading_key) and not is_given(config, key):
+        config = with_defaults(config, {key: attrgetter(leading_key)(leading)})
+        planned[name] = replace(planned[name], config=config, followed=(*planned[name].followed, key))
 
 
 def planned_stages(name: str, given: dict[str, Any], config_dir: Path | None = None) -> list[Planned]:

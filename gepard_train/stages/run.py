@@ -84,14 +84,16 @@ def _get_ready(stages: list[Planned]) -> None:
         stage.kind.fetch(stage.config)
 
 
-def _run_stage(stage: Planned, is_redone: bool, earlier_folder: Callable[[Path], Path]) -> Result:
+def _run_stage(stage: Planned, is_redone: bool, earlier_folder: Callable[[Path], Path], just_made: set[Path]) -> Result:
+    """Adds its folder to `just_made`, unless it was finished already."""
     config = stage.config
     if stage.out is None:
         return stage.kind.run(config)
-    record = StageRecord(config)
+    record = StageRecord(config, stage.followed)
     if stage.kind.updates_its_result and record.has_begun:  # What is there is this stage's own.
         config = config.model_copy(update={"overwrite": True})
-    if reasons := ["you asked for it"] if is_redone and record.has_begun else record.changes():
+    # An unfinished stage resumes even with redo=, so that an interrupted command can be given again as it was.
+    if reasons := ["you asked for it"] if is_redone and record.result() else record.changes(just_made):
         record.set_aside(earlier_folder(record.out.parent), reasons, keep_a_copy=stage.kind.updates_its_result)
     if finished := record.result():
         console.say("Finished earlier.")
@@ -100,6 +102,7 @@ def _run_stage(stage: Planned, is_redone: bool, earlier_folder: Callable[[Path],
     record.write(None)
     result = stage.kind.run(config)
     record.write(result)
+    just_made.add(record.out)
     return result
 
 
@@ -118,11 +121,12 @@ def run(config: Config) -> Result:
     earlier_folder = cache(lambda parent: files.unused_path(parent / "earlier"))
     figures: dict[str, Any] = {}
     closings = []
+    just_made: set[Path] = set()
     for number, stage in enumerate(stages, 1):
         console.say(f"\n[{number}/{len(stages)}] {stage.name} ({(time.monotonic() - started) / 60:.1f} minutes in)")
         if number == 1 or hasattr(stage.config, "trainer"):  # Again before hours of work, now that there is a corpus.
             _get_ready(stages[number - 1 :])
-        result = _run_stage(stage, stage.name in controls["redo"], earlier_folder)
+        result = _run_stage(stage, stage.name in controls["redo"], earlier_folder, just_made)
         console.result(result.summary)
         figures |= result.figures
         closings.append(result.closing)

@@ -36,5 +36,6 @@ def any_comes_from_builtin(names: Iterable[str | None]) -> bool:
     return any(source and source.comes_from_builtin for source in map(local_checkpoint, names))
 
 
-def suited_to(checkpoints: Iterable[str | None], config: Config, with_builtin: Mapping[str, Any]) -> Config:
+def with_defaults_for(checkpoints: Iterable[str | None], config: Config, with_builtin: Mapping[str, Any]) -> Config:
+    """If one of the checkpoints comes from builtin, the keys in `with_builtin` get those defaults."""
     return with_defaults(config, with_builtin) if any_comes_from_builtin(checkpoints) else config

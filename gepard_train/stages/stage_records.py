@@ -2,12 +2,13 @@
 
 import re
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from gepard_train import console, files
-from gepard_train.settings import CHANGE_NO_RESULT, differences, flattened, is_given
-from gepard_train.stages.fingerprints import by_content
+from gepard_train.settings import CHANGE_NO_RESULT, IF_UNRECORDED, differences, flattened, is_given
+from gepard_train.stages.fingerprints import by_content, named_inputs
 from gepard_train.stages.result import Result
 from gepard_train.training.config import FinetuneConfig
 from gepard_train.training.sizing import AUTOMATIC
@@ -27,13 +28,16 @@ def _keys_of(config: Any) -> dict[str, Any]:
 class StageRecord:
     """It lies beside the stage's `out`, so that the command finds that folder as it left it."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, followed: Collection[str] = ()) -> None:
+        """`followed` are keys that took a later stage's value. Another judge for `eval` must not redo the training."""
         self.out: Path = config.out
         self._path = files.beside(self.out, "stage.json")
         keys = _keys_of(config)
         inputs = by_content(keys)
         # A path counts by what it holds, so that a project's folder can move.
-        self._now = {"keys": {key: value for key, value in keys.items() if key not in inputs}, "inputs": inputs}
+        plain = {key: value for key, value in keys.items() if key not in inputs and key not in followed}
+        self._now = {"keys": plain, "inputs": inputs}
+        self._paths = {key: set(map(Path, names)) for key, names in named_inputs(keys)}
         self._before = (
             files.read_stamped(self._path, FORMAT_VERSION) if self._path.is_file() and self.out.exists() else None
         )
@@ -42,15 +46,17 @@ class StageRecord:
     def has_begun(self) -> bool:
         return self._before is not None
 
-    def changes(self) -> list[str]:
+    def changes(self, just_made: Collection[Path] = ()) -> list[str]:
         """Why what is at `out` cannot stand. An unfinished stage judges changed keys itself, and resumes if it can."""
         if self._before is None:
             return []
         before, now = self._before["inputs"], self._now["inputs"]
-        # An input that the earlier release had no key for is no change.
-        known = before.keys() | (now.keys() & self._before["keys"].keys())
+        keys_before = IF_UNRECORDED | self._before["keys"]
+        # An input that the earlier release had no key for is no change, unless this very command has made it anew.
+        known = before.keys() | (now.keys() & keys_before.keys())
+        known |= {key for key, paths in self._paths.items() if not paths.isdisjoint(just_made)}
         changed = [f"{key} has changed" for key in sorted(known) if before.get(key) != now.get(key)]
-        return changed + (differences(self._before["keys"], self._now["keys"]) if self.result() else [])
+        return changed + (differences(keys_before, self._now["keys"]) if self.result() else [])
 
     def result(self) -> Result | None:
         """What the stage returned, with its paths where they are now. None until it has finished."""

@@ -11,6 +11,7 @@ from gepard_train import console, files
 from gepard_train.errors import GepardError, Interrupted, require
 from gepard_train.stages.registry import Stage
 from gepard_train.stages.result import Result
+from gepard_train.stages.stage_records import StageRecord
 
 FORMAT_VERSION = 1
 SWEEP_FILE = "sweep.json"
@@ -30,6 +31,18 @@ def _folder_names(choices: list[dict[str, str]]) -> list[str]:
     return names
 
 
+def _run_once(stage: Stage, config: Any) -> Result:
+    """The other stages know their own finished work. These would refuse to overwrite it."""
+    if stage.name not in ("speak", "merge", "loadtest"):
+        return stage.run(config)
+    record = StageRecord(config)
+    if (finished := record.result()) and not record.changes():
+        return finished
+    result = stage.run(config)
+    record.write(result)
+    return result
+
+
 def sweep(
     stage: Stage, swept: Mapping[str, Sequence[str]], out: Path, build: Callable[[dict[str, str]], Any]
 ) -> Result:
@@ -43,13 +56,15 @@ def sweep(
     suffix = {"speak": ".wav", "inspect": ".html", "loadtest": ".json"}.get(stage.name)
     outs = [folder / f"{stage.name}{suffix}" if suffix else folder for folder in folders]
     configs = [build(choice | {"out": str(own)}) for choice, own in zip(choices, outs, strict=True)]
+    if stage.name == "speak" and configs[0].texts:  # It then writes a folder.
+        configs = [config.model_copy(update={"out": folder}) for config, folder in zip(configs, folders, strict=True)]
 
     rows: list[dict[str, Any]] = []
     files.write_json(out / SWEEP_FILE, {"format_version": FORMAT_VERSION, "runs": rows})
     for number, (choice, folder, config) in enumerate(zip(choices, folders, configs, strict=True), 1):
         console.say(f"\nRun {number} of {count}: {' '.join(f'{key}={value}' for key, value in choice.items())}")
         try:
-            result = stage.run(config)
+            result = _run_once(stage, config)
             console.result(result.summary)
             figures = {name: value for name, value in result.figures.items() if not isinstance(value, list)}
         except Interrupted:

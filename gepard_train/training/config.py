@@ -12,7 +12,7 @@ from gepard_train.model.recipe import LoraConfig, ModelConfig
 from gepard_train.prompt import Repetition
 from gepard_train.scoring.config import Judges
 from gepard_train.settings import Precision, Seed, Settings, Share
-from gepard_train.user_functions import Function
+from gepard_train.user_functions import Functions
 
 Group = Literal["backbone", "text_table", "audio", "stop_head", "voice"]
 
@@ -145,7 +145,7 @@ class SupervisedConfig(Settings):
     data: ExampleConfig = ExampleConfig()
     loss: LossConfig = LossConfig()
     listen: ListenConfig = ListenConfig()
-    callbacks: list[Function] = Field(default_factory=list)
+    callbacks: Functions = Field(default_factory=list)
     """Your own functions to call at each validation, each as FILE.py:NAME."""
     freeze: list[Group] = Field(default_factory=list)
     """Groups not to train, of backbone, text_table, audio, stop_head and voice."""

@@ -23,10 +23,9 @@ class LossTrend:
             self.first = self.mean if self.first is None else self.first
             self.lowest = self.mean if self.lowest is None else min(self.lowest, self.mean)
 
-    @property
-    def rise(self) -> float:
-        """How far the recent mean is above its lowest, as a share of the first loss.
+    def rise_to(self, loss: float) -> float:
+        """How far `loss` is above the lowest recent mean, as a share of the first loss.
 
         Against the lowest itself, a harmless wobble near zero would look large.
         """
-        return (self.mean - self.lowest) / self.first if self.first and self.lowest is not None else 0.0
+        return (loss - self.lowest) / self.first if self.first and self.lowest is not None else 0.0

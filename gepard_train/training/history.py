@@ -1,5 +1,6 @@
 """`listening.json`: what a run heard at each validation, and the rule that chooses its best step."""
 
+import hashlib
 from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -25,6 +26,11 @@ class StepFigures:
 
     def __str__(self) -> str:
         return f"WER {self.wer:.1%}" + ("" if self.similarity is None else f", similarity {self.similarity:.3f}")
+
+
+def text_hash(text: str) -> str:
+    """A checkpoint may be published, so it records the texts that chose it without showing them."""
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 def most_similar(candidates: Iterable[StepFigures]) -> StepFigures:

@@ -45,6 +45,13 @@ def train(job: Job) -> None:
     ranks.close()
 
 
+def _gave_up(job: Job, resumed_step: int) -> bool:
+    """Whether the run stopped early, and will do so again before its next step."""
+    history = read_history(job.out)
+    history.steps = [one for one in history.steps if one.step <= resumed_step]
+    return job.listening is not None and history.keeps_getting_worse(job.listening.config.patience)
+
+
 class Training:
     def __init__(self, job: Job, ranks: Ranks) -> None:
         self.job = job
@@ -65,7 +72,7 @@ class Training:
         resumed_step = step_of(saved) if saved else 0
         self.plan = make_plan(job, self.objective, ranks, resumed_step)
         if ranks.is_first:
-            record_run(job, self.run_id, is_finished=resumed_step == self.plan.steps)
+            record_run(job, self.run_id, is_finished=resumed_step == self.plan.steps or _gave_up(job, resumed_step))
         console.say(self.plan.description + (f"\nResuming: from {saved}" if saved else ""))
         self.validator = Validator(job, self.objective.prompts(job.trainer.previews), ranks, resumed_step)
         speed.speed_up(job, ranks, self.plan.compiled)
@@ -101,8 +108,9 @@ class Training:
                 # 2. Validate. A step that is heard is also saved, since it may turn out to be the best.
                 validates = not must_stop and (is_last or self._is_time_to_validate(median(recent_seconds)))
                 owes_save |= progress.step % job.trainer.save_every == 0 or (validates and job.listening is not None)
-                # Weights that give non-finite steps must not push sound ones out of the rotation.
-                saves = is_last or must_stop or (owes_save and not skipped_in_a_row)
+                # Weights that may be wrecked are not saved: a run with a lower rate would resume from them.
+                is_sound = not skipped_in_a_row and not self._may_be_diverging(record)
+                saves = is_last or must_stop or (owes_save and is_sound)
                 progress.validation_loss = None
                 if not must_stop and (validates or saves or progress.step == 1):
                     record |= self._validation_loss()
@@ -196,6 +204,11 @@ class Training:
         self.progress.validation_loss = totals["loss"]
         return {f"validation_{n}": v for n, v in totals.items() if n not in ("positions", "frames", "channel_loss")}
 
+    def _may_be_diverging(self, record: dict[str, Any]) -> bool:
+        """The trend is a moving mean, so it shows a jump some steps later than this step's own loss does."""
+        rise = self.progress.trend.rise_to(record[self.objective.watched_loss])
+        return self.job.trainer.stop_on_divergence and rise > self.objective.diverged_at
+
     def _fault(self, record: dict[str, Any], skipped_in_a_row: int, is_last: bool) -> str | None:
         """Why the run cannot go on, if it cannot."""
         trainer, trend, step = self.job.trainer, self.progress.trend, record["step"]
@@ -208,10 +221,11 @@ class Training:
             )
         if not math.isfinite(record.get("validation_loss", 0)):
             return f"The validation loss is not finite at step {step}. {fix}"
-        if trainer.stop_on_divergence and trend.rise > self.objective.diverged_at:
+        if trainer.stop_on_divergence and trend.rise_to(trend.mean) > self.objective.diverged_at:
             return (
                 f"The run has diverged: by step {step} its loss rose from {trend.lowest:.3g} to {trend.mean:.3g}. "
                 f"Give the command again with a trainer.learning_rate well under {trainer.learning_rate:g}, such as a "
-                "tenth of it. To ride out a spike instead, add trainer.stop_on_divergence=false."
+                "tenth of it, and another out= if it fails again. To ride out a spike instead, add "
+                "trainer.stop_on_divergence=false."
             )
         return None

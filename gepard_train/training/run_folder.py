@@ -16,6 +16,7 @@ from gepard_train.model.config import lineage_of, read_metadata
 from gepard_train.model.sources import RUN_FILE, saved_steps
 from gepard_train.scrubbing import scrubbed
 from gepard_train.settings import differences
+from gepard_train.training.history import text_hash
 from gepard_train.training.objective import Job
 
 FORMAT_VERSION = 1
@@ -76,7 +77,8 @@ def record_run(job: Job, run_id: str, is_finished: bool) -> None:
     require(
         not (is_finished and too_late),
         f"{job.out} has finished training, so this would change nothing: {'; '.join(too_late)}. Choose another out= to "
-        "train with it from the start, or raise trainer.steps to go on with it.",
+        "train with it from the start. To go on with it, raise trainer.steps, or after an early stop add "
+        "listen.patience=null.",
     )
     for change in changes:
         console.say(f"Changed since the run was last started: {change}.")
@@ -87,6 +89,7 @@ def training_metadata(job: Job, step: int, epoch: float, validation_loss: float 
     earlier = read_metadata(job.parent.folder) if job.parent else {}
     parent = job.parent and (job.parent.hub_name or f"local checkpoint {job.parent.fingerprint}")
     config = scrubbed(job.config, without=("out", "wandb"))
+    listened_to = [prompt.text for prompt in job.listening.prompts] if job.listening else []
     this = {"stage": job.stage, "global_step": step, "validation_loss": validation_loss, "data": job.data}
     return {
         "schema_version": 1,
@@ -96,6 +99,8 @@ def training_metadata(job: Job, step: int, epoch: float, validation_loss: float 
         "base_model": earlier.get("base_model") or config.get("model", {}).get("backbone"),
         "finetuned_from": parent,
         "from_builtin": bool(job.parent and job.parent.comes_from_builtin),
+        # `eval` leaves these texts out, wherever the model has been copied to.
+        "listened_to": sorted({*earlier.get("listened_to", ()), *map(text_hash, listened_to)}),
         "lineage": [*lineage_of(earlier), this | {"finetuned_from": parent}],
         # DPO trains the default voice on its own rollouts. Fine-tuning trains it on other people's speech.
         "voice": earlier.get("voice") if job.stage == "dpo" else None,

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from gepard_train import console
 from gepard_train.devices import halve_frozen_matrices, keep_freed_memory
 from gepard_train.model import lora, shards, text_rows
 from gepard_train.training.objective import Job, Objective
@@ -49,8 +50,12 @@ def compiles(job: Job, ranks: Ranks, flops: float) -> bool:
     if job.trainer.compile != "auto":
         return job.trainer.compile == "true"
     # No GPU has run it, so there it has to be asked for.
+    if ranks.device.type != "cpu" or flops <= _FLOPS_THAT_REPAY_COMPILING:
+        return False
     has_compiler = shutil.which(os.environ.get("CXX", "g++")) is not None
-    return ranks.device.type == "cpu" and flops > _FLOPS_THAT_REPAY_COMPILING and has_compiler
+    if not has_compiler:
+        console.say("A run this long is faster when compiled, but there is no C++ compiler. Install g++ to get that.")
+    return has_compiler
 
 
 def speed_up(job: Job, ranks: Ranks, compiled: bool) -> None:

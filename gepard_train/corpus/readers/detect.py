@@ -13,6 +13,8 @@ from gepard_train.corpus.readers.folder import Folder, is_audio, is_notes
 from gepard_train.corpus.readers.manifests import is_manifest, read_manifest
 from gepard_train.errors import require, some
 
+# By layout: whether a folder is in it, and its reader. layout=auto tries them in this order. "sidecar" would match
+# most of the others too, so it is tried last, and only if the folder has no manifest.
 _FOLDER_READERS: dict[str, tuple[Callable[[Folder], object], Callable[[Folder, ReaderConfig], Iterator[Clip]]]] = {
     "kaldi": (research.kaldi_folders, research.read_kaldi),
     "an4": (research.an4_lists, research.read_an4),
@@ -69,9 +71,8 @@ def _read_folder(folder: Folder, config: ReaderConfig) -> Reading | None:
     notes: list[str] = []
     layout: str = config.layout
     if layout == "auto":
-        layout = next(
-            (name for name in ("kaldi", "an4", "librispeech", "vctk") if _FOLDER_READERS[name][0](folder)), layout
-        )
+        matches = (name for name, (detect, _) in _FOLDER_READERS.items() if name != "sidecar" and detect(folder))
+        layout = next(matches, layout)
     if layout in ("auto", "manifest") and (paths := _manifests_in(folder, config, notes)):
         layout, clips = "manifest", _read_manifests(paths, folder, config, notes)
     else:
