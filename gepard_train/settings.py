@@ -28,6 +28,7 @@ CHANGE_NO_RESULT = {
 # A result that was stored before one of these keys existed was made as if the key had this value.
 IF_UNRECORDED: dict[str, Any] = {
     "strength": 1.0,
+    "replay.clips": 0,
     "sampling.stop_threshold": 0.5,
     **dict.fromkeys(("filter", "lora.layers")),
     **{key: [] for key in ("compare", "measures", "rewards")},

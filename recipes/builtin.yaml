@@ -3,7 +3,7 @@ inputs:
   out: runs/builtin # The model ends in final/ here. The same command again resumes it.
   shards: 22 # Hundreds of texts for Piper to speak.
   uses: 16 # How many pseudo-speakers say each of them.
-  steps: 6500 # Of 12 clips each.
+  steps: 5600 # Of 12 clips each.
 
 stages:
   speech:

@@ -109,7 +109,8 @@ def test_strength_scales_the_adapter(plain, pretrained):
     spoken = gepard_train.load("quarter").generate("yes", seed=0).codes
     assert torch.equal(spoken, gepard_train.load(run, strength=0.25).generate("yes", seed=0).codes)
     assert "has none" in refusal("speak", checkpoint=pretrained, strength=0.5, text="yes")
-    assert "out of range" in refusal("merge", checkpoint=run, strength=-1, out="negative")
+    assert "greater than or equal to 0" in refusal("merge", checkpoint=run, strength=-1, out="negative")
+    assert "out of range" in refusal("speak", checkpoint=run, strength=-1, text="yes")
 
 
 def test_each_sampling_key_changes_the_speech(pretrained):

@@ -11,6 +11,7 @@ import soundfile
 from helpers import COMMAND, ROOT, WORDS, succeed, vowel, write_audio
 from servers import served_by_the_command
 
+from gepard_train.commands import multirun
 from gepard_train.stages import composing
 from gepard_train.stages.recipes import planned_stages
 from gepard_train.stages.registry import find_stage
@@ -33,6 +34,11 @@ def documented_commands():
 def test_every_documented_command_has_valid_keys():
     commands = list(documented_commands())
     for _, (name, *arguments) in commands:
+        if "--multirun" in arguments:
+            arguments, swept = multirun.split(find_stage(name), [one for one in arguments if one != "--multirun"])
+            assert swept
+            arguments += [f"{key}={values[-1]}" for key, values in swept.items()]
+        arguments = [one for one in arguments if one not in ("--cfg", "--help")]
         config = composing.from_arguments(name, find_stage(name).config_class, arguments)
         assert name != "run" or planned_stages(config.recipe, config.model_extra)
     assert len(commands) > 15

@@ -1,11 +1,16 @@
 """The pages in a real browser, and the notebook in a real kernel."""
 
+import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import MICRO, ROOT, cli, make_corpus, missing, need, tokenised_rows
+from helpers import MICRO, ROOT, cli, make_corpus, metrics, missing, need, tokenised_rows
 from toy_speech import use_toy_judges
+
+import gepard_train
+from gepard_train.synthesis.texts import read_prompts
 
 pytestmark = pytest.mark.full
 HOSTILE = '</td><script>document.title = "broken"</script><img src=x onerror="document.title = 1">'
@@ -68,3 +73,21 @@ def test_the_notebooks_run(name, parts, corpus, pretrained, monkeypatch):
     need("nbclient").NotebookClient(notebook, timeout=300).execute()
     shown = str([cell.get("outputs") for cell in notebook.cells])
     assert all(part in shown for part in parts)
+
+
+def test_a_notebook_goes_from_a_folder_to_a_voice_with_a_callback_of_its_own(monkeypatch, tmp_path):
+    texts = read_prompts(ROOT / "data/dpo_prompts.txt", "prompts")
+    texts = [text for text in texts if len(text.split()) == 7][:12]
+    Path("recordings").mkdir()
+    for number, speech in enumerate(gepard_train.load("builtin").generate(texts, seed=0)):
+        speech.save(f"recordings/{number}.wav")
+        Path(f"recordings/{number}.txt").write_text(texts[number])
+    training = {"trainer": {"steps": 4, "previews": 0}, "listen": {"enabled": True, "limit": 2}}
+    for name, value in {"SOURCE": tmp_path / "recordings", "OUT": tmp_path / "job", "TEXTS": 2}.items():
+        monkeypatch.setenv(f"GEPARD_{name}", str(value))
+    monkeypatch.setenv("GEPARD_TRAINING", json.dumps(training))
+    notebook = need("nbformat").read(ROOT / "notebooks/train_a_voice.ipynb", 4)
+    need("nbclient").NotebookClient(notebook, timeout=600).execute()
+    shown = str([cell.get("outputs") for cell in notebook.cells])
+    assert "<audio" in shown and "WER" in shown and not re.search("[a-z]Warning", shown)
+    assert metrics(Path("job/finetune"))[-1]["greeting/seconds"] > 0 and Path("job/eval/report.html").is_file()

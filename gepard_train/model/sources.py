@@ -24,6 +24,7 @@ PLAN_FILE = "dpo.json"
 ROUNDS_FILE = "rounds.json"
 # The name of the small model that ships with the package.
 BUILTIN = "builtin"
+REPLAY_FOLDER = "replay"
 DESCRIPTIONS = ("*.json", "*.txt", "*.jinja")
 
 

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING
 
 from gepard_train import console
 from gepard_train.corpus.store import CORPUS_FILE, Corpus
+from gepard_train.errors import require
 from gepard_train.export.voices import for_finetuning
 from gepard_train.model.default_voice import DefaultVoice
-from gepard_train.model.sources import Source, find_checkpoint
+from gepard_train.model.sources import REPLAY_FOLDER, Source, find_checkpoint, saved_steps
 from gepard_train.settings import flattened
 from gepard_train.stages import small_judges, training_run
 from gepard_train.stages.result import Result
+from gepard_train.training import launch
 from gepard_train.training.config import FinetuneConfig
-from gepard_train.training.sizing import with_automatic_settings
+from gepard_train.training.sizing import can_replay, with_automatic_settings
 
 if TYPE_CHECKING:
     from gepard_train.training.objective import Job
@@ -53,6 +55,24 @@ def _warn_of_keys_that_do_nothing(config: Config) -> None:
             console.say(f"Warning: {key}={given[key]} does nothing with method={config.method}.")
 
 
+def _prepare_replay(config: Config, source: Source, corpus: Corpus, voice: DefaultVoice | None) -> None:
+    """A run that has saved a step keeps the replay that it began with."""
+    folder = config.out / REPLAY_FOLDER
+    if not config.replay.clips or (folder.is_dir() and saved_steps(config.out)):
+        return
+    require(
+        voice and can_replay(config, source, corpus) and launch.world_size() == 1,
+        "Replay needs a corpus of one named speaker, a default voice, and a command that is not under a launcher. "
+        "Add replay.clips=0.",
+    )
+    from gepard_train.devices import release_memory
+    from gepard_train.training.replay import write_replay
+
+    assert voice is not None
+    write_replay(config, source, corpus, voice, folder)
+    release_memory()  # The ranks may be other processes, and need the same GPU.
+
+
 def resolve(config: Config) -> Config:
     config = small_judges.with_defaults_for([config.checkpoint], config, WITH_BUILTIN)
     source = small_judges.local_checkpoint(config.checkpoint)
@@ -77,6 +97,7 @@ def run(config: Config) -> Result:
     config, automatic = with_automatic_settings(config, source, corpus)
     voice = for_finetuning(config.voice, corpus, source, config.data, config.out)
 
-    # 3. Train, and export the best step. Each rank builds the job for itself, so it is passed as a function.
+    # 3. Make any replay, train, and export the best step. Each rank builds the job for itself, from this function.
+    prepare = partial(_prepare_replay, config, source, corpus, voice)
     job = partial(_job, config, source, voice, automatic)
-    return training_run.train_and_export(job, config.trainer, config.out, voice, config.listen.enabled)
+    return training_run.train_and_export(job, config.trainer, config.out, voice, config.listen.enabled, prepare)

@@ -11,7 +11,7 @@ from gepard_train import console, files
 from gepard_train.corpus.store import Corpus
 from gepard_train.errors import import_extra, require
 from gepard_train.model.default_voice import VOICE_FILE, DefaultVoice, record_voice
-from gepard_train.model.sources import RUN_FILE, saved_steps, step_of
+from gepard_train.model.sources import REPLAY_FOLDER, RUN_FILE, saved_steps, step_of
 from gepard_train.stages.result import Result
 from gepard_train.synthesis.texts import read_prompts
 from gepard_train.training import launch
@@ -32,7 +32,8 @@ def trainable_corpus(name: str) -> Corpus:
 
 
 def check_run_folder(out: Path, markers: Sequence[str] = (RUN_FILE,)) -> None:
-    is_unstarted = [path.name for path in out.glob("*") if path.suffix != ".partial"] == [VOICE_FILE]
+    names = {path.name for path in out.glob("*") if path.suffix != ".partial"}
+    is_unstarted = names - {REPLAY_FOLDER} == {VOICE_FILE}
     files.check_output_folder(out, "such a run", is_unstarted or any((out / marker).is_file() for marker in markers))
 
 
@@ -96,8 +97,9 @@ def train_and_export(
     out: Path,
     voice: DefaultVoice | None = None,
     listens: bool = False,
+    prepare: Callable[[], None] = lambda: None,
 ) -> Result:
-    """`make_job` is called on every rank, so it must be picklable."""
+    """`make_job` is called on every rank, so it must be picklable. `prepare` is called once, before them."""
     if trainer.wandb:
         import_extra("wandb", "wandb")
     launch.adopt_slurm()
@@ -106,6 +108,7 @@ def train_and_export(
         # From the start, so that every step has it; but a run that may yet refuse this command is not touched.
         if launch.is_first_rank() and not saved_steps(out) and not (out / "final").exists():
             record_voice(out, voice)
+        prepare()
         launch.on_every_rank(partial(_train, make_job), trainer)
         if not launch.is_first_rank():
             return Result(out)

@@ -179,6 +179,15 @@ class RepetitionChange(Settings):
         return repetition.model_copy(update=(suggested or {}) | self.model_dump(exclude_none=True, exclude={"fit_on"}))
 
 
+class ReplayConfig(Settings):
+    clips: int = Field(default=0, ge=0, le=100_000)
+    """Clips of the base model's own speech to convert to the speaker's voice and train on. builtin gets some."""
+    share: Share = Field(default=1.0, gt=0)
+    """Their share of the rows that are trained on. The rest are the recordings themselves."""
+    pull: Share = 0.9
+    """How far each frame moves to the speaker's nearest frames. At 0 it takes only their mean and covariance."""
+
+
 class FinetuneTrainer(TrainerConfig):
     """The published settings. Those that are not given follow the model and the corpus: see `sizing.py`."""
 
@@ -200,3 +209,4 @@ class FinetuneConfig(SupervisedConfig):
     """Train adapters, or every group that is not frozen."""
     lora: LoraConfig = LoraConfig()
     repetition: RepetitionChange = RepetitionChange()
+    replay: ReplayConfig = ReplayConfig()

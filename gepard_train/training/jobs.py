@@ -15,7 +15,7 @@ from gepard_train.model.default_voice import DefaultVoice
 from gepard_train.model.fresh import fresh_model
 from gepard_train.model.gepard import Gepard
 from gepard_train.model.loading import load_model
-from gepard_train.model.sources import Source
+from gepard_train.model.sources import REPLAY_FOLDER, Source
 from gepard_train.training.choosing import choosing_prompts, spoken_language
 from gepard_train.training.config import FinetuneConfig, PretrainConfig, SupervisedConfig
 from gepard_train.training.objective import Job, Listening
@@ -32,7 +32,9 @@ def _job(
     identity: dict[str, Any],
     parent: Source | None = None,
     voice: DefaultVoice | None = None,
+    replay: Corpus | None = None,
 ) -> Job:
+    """`replay` holds the corpus's rows and replayed ones, and is trained on in its place."""
     learns_voice = model.voice.null_prefix.requires_grad and model.config.slots and "voice" not in config.freeze
     if learns_voice and model.voice.supcon_head is None:
         model.voice.add_contrast_head()
@@ -51,11 +53,11 @@ def _job(
         "languages": sorted({source["language"] for source in corpus.sources if source["language"]}),
     }
     described = config.model_dump(mode="json")
-    if config.trainer.min_steps:
+    if config.trainer.min_steps and replay is None:  # With replay, its clips set the length of the run.
         weights = Examples(corpus, model.config, model.tokenizer, config.data).weights()
         epoch = len(corpus.training_rows) if weights is None else max(round(float(weights.sum())), 1)
         config = config.model_copy(update={"trainer": sized(config.trainer, epoch)})
-    objective = partial(Supervised, corpus, config)
+    objective = partial(Supervised, replay or corpus, config)
     job = Job(stage, config.out, config.trainer, model, objective, described, identity, parent, data)
     listening = None
     if config.listen.enabled:
@@ -85,4 +87,6 @@ def finetuning_job(config: FinetuneConfig, source: Source, voice: DefaultVoice |
     if config.method == "lora":
         lora.attach(model, lora.peft_config(config.lora))
         identity["lora"] = config.lora.model_dump(exclude={"dropout"})
-    return _job("sft", config, Corpus(config.corpus), model, identity, source, voice)
+    identity["replay"] = config.replay.model_dump() if config.replay.clips else {"clips": 0}
+    replay = Corpus(config.out / REPLAY_FOLDER) if config.replay.clips else None
+    return _job("sft", config, Corpus(config.corpus), model, identity, source, voice, replay)

@@ -4,9 +4,11 @@ import math
 from typing import Any, TypeVar
 
 from gepard_train import files
-from gepard_train.corpus.store import Corpus
+from gepard_train.corpus.references import FEWEST_CLIPS
+from gepard_train.corpus.store import NO_SPEAKER, Corpus
 from gepard_train.model.config import read_metadata
 from gepard_train.model.sources import RUN_FILE, Source, saved_steps
+from gepard_train.prompt import primary_language
 from gepard_train.settings import flattened, is_given, with_defaults
 from gepard_train.training.config import FinetuneConfig, TrainerConfig
 
@@ -16,12 +18,14 @@ _SMALLEST_BATCH, _MOST_EPOCHS = 4, 10
 # From this width up, a model gets the published settings.
 _PUBLISHED_WIDTH = 512
 _SMALL_BATCH = 8
+# Replay has two clips for each recording, within these bounds, and the run passes over its clips three times.
+_FEWEST_REPLAYED, _MOST_REPLAYED, _PASSES_OVER_REPLAY = 300, 500, 3
 # What a model was pretrained with, and must keep if it is to go on reading its text as it did.
 _INHERITED = ("data.code_jitter", "data.reference_min_seconds", "data.reference_max_seconds", "loss.alignment_weight")
 # The keys whose defaults may be chosen here.
 AUTOMATIC = (
-    *("trainer.learning_rate", "trainer.batch_size", "trainer.epochs", "trainer.warmup_steps", "trainer.optimiser"),
-    *("lora.rank", "lora.alpha", "lora.dropout", "lora.targets", "data.null_share", "repetition.enabled"),
+    *("trainer.learning_rate", "trainer.batch_size", "trainer.epochs", "trainer.warmup_steps"),
+    *("replay.clips", "data.null_share", "repetition.enabled"),
     *_INHERITED,
 )
 
@@ -37,7 +41,27 @@ def sized(trainer: TrainerConfig, items: int) -> TrainerConfig:
     return trainer.model_copy(update={"batch_size": size, "epochs": float(epochs)})
 
 
-def _for_a_small_model(config: FinetuneConfig, source: Source) -> dict[str, Any]:
+def can_replay(config: FinetuneConfig, source: Source, corpus: Corpus) -> bool:
+    """Replay is in one person's voice, so it needs the result to have that voice as its default."""
+    speakers = corpus.index["speaker"][corpus.training_rows]
+    is_one_person = len(speakers) >= FEWEST_CLIPS and speakers[0] != NO_SPEAKER and (speakers == speakers[0]).all()
+    sets_voice = getattr(config, "voice", "auto").lower() not in ("none", "null") and config.data.null_share < 1
+    return bool(is_one_person and sets_voice and source.config.slots)
+
+
+def _with_replay(config: FinetuneConfig, corpus: Corpus) -> dict[str, Any]:
+    rows = len(corpus.training_rows)
+    clips = min(max(2 * rows, _FEWEST_REPLAYED), _MOST_REPLAYED)
+    clips = config.replay.clips if is_given(config, "replay.clips") else clips
+    if not clips:
+        return {}
+    # An epoch draws as many rows as the two sources hold together.
+    epochs = round(_PASSES_OVER_REPLAY * clips / config.replay.share / (rows + clips), 3)
+    # The speaker's prefix will replace the null prefix, so no row is spent on that.
+    return {"replay.clips": clips, "trainer.epochs": epochs, "data.null_share": 0.0}
+
+
+def _for_a_small_model(config: FinetuneConfig, source: Source, corpus: Corpus) -> dict[str, Any]:
     width = source.config.width
     # A narrower model takes a higher rate: the published 2e-4 at width 1,024, scaled by the width.
     settings: dict[str, Any] = {"trainer.batch_size": _SMALL_BATCH, "trainer.warmup_steps": 20}
@@ -46,6 +70,10 @@ def _for_a_small_model(config: FinetuneConfig, source: Source) -> dict[str, Any]
     if trained_with.get("loss.alignment_weight"):
         settings |= {key: trained_with[key] for key in _INHERITED if key in trained_with}
         settings["repetition.enabled"] = source.config.repetition.enabled
+    # Replay needs a base that already says the texts well, and has been measured only on the built-in one.
+    is_english = primary_language(corpus.sources[0]["language"] or config.listen.judges.language or "en") == "en"
+    if source.comes_from_builtin and is_english and config.method == "lora" and can_replay(config, source, corpus):
+        settings |= _with_replay(config, corpus)
     return settings
 
 
@@ -61,5 +89,5 @@ def with_automatic_settings(config: Finetune, source: Source, corpus: Corpus) ->
         if "automatic" not in run:  # Release 0.1 had none of the keys that it did not record.
             return config, automatic
     if source.config.width < _PUBLISHED_WIDTH:
-        config = with_defaults(config, _for_a_small_model(config, source))
+        config = with_defaults(config, _for_a_small_model(config, source, corpus))
     return config, automatic
