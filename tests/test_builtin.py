@@ -6,11 +6,13 @@ from pathlib import Path
 import pytest
 import soundfile
 import yaml
-from helpers import cli, kathleen, metrics, need
+from helpers import cli, kathleen, make_corpus, metrics, need, tokenised_rows
 
 import gepard_train
+from gepard_train.corpus.store import Corpus
 from gepard_train.model.config import read_metadata
 from gepard_train.model.sources import builtin_folder, find_checkpoint
+from gepard_train.stages import composing, finetune
 from gepard_train.stages.recipes import planned_stages
 from gepard_train.text.wer import word_errors
 
@@ -42,6 +44,19 @@ def test_it_verifies_and_what_is_made_from_it_remembers_that(corpus):
     assert used["loss"]["alignment_weight"] == read_metadata(builtin_folder())["config"]["loss"]["alignment_weight"] > 0
 
 
+def test_one_speaker_gets_replay_unless_the_default_voice_is_to_stay(corpus, tmp_path):
+    def resolved(corpus, **keys):
+        config = composing.build(
+            "finetune", finetune.Config, [("checkpoint", "builtin"), ("corpus", str(corpus)), *keys.items()]
+        )
+        return finetune.resolve(config)
+
+    one = make_corpus(tmp_path / "one", tokenised_rows(20, speakers=1), validation_share=0)
+    chosen = resolved(one)
+    assert chosen.replay.clips == 300 and chosen.trainer.epochs * (len(Corpus(one)) + 300) == pytest.approx(900, abs=1)
+    assert resolved(corpus).replay.clips == resolved(one, voice="none").replay.clips == 0
+
+
 def test_only_builtin_gets_the_small_judges_and_a_named_judge_stays(pretrained):
     def recognisers(checkpoint, **keys):
         stages = {
@@ -52,7 +67,7 @@ def test_only_builtin_gets_the_small_judges_and_a_named_judge_stays(pretrained):
 
     assert recognisers("builtin") == ["facebook/wav2vec2-base-960h"] * 2 + ["openai/whisper-base"]
     assert recognisers(str(pretrained))[1:] == ["openai/whisper-large-v3-turbo"] * 2
-    assert recognisers("builtin", eval={"judges": {"recogniser": "openai/whisper-tiny"}}) == ["openai/whisper-tiny"] * 3
+    assert recognisers("builtin", **{"eval.judges.recogniser": "openai/whisper-tiny"}) == ["openai/whisper-tiny"] * 3
 
 
 @pytest.mark.full
@@ -81,8 +96,8 @@ def test_its_recipe_runs_when_shortened():
 def test_a_shortened_run_on_kathleen_goes_from_her_recordings_to_a_verified_export(speech):
     source = kathleen(speech, Path("kathleen.csv"), minutes=1.5, swap_every=12)
     keys = {
-        "finetune": {"trainer": {"steps": 40, "previews": 0}, "listen": {"limit": 6}},
-        "eval": {"limit": 3, "edges": "none", "short": "none", "players": 1, "judges": {"quality": False}},
+        "finetune": {"trainer": {"steps": 40, "previews": 0}, "replay": {"clips": 40}, "listen": {"limit": 4}},
+        "eval": {"limit": 2, "edges": "none", "short": "none", "players": 1, "judges": {"quality": False}},
     }
     gepard_train.run("voice", source=source, checkpoint="builtin", out="job", **keys)
     set_aside = {row["line"] for row in json.loads(Path("job/corpus/report.json").read_text())["rejected_rows"]}

@@ -56,6 +56,7 @@ ELSEWHERE = {
     *("corpus", "checkpoint", "method", "freeze", "voice", "repetition.fit_on", "data.favour_short"),
     *("trainer.min_steps", "trainer.warmup_steps", "trainer.validate_every", "trainer.validation_size"),
     *("trainer.max_skipped", "trainer.stop_on_divergence"),
+    *("replay.clips", "replay.share", "replay.pull"),
 }
 
 

@@ -37,6 +37,8 @@ def test_conversion_takes_the_speakers_levels_and_keeps_the_sounds():
 def keys(toy, tmp_path):
     corpus = toy_corpus(tmp_path / "theirs", 60, speakers=[5])
     trainer = {"trainer.steps": 4, "trainer.previews": 0, "trainer.precision": "fp32", "repetition.enabled": False}
+    # The toy base cannot say this speaker at all, so a batch's loss swings with the rows that it drew.
+    trainer |= {"trainer.stop_on_divergence": False}
     return trainer | {"checkpoint": toy / "run/final", "corpus": corpus, "replay.clips": 30}
 
 
