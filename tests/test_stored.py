@@ -10,7 +10,12 @@ from helpers import cli, column, largest_difference, metrics
 from toy_speech import use_toy_judges
 
 import gepard_train
+from gepard_train.audio.codecs import BUILTIN_ID
+from gepard_train.corpus.config import TranscriptCheck
+from gepard_train.corpus.selection import TranscriptChecker
 from gepard_train.preference.workspace import Workspace
+from gepard_train.scoring import table
+from gepard_train.training.history import read_history
 
 
 @pytest.fixture(autouse=True)
@@ -96,3 +101,11 @@ def test_a_key_that_the_old_record_lacks_takes_effect():
     }
     cli("run", OLD_JOB | keys | {"export.strength": 0.5, "export.fallback": "null"})
     assert largest_difference("old-job/final", "old-job/earlier/final") > 0
+
+
+def test_what_a_run_and_the_transcript_check_heard_opens():
+    history = read_history(Path("listened"))
+    rows = table.read(Path("listened/listening/step-0.parquet"))
+    assert [one.step for one in history.steps] == [0, 113] and history.best([113]).wer == pytest.approx(0.234, abs=1e-3)
+    assert [row["text"] for row in rows] == history.texts and len(rows) == 48
+    assert len(TranscriptChecker(TranscriptCheck(), BUILTIN_ID, Path("listened/corpus"))._heard) == 64
