@@ -29,6 +29,7 @@ CHANGE_NO_RESULT = {
 IF_UNRECORDED: dict[str, Any] = {
     "strength": 1.0,
     "replay.clips": 0,
+    "loss.temperature": 1.0,
     "sampling.stop_threshold": 0.5,
     **dict.fromkeys(("filter", "lora.layers")),
     **{key: [] for key in ("compare", "measures", "rewards")},

@@ -53,7 +53,8 @@ def test_one_speaker_gets_replay_unless_the_default_voice_is_to_stay(corpus, tmp
 
     one = make_corpus(tmp_path / "one", tokenised_rows(20, speakers=1), validation_share=0)
     chosen = resolved(one)
-    assert chosen.replay.clips == 300 and chosen.trainer.epochs * (len(Corpus(one)) + 300) == pytest.approx(900, abs=1)
+    assert chosen.replay.clips == 480 and chosen.loss.temperature == 0.5 and "up_proj" in chosen.lora.targets
+    assert chosen.trainer.epochs * (len(Corpus(one)) + 480) == pytest.approx(3 * 480, abs=1)
     assert resolved(corpus).replay.clips == resolved(one, voice="none").replay.clips == 0
 
 

@@ -33,6 +33,7 @@ ANY_METHOD = {
     "data.code_jitter": 0.5,
     "loss.stop_weight": 20,
     "loss.stop_positive_weight": 1,
+    "loss.temperature": 0.5,
     "loss.alignment_weight": 5,
     "repetition.enabled": False,
     "repetition.target_text_tokens": 5,
@@ -56,7 +57,7 @@ ELSEWHERE = {
     *("corpus", "checkpoint", "method", "freeze", "voice", "repetition.fit_on", "data.favour_short"),
     *("trainer.min_steps", "trainer.warmup_steps", "trainer.validate_every", "trainer.validation_size"),
     *("trainer.max_skipped", "trainer.stop_on_divergence"),
-    *("replay.clips", "replay.share", "replay.pull"),
+    *("replay.clips", "replay.share", "replay.pull", "replay.cfg_scale"),
 }
 
 

@@ -198,3 +198,11 @@ def test_wrong_transcripts_are_set_aside_and_listed_unless_all_are_wrong(keys, c
     shutil.rmtree("some")
     monkeypatch.setattr("gepard_train.audio.recogniser.Recogniser", None)  # What was heard is remembered.
     assert built("some", [2]) == [3]
+
+
+@pytest.mark.parametrize(("rise", "handed_over"), [(0.04, "fine-tune"), (0.2, "base")])
+def test_a_larger_evaluation_overrules_only_a_small_rise_in_listening(recipe, monkeypatch, rise, handed_over):
+    hearing(monkeypatch, {step: (rise if step else 0, step / 100) for step in range(0, 61, 15)})
+    for out, skip, expected in (("job", "report", handed_over), ("unevaluated", "report,eval", "base")):
+        cli("run", recipe | {"skip": skip, "out": out})
+        assert json.loads(Path(out, ".final.stage.json").read_text())["figures"]["handed_over"] == expected

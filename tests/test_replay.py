@@ -58,9 +58,10 @@ def test_a_run_trains_on_the_bases_speech_in_the_speakers_voice_and_resumes(keys
     stop_at(2, "finetune", keys | {"replay.share": 0.75}, out="stopped")
     cli("finetune", keys | {"replay.share": 0.75}, out="stopped")
     cli("finetune", keys | {"replay.share": 0.75, "replay.pull": 0}, out="less pull")
+    cli("finetune", keys | {"replay.share": 0.75, "replay.cfg_scale": 3}, out="guided")
     cli("finetune", keys | {"replay.clips": 0}, out="without")
     assert largest_difference("run", "stopped") == 0 < largest_difference("run", "without")
-    assert largest_difference("run", "less pull") > 0
+    assert largest_difference("run", "less pull") > 0 and largest_difference("run", "guided") > 0
     assert "replay.clips was 30" in refusal("finetune", keys | {"replay.clips": 9, "replay.share": 0.75}, out="run")
 
 

@@ -39,9 +39,17 @@ def jittered(codes: np.ndarray, share: float, rng: np.random.Generator) -> np.nd
 
 
 class Examples:
-    def __init__(self, corpus: Corpus, model: GepardConfig, tokenizer: TextTokenizer, config: ExampleConfig) -> None:
+    def __init__(
+        self,
+        corpus: Corpus,
+        model: GepardConfig,
+        tokenizer: TextTokenizer,
+        config: ExampleConfig,
+        fixed_reference: np.ndarray | None = None,
+    ) -> None:
         self.corpus, self._model, self._tokenizer, self._config = corpus, model, tokenizer, config
         self._references = References(corpus, config) if model.slots else None
+        self._fixed_reference = fixed_reference
 
     def weights(self) -> np.ndarray | None:
         """For each training row; None if all are equal."""
@@ -76,6 +84,8 @@ class Examples:
             copies = 1 if training and unrepeated else repetition.copies(len(text_ids))
             speaker, codes = int(corpus.index["speaker"][row]), corpus.codes(row)
             reference = None if null or self._references is None else self._references.draw(speaker, rng, row)
+            if reference is not None and self._fixed_reference is not None:
+                reference = self._fixed_reference
             inputs = jittered(codes, self._config.code_jitter, rng) if training and self._config.code_jitter else codes
             is_textless = training and rng.random() < self._config.textless_share
             prompt = prompt_ids(

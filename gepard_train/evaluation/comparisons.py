@@ -56,6 +56,11 @@ class Comparison:
             gain, notable = abs(self.baseline - target) - abs(self.candidate - target), measure.notable * target
         return UNCLEAR if abs(gain) < notable else BETTER if gain > 0 else WORSE
 
+    @property
+    def is_blunt(self) -> bool:
+        """Whether it could have missed a change in WER that matters."""
+        return self.measure is WER and (self.detectable or 0) > _WER_THAT_MATTERS
+
     def __str__(self) -> str:
         values = [self.measure.shown(value) for value in (self.baseline, self.candidate) if value is not None]
         return f"{self.measure.name} {' to '.join(values)} ({self.check})"
@@ -116,7 +121,7 @@ def verdict(comparisons: Sequence[Comparison]) -> tuple[str, str]:
     unjudged = list(dict.fromkeys(one.check for one in deciding if one.check not in judged))
     ending = f"; there were too few texts to judge {', '.join(unjudged)}." if unjudged else "."
     sharpest = _sharpest_on_words(deciding)
-    is_blunt = sharpest is not None and (sharpest.detectable or 0) > _WER_THAT_MATTERS
+    is_blunt = sharpest is not None and sharpest.is_blunt
     if better and sharpest and is_blunt and not any(one.measure is WER for one in better):
         return BETTER, f"Better: {_listed(better)}. The texts are too few to tell about {sharpest}{ending}"
     if better:

@@ -87,6 +87,8 @@ def _cloning_sentence(comparisons: Sequence[Comparison]) -> str | None:
         return None
     if WORSE in outcomes:
         return f"Zero-shot cloning with the base model beats the fine-tune in some respect: {figures}."
+    if BETTER in outcomes and any(one.is_blunt and one.outcome != BETTER for one in own):
+        return f"The fine-tune is closer to the voice than zero-shot cloning, but its WER is uncertain: {figures}."
     if BETTER in outcomes:
         return f"The fine-tune beats zero-shot cloning: {figures}."
     return f"As far as these texts can tell, zero-shot cloning with the base model was already as good: {figures}."

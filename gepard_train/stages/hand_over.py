@@ -12,10 +12,12 @@ from gepard_train.model.sources import RUN_FILE, Source, find_checkpoint
 from gepard_train.stages import merge
 from gepard_train.stages.result import Result
 from gepard_train.training.config import ListenConfig
-from gepard_train.training.history import read_history
+from gepard_train.training.history import History, StepFigures, is_no_harder, read_history
 
 # A user may have taken the evaluation out of the recipe.
 OPTIONAL_INPUTS = ("evaluation",)
+# About the most by which chance moves a difference in WER, on the 48 texts that a run listens to.
+_CHANCE_IN_LISTENING = 0.05
 
 
 class Config(merge.Config):
@@ -34,12 +36,21 @@ def _evaluation_of(tuned: Source, folder: Path | None) -> dict[str, Any] | None:
     return found if found["fingerprint"] == tuned.fingerprint else None
 
 
+def _was_chance(chosen: StepFigures, history: History, evaluation: dict[str, Any] | None) -> bool:
+    """Whether listening's rise in WER was small, and the evaluation heard more texts and found it within the margin."""
+    if evaluation is None or not is_no_harder(chosen, history.yardstick, history.margin + _CHANCE_IN_LISTENING):
+        return False
+    compared = [one for one in evaluation["comparisons"] if one["measure"] == "WER" and one["baseline"] is not None]
+    larger = [one for one in compared if one["count"] > len(history.texts)]
+    return bool(larger) and all(one["candidate"] <= one["baseline"] + history.margin for one in larger)
+
+
 def _objection(config: Config, tuned: Source) -> str | None:
     history = read_history(tuned.folder.parent)
     chosen = history.best([read_metadata(tuned.folder).get("global_step", -1)])
-    if chosen and not history.is_good(chosen):
-        return f"Every step was harder to understand than the start: at best {chosen}, against {history.steps[0]}."
     found = _evaluation_of(tuned, config.evaluation)
+    if chosen and not history.is_good(chosen) and not _was_chance(chosen, history, found):
+        return f"Every step was harder to understand than the start: at best {chosen}, against {history.steps[0]}."
     if config.evaluation and found and found["outcome"] == "worse":
         return f"Its evaluation, in {config.evaluation / PAGE_FILE}, says: {found['verdict']}"
     return None

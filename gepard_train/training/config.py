@@ -91,6 +91,8 @@ class TrainerConfig(Settings):
 
 
 class LossConfig(Settings):
+    temperature: PositiveFloat = 1.0
+    """Divides the codes' logits in the loss. Below 1 suits rows that a model sampled at a low temperature."""
     stop_weight: NonNegativeFloat = 2.0
     """The stop loss's weight."""
     stop_positive_weight: PositiveFloat = 25.0
@@ -184,7 +186,9 @@ class ReplayConfig(Settings):
     """Clips of the base model's own speech to convert to the speaker's voice and train on. builtin gets some."""
     share: Share = Field(default=1.0, gt=0)
     """Their share of the rows that are trained on. The rest are the recordings themselves."""
-    pull: Share = 0.9
+    cfg_scale: NonNegativeFloat = 1.0
+    """Guidance towards the text, all through each clip. The run learns the clearer speech, and needs no guidance."""
+    pull: Share = 0.3
     """How far each frame moves to the speaker's nearest frames. At 0 it takes only their mean and covariance."""
 
 

@@ -12,6 +12,8 @@ from gepard_train import fsq
 _NEIGHBOURS = 4
 # A frame is matched together with those beside it, so that a sound is found in a like context.
 _CONTEXT_WEIGHT = 0.5
+# Added to both covariances. The codes hardly vary in some directions, and the map would blow up rounding there.
+_RIDGE = 0.02 * np.eye(fsq.CHANNELS)
 _TOP_LEVELS = np.array(fsq.LEVELS, np.float32) - 1
 
 
@@ -25,9 +27,9 @@ def _with_context(values: np.ndarray) -> np.ndarray:
 
 
 def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
-    """Of a symmetric matrix. The floor keeps a channel that never varies from dividing by zero."""
+    """Of a positive definite matrix."""
     eigenvalues, vectors = np.linalg.eigh(matrix)
-    return (vectors * np.maximum(eigenvalues, 1e-6) ** exponent) @ vectors.T
+    return (vectors * eigenvalues**exponent) @ vectors.T
 
 
 class Converter:
@@ -40,10 +42,10 @@ class Converter:
         self._source_mean = frames.mean(0)
         self._target_mean = self._frames.mean(0)
         # Of the linear maps that turn covariance A into B, A^-1/2 (A^1/2 B A^1/2)^1/2 A^-1/2 moves frames the least.
-        covariance = np.cov(frames.T)
+        covariance = np.cov(frames.T) + _RIDGE
         root = _power(covariance, 0.5)
         inverse_root = _power(covariance, -0.5)
-        self._map = inverse_root @ _power(root @ np.cov(self._frames.T) @ root, 0.5) @ inverse_root
+        self._map = inverse_root @ _power(root @ (np.cov(self._frames.T) + _RIDGE) @ root, 0.5) @ inverse_root
 
     def convert(self, codes: np.ndarray, pull: float) -> np.ndarray:
         """Gives a clip the speaker's mean and covariance, and then pulls each frame towards their nearest frames."""

@@ -57,7 +57,9 @@ def _job(
         weights = Examples(corpus, model.config, model.tokenizer, config.data).weights()
         epoch = len(corpus.training_rows) if weights is None else max(round(float(weights.sum())), 1)
         config = config.model_copy(update={"trainer": sized(config.trainer, epoch)})
-    objective = partial(Supervised, replay or corpus, config)
+    # Replay was spoken from the voice's reference, and the result will be served with it.
+    reference = voice.codes if replay and voice else None
+    objective = partial(Supervised, replay or corpus, config, reference=reference)
     job = Job(stage, config.out, config.trainer, model, objective, described, identity, parent, data)
     listening = None
     if config.listen.enabled:

@@ -5,7 +5,7 @@ speech, so it keeps its articulation from that, and takes the person's timbre fr
 """
 
 from collections.abc import Iterator
-from itertools import cycle, islice
+from itertools import cycle, islice, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ from gepard_train.model.default_voice import DefaultVoice
 from gepard_train.model.sources import Source
 from gepard_train.resources import shipped
 from gepard_train.synthesis.api import load
-from gepard_train.synthesis.config import Sampling
+from gepard_train.synthesis.config import MAX_FRAMES, Sampling
 from gepard_train.synthesis.inputs import MAX_CHARACTERS
 from gepard_train.synthesis.samples import Prompt, Sample, generate
 from gepard_train.synthesis.texts import read_prompts
@@ -30,7 +30,7 @@ from gepard_train.training.launch import accelerator_of
 
 _SOURCE = "replayed speech"
 # A clip that was cut short would teach the model to stop early, so the stop head has to be surer than usual.
-_SAMPLING = Sampling(stop_threshold=0.95)
+_STOP_THRESHOLD = 0.95
 # Unlike the seeds of listening and of `eval`.
 _SEED_STREAM = (2**32 - 3,) * 3
 # The search for the nearest frames takes time and memory in proportion to these. They are one or two hours.
@@ -39,13 +39,15 @@ _FEWEST_WORDS = 4
 
 
 def _texts(source: Source, corpus: Corpus, rows: np.ndarray) -> list[str]:
-    """Replay is only as good as the base says it, and the built-in model stumbles over names and rare words."""
+    """For the built-in model, which stumbles over names and rare words, every other text is an everyday sentence."""
+    own = [text for row in rows if len(text := corpus.value(row, "text")) <= MAX_CHARACTERS]
     if not source.comes_from_builtin:
-        return [text for row in rows if len(text := corpus.value(row, "text")) <= MAX_CHARACTERS]
+        return own
     held_out = {text_key(corpus.value(row, "text")) for row in corpus.validation_rows}
     everyday = read_prompts(shipped("data", "dpo_prompts.txt"), "replay")
     texts = [text for text in everyday if _is_plain_sentence(text) and text_key(text) not in held_out]
-    return [texts[number] for number in np.random.default_rng(0).permutation(len(texts))]
+    shuffled = [texts[number] for number in np.random.default_rng(0).permutation(len(texts))]
+    return [text for pair in zip_longest(shuffled, own) for text in pair if text]
 
 
 def _is_plain_sentence(text: str) -> bool:
@@ -56,8 +58,9 @@ def _spoken(config: FinetuneConfig, source: Source, texts: list[str], voice: Def
     """The base says the texts, in turn, in the cloned voice."""
     model = load(source.folder, accelerator_of(config.trainer))
     reference = ReferenceVoice(voice.name, voice.codes)
+    sampling = Sampling(cfg_scale=config.replay.cfg_scale, cfg_frames=MAX_FRAMES, stop_threshold=_STOP_THRESHOLD)
     prompts = [
-        Prompt(text, reference, (*_SEED_STREAM, config.trainer.seed, number), _SAMPLING)
+        Prompt(text, reference, (*_SEED_STREAM, config.trainer.seed, number), sampling)
         for number, text in enumerate(islice(cycle(texts), config.replay.clips))
     ]
     samples = []

@@ -1,12 +1,13 @@
 """A fine-tune's rank, rate, batch and length, from the size of the model and of the corpus."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from gepard_train import files
 from gepard_train.corpus.references import FEWEST_CLIPS
 from gepard_train.corpus.store import NO_SPEAKER, Corpus
 from gepard_train.model.config import read_metadata
+from gepard_train.model.recipe import Projection
 from gepard_train.model.sources import RUN_FILE, Source, saved_steps
 from gepard_train.prompt import primary_language
 from gepard_train.settings import flattened, is_given, with_defaults
@@ -18,15 +19,30 @@ _SMALLEST_BATCH, _MOST_EPOCHS = 4, 10
 # From this width up, a model gets the published settings.
 _PUBLISHED_WIDTH = 512
 _SMALL_BATCH = 8
-# Replay has two clips for each recording, within these bounds, and the run passes over its clips three times.
-_FEWEST_REPLAYED, _MOST_REPLAYED, _PASSES_OVER_REPLAY = 300, 500, 3
+_REPLAYED_CLIPS = 480
+_PASSES_OVER_REPLAY = 3
+_WITH_REPLAY: dict[str, Any] = {
+    "replay.cfg_scale": 1.6,
+    # Replay is sampled at a low temperature. Fitted at 1, the model would be sharpened twice by the time that it is
+    # sampled again, and would stall in silence.
+    "loss.temperature": 0.5,
+    # The base already follows its text and knows when to stop, so nothing has to push it.
+    "loss.alignment_weight": 0.0,
+    "loss.stop_positive_weight": 5.0,
+    "data.code_jitter": 0.1,
+    # The speaker's prefix will replace the null prefix, so no row is spent on that.
+    "data.null_share": 0.0,
+    # Timbre is in the MLPs as much as in attention.
+    "lora.targets": list(get_args(Projection)),
+    "lora.dropout": 0.0,
+}
 # What a model was pretrained with, and must keep if it is to go on reading its text as it did.
 _INHERITED = ("data.code_jitter", "data.reference_min_seconds", "data.reference_max_seconds", "loss.alignment_weight")
 # The keys whose defaults may be chosen here.
 AUTOMATIC = (
     *("trainer.learning_rate", "trainer.batch_size", "trainer.epochs", "trainer.warmup_steps"),
-    *("replay.clips", "data.null_share", "repetition.enabled"),
-    *_INHERITED,
+    *("replay.clips", "repetition.enabled"),
+    *dict.fromkeys([*_INHERITED, *_WITH_REPLAY]),
 )
 
 
@@ -51,14 +67,12 @@ def can_replay(config: FinetuneConfig, source: Source, corpus: Corpus) -> bool:
 
 def _with_replay(config: FinetuneConfig, corpus: Corpus) -> dict[str, Any]:
     rows = len(corpus.training_rows)
-    clips = min(max(2 * rows, _FEWEST_REPLAYED), _MOST_REPLAYED)
-    clips = config.replay.clips if is_given(config, "replay.clips") else clips
+    clips = config.replay.clips if is_given(config, "replay.clips") else _REPLAYED_CLIPS
     if not clips:
         return {}
     # An epoch draws as many rows as the two sources hold together.
     epochs = round(_PASSES_OVER_REPLAY * clips / config.replay.share / (rows + clips), 3)
-    # The speaker's prefix will replace the null prefix, so no row is spent on that.
-    return {"replay.clips": clips, "trainer.epochs": epochs, "data.null_share": 0.0}
+    return _WITH_REPLAY | {"replay.clips": clips, "trainer.epochs": epochs}
 
 
 def _for_a_small_model(config: FinetuneConfig, source: Source, corpus: Corpus) -> dict[str, Any]:

@@ -41,9 +41,12 @@ class Supervised:
     watched_loss = "code_loss"
     diverged_at = 0.15
 
-    def __init__(self, corpus: Corpus, config: SupervisedConfig, model: Gepard, ranks: Ranks) -> None:
+    def __init__(
+        self, corpus: Corpus, config: SupervisedConfig, model: Gepard, ranks: Ranks, reference: np.ndarray | None = None
+    ) -> None:
+        """With `reference`, every row is spoken from those codes, and not from another clip of its speaker."""
         self._corpus, self._config, self._model, self._ranks = corpus, config, model, ranks
-        self._examples = Examples(corpus, model.config, model.tokenizer, config.data)
+        self._examples = Examples(corpus, model.config, model.tokenizer, config.data, reference)
         self._guide = GuidedAttention(self._examples, model.config) if config.loss.alignment_weight else None
         rows, trainer = corpus.training_rows, config.trainer
         speakers = corpus.index["speaker"][rows]
@@ -139,6 +142,8 @@ class Supervised:
         with self._ranks.autocast():
             logits = self._model.decoder(packed, prefixes, observe=self._guide.observe if self._guide else None)
         targets = to_device(np.concatenate([example.targets for example in examples]), device).long()
+        if config.temperature != 1:
+            logits = logits._replace(codes=logits.codes / config.temperature)
         terms = likelihood(logits, packed, targets)
         channels = -terms.codes.sum(0) * (counts / frames)
         stop = terms.stop_cross_entropy(config.stop_positive_weight).sum() * (counts / outputs)
