@@ -1,7 +1,7 @@
 # Every target sets up .venv as far as it needs. Keys go in ARGS, as in: make finetune ARGS="corpus=runs/corpus"
 PYTHON ?= python3
 VENV ?= .venv
-# Targets that run the full-size model need NanoCodec. EXTRAS=wandb or EXTRAS=m4a adds others; EXTRAS= leaves it out.
+# Targets that run the full-size model need NanoCodec. EXTRAS=wandb adds another; EXTRAS= leaves it out.
 EXTRAS ?= nemo
 VLLM_VENV ?= .venv-vllm
 BIN := $(VENV)/bin

@@ -4,6 +4,7 @@ import difflib
 import errno
 import importlib
 import json
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import metadata
@@ -39,6 +40,13 @@ def first_line(error: BaseException) -> str:
     return lines[0].rstrip(". ") if lines else type(error).__name__
 
 
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that led to it. Libraries wrap the one that says what happened."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
 def install_command(extra: str) -> str:
     """From where this copy came. The project is not on a package index, so its bare name would find nothing."""
     try:
@@ -63,11 +71,18 @@ def os_errors() -> Iterator[None]:
     """A full disk or a missing permission is the user's to mend, so it becomes a GepardError that says how."""
     try:
         yield
+    except (GepardError, BrokenPipeError):
+        raise
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         fix = "Free some disk space" if is_full else "Check the path and its permissions"
         where = f"{error.filename}: " if error.filename else ""
         raise GepardError(f"{where}{error.strerror or error}. {fix}, then give the command again.") from error
+    except Exception as error:
+        # safetensors and torch write files themselves, and give the system's reason only in their messages.
+        if not any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+            raise
+        raise GepardError(f"{first_line(error)}. Free some disk space, then give the command again.") from error
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -1,11 +1,12 @@
 """Finding a model: a local folder, or a name on the Hugging Face Hub."""
 
+import errno
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from gepard_train.errors import GepardError, first_line
+from gepard_train.errors import GepardError, causes_of, first_line
 
 HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+(@[\w./-]+)?")
 # In a model's repo, the folder with a run to resume. It is several times the model's size, and no part of it.
@@ -23,6 +24,31 @@ def split_revision(name: str) -> tuple[str, str | None]:
     return repo, revision or None
 
 
+def _explained(name: str, error: Exception) -> str:
+    from huggingface_hub import errors
+
+    def is_from(kind: type[Exception]) -> bool:
+        return any(isinstance(cause, kind) for cause in causes_of(error))
+
+    repo, revision = split_revision(name)
+    if is_from(errors.GatedRepoError):
+        return f"{repo} is gated. Accept its terms on its page on the Hugging Face Hub, then run `hf auth login`."
+    if is_from(errors.RevisionNotFoundError):
+        return f"{repo} has no revision '{revision}'. After the @, give a branch, a tag or a commit that it has."
+    if is_from(errors.RepositoryNotFoundError):
+        return (
+            f"'{name}' is not a local path, and the Hugging Face Hub has no such repo. Check the spelling; for a "
+            "private repo, run `hf auth login`."
+        )
+    if is_from(errors.RemoteEntryNotFoundError):
+        missing = re.search(r"/resolve/[^/]+/(\S+?)\.?(\s|$)", str(error))
+        return f"{repo} has no {missing[1] if missing else 'file that is needed'}. Check that it is the right repo."
+    return (
+        f"'{name}' is not a local path and could not be fetched from the Hugging Face Hub ({first_line(error)}). "
+        "Check the spelling and the network; for a private repo, run `hf auth login`."
+    )
+
+
 @contextmanager
 def download_errors(name: str) -> Iterator[None]:
     try:
@@ -30,10 +56,9 @@ def download_errors(name: str) -> Iterator[None]:
     except GepardError:
         raise
     except Exception as error:  # The client raises unrelated types for HTTP, transport and cache faults.
-        raise GepardError(
-            f"'{name}' is not a local path and could not be fetched from the Hugging Face Hub "
-            f"({first_line(error)}). Check the spelling and the network; for a private repo, run `hf auth login`."
-        ) from error
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise GepardError(_explained(name, error)) from error
 
 
 def download_file(name: str, filename: str) -> Path:

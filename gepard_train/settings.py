@@ -20,7 +20,7 @@ Config = TypeVar("Config", bound=Settings)
 
 # Keys that say where, how fast or how visibly a job runs. Changing one never redoes a result, and never refuses one.
 CHANGE_NO_RESULT = {
-    *("out", "overwrite", "device", "workers", "shards", "fail_on_regression", "listen.device", "callbacks"),
+    *("out", "overwrite", "shrink", "device", "workers", "shards", "fail_on_regression", "listen.device", "callbacks"),
     *(f"trainer.{key}" for key in ("accelerator", "devices", "shard_size", "frame_budget", "activation_checkpointing")),
     *(f"trainer.{key}" for key in ("compile", "save_every", "keep", "previews", "log_every", "wandb")),
 }
@@ -31,7 +31,7 @@ IF_UNRECORDED: dict[str, Any] = {
     "replay.clips": 0,
     "loss.temperature": 1.0,
     "sampling.stop_threshold": 0.5,
-    **dict.fromkeys(("filter", "lora.layers")),
+    **dict.fromkeys(("filter", "lora.layers", "pattern", "keep_voice")),
     **{key: [] for key in ("compare", "measures", "rewards")},
 }
 

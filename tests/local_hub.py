@@ -41,6 +41,7 @@ class Fault:
     pattern: str
     answer: int | str
     times: int = 1
+    headers: dict = field(default_factory=dict)
 
 
 def entry(name, content):
@@ -89,7 +90,9 @@ class Handler(BaseHTTPRequestHandler):
             fault.times -= 1
             self.is_lost = fault.answer == "lose"
             if not self.is_lost:
-                return fault.answer == "drop" or self.answer(fault.answer, {"error": "As the test asked."})
+                return fault.answer == "drop" or self.answer(
+                    fault.answer, {"error": "As the test asked."}, **fault.headers
+                )
         if path.startswith("/storage/"):
             status, reply, headers = self.server.storage.handle(self.command, path.removeprefix("/storage/"), body)
             return self.answer(status, reply, **headers)

@@ -1,11 +1,12 @@
 import io
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import soundfile
 import soxr
-from helpers import need, vowel, write_audio
+from helpers import vowel, write_audio
 from hypothesis import given
 from hypothesis import strategies as st
 from servers import is_same
@@ -47,7 +48,6 @@ def test_a_speaker_on_each_channel_keeps_both():
 
 
 def test_m4a():
-    av = need("av")
     with av.open("a.m4a", "w") as container:
         stream = container.add_stream("aac", rate=22_050, layout="mono")
         frame = av.AudioFrame.from_ndarray(CLEAN[None], format="fltp", layout="mono")

@@ -23,6 +23,7 @@ from helpers import (
 
 from gepard_train.audio import pauses
 from gepard_train.audio.reading import BadAudio
+from gepard_train.audio.voice_activity import VoiceDetector
 from gepard_train.corpus.advice import advice
 from gepard_train.corpus.split import default_share, text_key
 from gepard_train.corpus.store import Corpus
@@ -157,6 +158,7 @@ def test_untranscribed_audio_becomes_a_manifest_that_keeps_corrections(monkeypat
             return [f"Lasts | {round(len(clip) / 22_050)}" for clip in clips]
 
     monkeypatch.setattr("gepard_train.audio.recogniser.Recogniser", Counting)
+    monkeypatch.setattr(VoiceDetector, "stretches", lambda _, samples: [(0, len(samples), True)])  # These are vowels.
     write_audio(
         Path("in/talk.flac"), np.concatenate([np.pad(vowel(n, n + 0.6, 16_000), 12_000) for n in range(3)]), 16_000
     )

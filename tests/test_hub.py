@@ -6,7 +6,8 @@ from pathlib import Path
 import datasets
 import pytest
 from helpers import column, largest_difference, process, tokenised_rows, vowel, write_audio, write_parquet
-from local_hub import COMMIT, local_hub
+from local_hub import COMMIT, Fault, local_hub
+from test_archives import write_tar, write_zip
 
 pytestmark = pytest.mark.full
 
@@ -57,3 +58,44 @@ def test_an_adapter_of_a_hub_checkpoint_records_the_commit(corpus, pretrained, t
     assert done.returncode == 0, done.stderr
     assert json.loads(Path("run/adapter/base.json").read_text())["places"] == [f"someone/model@{COMMIT}"]
     assert 0 < largest_difference("run/final", pretrained) < 0.01
+
+
+def test_webdataset_zipped_folders_and_a_parquet_manifest(tmp_path, monkeypatch):
+    sound = [write_audio(Path(f"{n}.flac"), vowel(n)).read_bytes() for n in range(4)]
+    for n, split in enumerate(("train", "train", "test")):
+        members = {f"{n}.flac": sound[n], f"{n}.json": json.dumps({"text": f"Clip {n}."}).encode()}
+        write_tar(tmp_path / f"shards/{split}/000{n}.tar", members)
+        write_audio(tmp_path / f"table/{split}/{n}.flac", vowel(n))
+    for split, numbers in (("train", (0, 1)), ("test", (2,))):
+        rows = [{"file_name": f"{n}.flac", "text": f"Clip {n}."} for n in numbers]
+        write_parquet(tmp_path / f"table/{split}/metadata.parquet", rows)
+        write_zip(tmp_path / f"zipped/{split}.zip", {f"{n}.flac": sound[n] for n in numbers})
+        (tmp_path / f"zipped/{split}.csv").write_text(
+            "file_name,text\n" + "".join(f"{n}.flac,Clip {n}.\n" for n in numbers)
+        )
+    names = ("shards", "table", "zipped")
+    with local_hub({f"someone/{name}": tmp_path / name for name in names}, monkeypatch, tmp_path / "home") as hub:
+        for name in names:
+            hub.fetched.clear()
+            done = process("dataset", source=f"someone/{name}", codec="builtin", out=f"{name}-x", split="dev")
+            assert "no split 'dev'" in done.stderr and "train, test" in done.stderr and not hub.fetched
+            for split, texts in (("null", ["Clip 0.", "Clip 1."]), ("test", ["Clip 2."])):
+                done = process("dataset", source=f"someone/{name}", codec="builtin", out=f"{name}-{split}", split=split)
+                assert done.returncode == 0, done.stderr
+                assert column(f"{name}-{split}", "text") == texts
+
+
+def test_each_failure_names_its_cause(pretrained, tmp_path, monkeypatch):
+    for subset in ("dutch", "german"):
+        write_parquet(tmp_path / f"tables/{subset}/train-0.parquet", tokenised_rows(3))
+    configs = "".join(f"- config_name: {name}\n  data_files: {name}/*\n" for name in ("dutch", "german"))
+    (tmp_path / "tables/README.md").write_text(f"---\nconfigs:\n{configs}---\n")
+    repos = {"someone/model": pretrained / "final", "someone/tables": tmp_path / "tables"}
+    with local_hub(repos, monkeypatch, tmp_path / "home") as hub:
+        assert "no revision 'v9'" in process("verify", checkpoint="someone/model@v9").stderr
+        assert "no such repo" in process("verify", checkpoint="someone/else").stderr
+        assert "dutch, german with subset=" in process("dataset", source="someone/tables").stderr
+        assert "no split 'dev'" in process("dataset", source="someone/tables", subset="dutch", split="dev").stderr
+        assert not any(name.endswith(".parquet") for name in hub.fetched)
+        hub.faults.append(Fault("/resolve/", 403, 99, {"X_Error_Code": "GatedRepo"}))
+        assert "is gated. Accept its terms" in process("verify", checkpoint="someone/model").stderr

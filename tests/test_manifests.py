@@ -134,11 +134,61 @@ def test_unusual_column_names(folder):
     assert [(clip.speaker, clip.text) for clip in clips] == list(zip(SPEAKERS, TEXTS, strict=True))
 
 
-def test_another_code_page_is_refused_not_garbled(folder):
-    content = "take.0|ok\ntake.1|Привет, мир\n".encode("cp1251")
-    with pytest.raises(GepardError, match=r"line 2.*encoding=cp1251"):
-        read(folder, content)
-    assert read(folder, content, encoding="cp1251")[1].text == "Привет, мир"
+@pytest.mark.parametrize(
+    ("encoding", "texts"),
+    [
+        ("cp1250", ["Mały kot śpi pod stołem.", "Proszę zamknąć okno.", "Jutro będzie ciepły dzień."]),
+        ("cp1251", ["ok", "Привет, мир"]),
+        ("cp1254", ["Günaydın arkadaşlar.", "Bugün hava çok güzel, değil mi?"]),
+        ("cp932", ["こんにちは、元気ですか。"]),
+        ("gbk", ["今天天气很好，我们去公园吧。"]),
+    ],
+)
+def test_another_code_page_is_detected_and_named(folder, capsys, encoding, texts):
+    content = "".join(f"take.{number}|{text}\n" for number, text in enumerate(texts)).encode(encoding)
+    assert [clip.text for clip in read(folder, content, f"{encoding}.csv")] == texts
+    assert f"{encoding}.csv as " in capsys.readouterr().err
+    assert [clip.text for clip in read(folder, content, encoding=encoding)] == texts
+    with pytest.raises(GepardError, match="encoding="):
+        read(folder, content, encoding="utf-8")
+
+
+def test_lines_in_two_encodings_both_come_out_right(folder):
+    texts = ["Ça a été très bien, merci beaucoup.", "It’s the café on the corner.", "Très bien, à demain après-midi."]
+    saved = zip(NAMES, texts, ("cp1252", "utf-8", "cp1252"), strict=False)
+    assert [clip.text for clip in read(folder, b"".join(f"{n}|{t}\n".encode(e) for n, t, e in saved))] == texts
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "wavs/{name}.wav|{text}|{who}|{mood}",
+        "{text}|{who}|wavs/{name}.wav",
+        "{who}\t2.5{n}\t{name}\t{text}",
+        "{n}|{mood}|wavs/{name}.wav|en|{who}|{text}",
+        "{name}|{who}|en|{text}|female",
+        '{who},wavs/{name}.wav,"{text}",1.2{n}',
+    ],
+)
+@pytest.mark.parametrize("speakers", [("LJ", "WS"), ("ana", "ben")])
+def test_columns_are_told_by_their_content(folder, row, speakers):
+    rows = [(name, speakers[n % 2], f"Yes, this is sentence {n} of them.") for n, name in enumerate(NAMES[:4])]
+    moods = ("neutral", "happy", "sad", "neutral")
+    content = "\n".join(row.format(name=a, who=b, text=c, n=n, mood=moods[n]) for n, (a, b, c) in enumerate(rows))
+    assert [(clip.audio.stem, clip.speaker, clip.text) for clip in read(folder, content)] == rows
+
+
+@given(st.permutations(range(5)), st.integers(2, 5), st.sampled_from("|\t"))
+def test_any_order_of_columns_gives_the_text(folder, order, width, delimiter):
+    rows = [(f"{name}.wav", f"Well, here is line {n}.", SPEAKERS[n], "1.50", "sad") for n, name in enumerate(NAMES)]
+    content = "\n".join(delimiter.join(row[place] for place in order if place < width) for row in rows)
+    clips = read(folder, content)
+    assert [(clip.audio.name, clip.text) for clip in clips] == [row[:2] for row in rows]
+    assert [clip.speaker for clip in clips] == (SPEAKERS if width > 2 else [clips[0].speaker] * 7)
+
+
+def test_a_folder_that_was_renamed_on_its_way_here(folder):
+    assert [clip.text for clip in read(folder, lines("D:\\studio\\takes\\{name}.wav|{text}")) if clip.audio] == TEXTS
 
 
 def test_a_bad_row_costs_only_itself(folder):
@@ -200,7 +250,8 @@ def test_a_pipe_file_that_a_spreadsheet_has_saved(folder):
     assert [clip.text for clip in clips] == ["Hello there.", "One, two, three.", 'Say "hi".']
 
 
-@pytest.mark.parametrize("row", ["take.{n}|你好吗{n}？|ni hao ma {n}", "take.{n}|Some words here {n}|3.25"])
-def test_only_names_are_taken_for_speakers(folder, row):
+def test_only_names_are_taken_for_speakers(folder):
     with pytest.raises(GepardError, match="columns="):
-        read(folder, "\n".join(row.format(n=n) for n in range(7)))
+        read(folder, "\n".join(f"take.{n}|你好吗{n}？|ni hao ma {n}" for n in range(7)))
+    clips = read(folder, "\n".join(f"take.{n}|Some words here {n}|3.25" for n in range(7)))
+    assert [(clip.text, clip.speaker) for clip in clips] == [(f"Some words here {n}", folder.name) for n in range(7)]

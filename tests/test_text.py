@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from gepard_train import fsq
 from gepard_train.model.tokenizer import TextTokenizer, train_tokenizer
 from gepard_train.prompt import Repetition
-from gepard_train.text.wer import word_errors, words
+from gepard_train.text.spoken_words import words
+from gepard_train.text.wer import standard_word_errors, word_errors
 
 
 @given(st.integers(0, 2**32), st.integers(1, 50))
@@ -49,13 +50,59 @@ def test_word_errors(reference, heard, errors):
     assert word_errors(reference, heard).errors == errors
 
 
+@pytest.mark.parametrize(
+    ("language", "first", "second"),
+    [
+        ("en", "It cost $2 million.", "It cost two million dollars."),
+        ("en", "A hundred people came.", "100 people came."),
+        ("en", "She moved to the U.S.A.", "She moved to the USA."),
+        ("en", "What colour is the theatre?", "What color is the theater?"),
+        ("en", "Alright, we can go.", "All right, we can go."),
+        ("en", "I am ready, and it is late, so we cannot.", "I'm ready and it's late so we can't"),
+        ("en", "That was close <laugh>", "That was close."),
+        ("en", "[sigh] Not again.", "Not again."),
+        ("en", "It is £4.50, Mr. Lee.", "it is four pounds and fifty pence mister lee"),
+        ("en-GB", "Some 1.5 billion at 3 p.m.", "some 1,500,000,000 at three pm"),
+        ("es", "Dos gatos duermen.", "2 gatos duermen."),
+        ("pt-BR", "São vinte e três, ou 5%.", "São 23, ou cinco por cento."),
+        ("nl", "Het zijn er eenentwintig.", "Het zijn er 21."),
+        ("zh", "一共二十三个", "一共23个"),
+    ],
+)
+def test_two_spellings_of_the_same_speech_are_no_error(language, first, second):
+    assert word_errors(first, second, language).errors == word_errors(second, first, language).errors == 0
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("Take 15 of them.", "Take 50 of them."),
+        ("I can go now.", "I can't go now."),
+        ("It cost $2 million.", "It cost two billion dollars."),
+        ("Call me (after six).", "Call me."),
+        ("Hmm.", ""),
+        ("Agent 007.", "Agent seven."),
+    ],
+)
+def test_other_speech_is_an_error(first, second):
+    assert word_errors(first, second).errors > 0
+
+
+def test_the_standard_rate_is_whispers_own():
+    assert standard_word_errors("Um, it's twenty five dollars (or so).", "It is $25.") == (0, 3)
+    assert standard_word_errors("Dos gatos.", "2 gatos", "es") == (1, 2)
+
+
 def test_devanagari_words_stay_whole():
     assert words("नमस्ते, दुनिया!") == ["नमस्ते", "दुनिया"]
 
 
-@given(st.text())
-def test_any_text_agrees_with_itself(text):
-    assert word_errors(text, text).errors == 0
+@given(
+    st.text() | st.lists(st.sampled_from(["one", "hundred", "point", "$", "9", ".", "a", "million"])).map(" ".join),
+    st.sampled_from(["en", "es", "zh", "ar", "ky"]),
+)
+def test_any_text_agrees_with_itself(text, language):
+    assert word_errors(text, text, language).errors == standard_word_errors(text, text, language).errors == 0
 
 
 def test_a_marker_typed_by_a_user_is_only_text():

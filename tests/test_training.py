@@ -209,9 +209,12 @@ def test_previews_the_page_and_wandb_offline(corpus, capsys):
     assert last["preview_seconds"] == pytest.approx(np.mean(seconds)) and last["preview_stop_rate"] == np.mean(stopped)
     assert Path("run/previews/step-6-1.wav").is_file() and "previews/step-6-1.wav" in page
     (log,) = Path("run/wandb").glob("offline-run-*/*.wandb")
-    assert b"validation_loss" in log.read_bytes()
+    assert b"validation_loss" in log.read_bytes() and list(log.parent.glob("files/media/audio/preview/*.wav"))
     said = capsys.readouterr().err
-    assert all(part in said for part in ("clips", "hours", "Steps:    6", "parameters", "GB of memory", "GB of disk"))
+    assert all(
+        part in said
+        for part in ("clips", "hours", "Steps:    6, with a batch of", "parameters", "GB of memory", "GB of disk")
+    )
 
 
 def test_muon_follows_torchs():

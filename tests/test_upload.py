@@ -103,6 +103,12 @@ def test_passing_faults_are_retried(hub, monkeypatch, xet):
     assert len(repo.commits) == 2 and model_in(repo.files) == files_in(CHECKPOINT)
 
 
+def test_the_wait_that_the_hub_asks_for_is_kept(hub):
+    hub.faults += [Fault("/commit/", 429, headers={"RateLimit": '"api";r=0;t=217'})]
+    command = [sys.executable, "-c", WITHOUT_WAITS, *arguments("upload", checkpoint=CHECKPOINT, repo="someone/voice")]
+    assert "Trying again in 217 s" in subprocess.run(command, capture_output=True, text=True, check=True).stderr
+
+
 @pytest.mark.parametrize(
     ("where", "answer", "xet", "message"),
     [

@@ -62,6 +62,10 @@ def main() -> None:
     try:
         with os_errors():
             dispatch(sys.argv[1:])
+            sys.stdout.flush()
+    except BrokenPipeError:  # As after `| head`. Python would report it again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _leave(141)
     except (Interrupted, KeyboardInterrupt) as stop:
         console.say(str(stop) or "Interrupted. The same command continues from what was saved.")
         _leave(130)

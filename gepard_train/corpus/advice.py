@@ -15,7 +15,9 @@ def _spread(levels: np.ndarray) -> float:
 
 def _on_amount(survey: Survey) -> Iterator[str]:
     minutes = survey.hours * 60
-    if minutes < 20:
+    if minutes < 20 and survey.is_tagged:
+        yield f"Too little audio: {minutes:.1f} minutes. A voice wants 20 minutes, and a new language many hours."
+    elif minutes < 20:
         yield (
             f"Too little audio: {minutes:.1f} minutes. Try cloning from a 10-second reference first, which needs no "
             "training; a fine-tune wants 20 minutes or more."
@@ -24,7 +26,12 @@ def _on_amount(survey: Survey) -> Iterator[str]:
         yield "No clip is held out, so training cannot show overfitting. Add clips, or raise validation_share."
     rejected = survey.report.get("rejected", 0)
     if rejected > 0.05 * (rejected + survey.report.get("kept", 0)):
-        yield f"Many rows were rejected ({rejected:,}). report.json gives each one's reason and its fix."
+        first = survey.report["rejected_rows"][0]
+        place = f"{first['file']}, line {first['line']}" if first["line"] else first["file"]
+        yield (
+            f"Many rows were rejected ({rejected:,}). The first is {place} ({first['reason']}: {first['detail']}). "
+            "`dataset` lists them all in the corpus's report."
+        )
 
 
 def _on_texts(survey: Survey) -> Iterator[str]:

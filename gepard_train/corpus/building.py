@@ -4,26 +4,31 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from gepard_train import console, files
 from gepard_train.audio import codecs
-from gepard_train.corpus import split, store
+from gepard_train.corpus import split, store, voices
 from gepard_train.corpus.config import CorpusConfig, ReaderConfig, SourceConfig
 from gepard_train.corpus.encoding import Encoder
-from gepard_train.corpus.readers.clip import Reading
+from gepard_train.corpus.readers.clip import Clip, Reading, Untranscribed
 from gepard_train.corpus.readers.detect import read_source
 from gepard_train.corpus.report import Report
 from gepard_train.corpus.reuse import EncodedBefore
 from gepard_train.corpus.screening import Outcome, Screening
 from gepard_train.corpus.selection import TranscriptChecker, filtered
 from gepard_train.corpus.store import Corpus, CorpusWriter, Entry
-from gepard_train.corpus.transcribing import read_untranscribed
+from gepard_train.corpus.transcribing import clips_folder, read_untranscribed
 from gepard_train.errors import GepardError, require, some
 
 MAX_ROWS = 100_000_000
+_ROWS_SHOWN = 3
+_UNREACHABLE = ("missing audio", "unreadable", "empty file", "no transcript")
+# Losing more of a corpus than this looks like a disk that is not mounted, and not like tidying up.
+_MOST_LOST_SHARE, _FEW_CLIPS = 0.2, 5
 
 
 class NothingKept(GepardError):
@@ -38,6 +43,7 @@ class _Source:
     config: SourceConfig
     reading: Reading
     is_transcribed_by_us: bool
+    is_cut_by_us: bool
 
     def description(self) -> dict[str, Any]:
         settings = {"share": self.config.share, "language": self.config.language}
@@ -91,8 +97,8 @@ def _previous_corpus(out: Path, sources: dict[str, SourceConfig], overwrite: boo
     return previous
 
 
-def _codec_of(readings: dict[str, Reading | None], name: str | None) -> str:
-    stamps = {source: reading.codec_id for source, reading in readings.items() if reading and reading.codec_id}
+def _codec_of(readings: dict[str, Reading | Untranscribed], name: str | None) -> str:
+    stamps = {source: one.codec_id for source, one in readings.items() if isinstance(one, Reading) and one.codec_id}
     codec_id = codecs.codec_id(name) if name else next(iter(stamps.values()), codecs.NANOCODEC_ID)
     for source, stamp in stamps.items():
         require(
@@ -101,6 +107,38 @@ def _codec_of(readings: dict[str, Reading | None], name: str | None) -> str:
             f"Use codec={codecs.short_name(stamp)}, or start from its audio.",
         )
     return codec_id
+
+
+def _shown(clip: Clip) -> str:
+    span = "" if clip.end is None else f", {clip.start:g} to {clip.end:g} s"
+    audio = clip.audio.name if isinstance(clip.audio, Path) else clip.id
+    return f"  {audio}{span}; speaker: {clip.speaker or 'none'}; text: {clip.text[:100]}"
+
+
+def _source(config: CorpusConfig, name: str, own: SourceConfig, found: Reading | Untranscribed, out: Path) -> _Source:
+    """Prints its first rows, so that columns which were misunderstood show before the encoding."""
+    is_untranscribed = isinstance(found, Untranscribed)
+    reading = (
+        read_untranscribed(config, own, found, clips_folder(out) / name) if isinstance(found, Untranscribed) else found
+    )
+    rest = iter(reading.clips)
+    head = list(islice(rest, 10 * _ROWS_SHOWN))
+    if usable := [clip for clip in head if not clip.problem][:_ROWS_SHOWN]:
+        console.say("\n".join([f"Read {name} as {reading.layout}. Its first rows:", *map(_shown, usable)]))
+    is_cut = is_untranscribed or (reading.layout == "sidecar" and any(clip.end for clip in head))
+    return _Source(name, own, replace(reading, clips=chain(head, rest)), is_untranscribed, is_cut)
+
+
+def _check_little_is_lost(report: Report, expected: int, out: Path) -> None:
+    """`expected` is how many clips the corpus at `out` has. Rows that are rejected for what they hold are not lost."""
+    lost = expected - report.kept - sum(row["reason"] not in _UNREACHABLE for row in report.rejected)
+    if lost >= max(_FEW_CLIPS, _MOST_LOST_SHARE * expected):
+        files.write_json(out / "rejected.json", report.as_json(0))
+        why = f" Rejected {report.rejections()}." if report.rejected else ""
+        raise GepardError(
+            f"{lost:,} of the {expected:,} clips in {out} can no longer be found, so it was left as it is.{why} Bring "
+            "the recordings back or, to go on without them, add shrink=true (in a recipe, corpus.shrink=true)."
+        )
 
 
 def _entries(sources: list[_Source], outcomes: _Outcomes, share: float, report: Report, bar: Any) -> Iterator[Entry]:
@@ -122,7 +160,13 @@ def _entries(sources: list[_Source], outcomes: _Outcomes, share: float, report: 
 
 
 def _write(
-    config: CorpusConfig, sources: list[_Source], screening: Screening, codec_id: str, out: Path, rows: int | None
+    config: CorpusConfig,
+    sources: list[_Source],
+    screening: Screening,
+    codec_id: str,
+    out: Path,
+    rows: int | None,
+    expected: int,
 ) -> Report:
     share = split.default_share(rows) if config.validation_share is None else config.validation_share
     checker = TranscriptChecker(config.check, codec_id, out) if config.check.enabled else None
@@ -131,6 +175,9 @@ def _write(
         found: Iterable[Outcome] = screening.outcomes(source.reading.clips)
         if config.filter:
             found = filtered(found, config.filter)
+        if source.is_cut_by_us or config.check.enabled or config.keep_voice:
+            renames = source.is_cut_by_us and not source.config.speaker
+            found = voices.told_apart(found, config.keep_voice, renames, report.notes)
         # What a recogniser wrote is not worth checking with another.
         if checker and not source.is_transcribed_by_us:
             found = checker.checked(found, source.config.language, report.notes)
@@ -149,6 +196,13 @@ def _write(
             path = out / ("rejected.json" if (out / store.CORPUS_FILE).exists() else store.REPORT_FILE)
             files.write_json(path, report.as_json(0))
             raise NothingKept(f"Every row was rejected: {report.rejections()}. {path} lists them all.", report)
+        _check_little_is_lost(report, expected, out)
+        if repaired := screening.repaired:
+            places = (f"{clip.file}, line {clip.line}" if clip.line else clip.file for clip in repaired)
+            report.notes.append(
+                f"Repaired {len(repaired):,} texts that an earlier program had garbled: {some(places, 10)}. The first "
+                f"is now '{repaired[0].text[:100]}'."
+            )
         if report.without_speaker:
             report.notes.append(
                 f"{report.without_speaker:,} clips have no speaker, so they will train the default voice and not "
@@ -156,7 +210,7 @@ def _write(
             )
         writer.finish()
         files.write_json(folder / store.REPORT_FILE, report.as_json(screening.newly_encoded))
-        files.carry_over(out, folder, store.owns)
+        files.carry_over(out, folder, lambda name: store.owns(name) or name == "rejected.json")
     return report
 
 
@@ -165,26 +219,23 @@ def build_corpus(config: CorpusConfig, out: Path, overwrite: bool = False) -> Re
     named = named_sources(config)
     if config.codec:
         codecs.codec_id(config.codec)
+    if config.keep_voice:
+        voices.check_available()
     with files.exclusive(out):
         previous = _previous_corpus(out, named, overwrite)
-        readings = {name: read_source(source) for name, source in named.items()}
+        readings = {name: read_source(source, clips_folder(out) / ".unpacked" / name) for name, source in named.items()}
         codec_id = _codec_of(readings, config.codec)
         if previous and not overwrite:
             require(
                 previous.codec_id == codec_id,
                 f"{out} holds a corpus made with {previous.codec_id}. Choose another out=, or add overwrite=true.",
             )
-        if None in readings.values():
+        if any(isinstance(reading, Untranscribed) for reading in readings.values()):
             codecs.check_available(codec_id)
-        sources = [
-            _Source(
-                n,
-                named[n],
-                reading or read_untranscribed(named[n], config.transcriber, Path(f"{out}-clips", n)),
-                reading is None,
-            )
-            for n, reading in readings.items()
-        ]
+        sources = [_source(config, name, named[name], reading, out) for name, reading in readings.items()]
+        is_same = previous and {one["place"] for one in previous.sources} <= set(map(_place, named.values()))
+        may_shrink = config.shrink or any(source.limit or source.split or source.subset for source in named.values())
+        expected = len(previous) if previous and is_same and not may_shrink else 0
         counts = [source.reading.count for source in sources]
         rows = None if None in counts else sum(filter(None, counts))
         require(
@@ -194,6 +245,7 @@ def build_corpus(config: CorpusConfig, out: Path, overwrite: bool = False) -> Re
             closing(EncodedBefore(out, previous)) as before,
             closing(Encoder(codec_id, config.audio, config.workers, rows)) as encoder,
         ):
-            report = _write(config, sources, Screening(codec_id, config.audio, encoder, before), codec_id, out, rows)
+            screening = Screening(codec_id, config.audio, encoder, before)
+            report = _write(config, sources, screening, codec_id, out, rows, expected)
             before.discard()
     return report

@@ -23,7 +23,9 @@ class ReaderConfig(Settings):
     speaker_column: str | None = None
     """Likewise for the speaker."""
     encoding: str | None = None
-    """The text files' encoding, if it is not UTF-8, UTF-16 or Windows-1252."""
+    """The text files' encoding, such as cp1250. Unset: it is detected, and printed if it is not Unicode."""
+    pattern: str | None = Field(default=None, max_length=200)
+    """Labels in the recordings' names, such as {speaker}_{text}. {} stands for a part to skip, and / for a folder."""
     split: str | None = None
     """Which split of a Hugging Face dataset to read. Unset: train."""
     subset: str | None = None
@@ -41,6 +43,17 @@ class ReaderConfig(Settings):
         if columns and (columns.count("audio"), columns.count("text")) != (1, 1):
             raise ValueError("columns must name audio and text once each")
         return columns
+
+    @field_validator("pattern")
+    @classmethod
+    def _labels_something(cls, pattern: str | None) -> str | None:
+        fields = re.findall(r"\{(\w*)\}", pattern or "")
+        counts = (fields.count("text"), fields.count("speaker"))
+        if pattern is not None and (
+            max(counts) != 1 or sum(counts) + fields.count("") != len(fields) or len(fields) > 6
+        ):
+            raise ValueError("it must hold {text}, {speaker} or both, once each, and up to four {}")
+        return pattern
 
     @field_validator("encoding")
     @classmethod
@@ -95,9 +108,15 @@ class CorpusConfig(ReaderConfig):
     """The share of texts held out. Unset: 5%; less above 40,000 rows, up to 15% under 280, and none under 20."""
     transcriber: str = "openai/whisper-large-v3-turbo"
     """The recogniser for recordings that have no transcripts. With codec_of=builtin: whisper-small."""
+    detect_speech: bool = True
+    """Leave music and noise out of recordings that have no transcripts. false keeps singing, for example."""
+    keep_voice: PositiveInt | None = None
+    """Where one speaker's clips hold several voices, keep only this one. 1 is the one that speaks the most."""
     check: TranscriptCheck = TranscriptCheck()
     filter: Function | None = None
     """Your own function, as FILE.py:NAME, that is given each clip and returns whether to keep it."""
+    shrink: bool = False
+    """Bring the corpus up to date even if many of its recordings can no longer be found."""
     workers: PositiveInt | None = None
     """Encoding processes. Unset: one for each core, or two for each GPU."""
 

@@ -2,6 +2,8 @@
 
 import errno
 import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +18,20 @@ class EncodedBefore:
         keys = previous.columns("audio_key") if previous else ()
         self._rows = {key: row for row, (key,) in enumerate(keys) if key}
         self._path = files.beside(out.resolve(), "encoded")
+        with self._disk_errors():
+            try:
+                self._open()
+            except sqlite3.DatabaseError:  # A power cut can damage it, and it is only a cache.
+                self.discard()
+                self._open()
+
+    @contextmanager
+    def _disk_errors(self) -> Iterator[None]:
+        """SQLite reports a full disk in several ways, and never as an OSError."""
         try:
-            self._open()
-        except sqlite3.DatabaseError:  # A power cut can damage it, and it is only a cache.
-            self.discard()
-            self._open()
+            yield
+        except sqlite3.OperationalError as error:
+            raise OSError(errno.ENOSPC, f"it cannot be written ({error})", str(self._path)) from error
 
     def _open(self) -> None:
         self._journal = sqlite3.connect(self._path, isolation_level=None)
@@ -33,18 +44,18 @@ class EncodedBefore:
     def get(self, key: str) -> Encoded | None:
         if self._previous and key in self._rows:
             return self._previous.encoded(self._rows[key])
-        row = self._journal.execute("SELECT * FROM clips WHERE key = ?", (key,)).fetchone()
+        with self._disk_errors():
+            row = self._journal.execute("SELECT * FROM clips WHERE key = ?", (key,)).fetchone()
         return row and Encoded(np.frombuffer(row[1], "<u2").reshape(fsq.GROUPS, -1), key, *row[2:])
 
     def add(self, clip: Encoded) -> None:
         row = (clip.audio_key, clip.tokens.astype("<u2").tobytes(), clip.sample_rate, clip.speech_db, clip.noise_db)
-        try:
+        with self._disk_errors():
             self._journal.execute("INSERT OR REPLACE INTO clips VALUES (?, ?, ?, ?, ?)", row)
-        except sqlite3.OperationalError as error:
-            raise OSError(errno.ENOSPC, str(error), str(self._path)) from error
 
     def close(self) -> None:
-        self._journal.close()
+        if hasattr(self, "_journal"):
+            self._journal.close()
 
     def discard(self) -> None:
         self.close()

@@ -1,23 +1,29 @@
 """Each row's fate: its tokens, or the reason it is rejected."""
 
 import hashlib
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
 from functools import lru_cache
+
+import ftfy
 
 from gepard_train import fsq
 from gepard_train.audio.reading import BadAudio
 from gepard_train.corpus.config import AudioConfig
 from gepard_train.corpus.encoding import Encoder, Task, content_digest, duration_problem
-from gepard_train.corpus.readers.clip import Clip
+from gepard_train.corpus.readers.clip import Clip, clean
 from gepard_train.corpus.reuse import EncodedBefore
 from gepard_train.corpus.split import text_key
 from gepard_train.corpus.store import Encoded
 from gepard_train.errors import GepardError
 
 MAX_TEXT_CHARACTERS = 4_000
+# What a conversion leaves for characters that it cannot write: U+FFFD, a surrogate, or question marks within words.
+_LOST_CHARACTERS = re.compile(r"[\ufffd\ud800-\udfff]|(?<!\S)\?{2,}[.,!]? \?{2,}|[a-z]\?[a-z].*[a-z]\?[a-z]")
 Outcome = tuple[Clip, Encoded | None]
 
 
@@ -28,7 +34,7 @@ def _text_problem(text: str) -> tuple[str, str] | None:
         return "text too long", f"{len(text):,} characters, over {MAX_TEXT_CHARACTERS:,}; cut the clip into sentences"
     if not text_key(text):
         return "no words", f"the transcript is '{text[:40]}'; write what is said, or remove the row"
-    if not text.isascii() and any(c == "\ufffd" or "\ud800" <= c <= "\udfff" for c in text):
+    if _LOST_CHARACTERS.search(text):
         return "garbled text", "it holds characters that were lost in an earlier conversion; type them again"
     return None
 
@@ -40,6 +46,7 @@ class Screening:
         self._digest = lru_cache(maxsize=4)(content_digest)  # Segments of one recording come together.
         self._kept: set[int] = set()
         self.newly_encoded = 0
+        self.repaired: list[Clip] = []
 
     def outcomes(self, clips: Iterable[Clip]) -> Iterator[Outcome]:
         """In the order of `clips`, however the workers finish, so that the corpus is always the same."""
@@ -58,6 +65,10 @@ class Screening:
             ) from error
 
     def _begin(self, clip: Clip) -> tuple[Clip, "Encoded | Future[Encoded | BadAudio] | None"]:
+        # UTF-8 that some program read as another encoding, and saved again.
+        if not clip.text.isascii() and (text := clean(ftfy.fix_encoding(clip.text))) != clip.text:
+            clip = replace(clip, text=text)
+            self.repaired.append(replace(clip, audio=None, tokens=None))
         if problem := clip.problem or _text_problem(clip.text):
             return clip.rejected(*problem), None
         if clip.tokens is not None:

@@ -103,7 +103,9 @@ class TranscriptChecker:
         if unheard:
             self._hear(unheard, language)
         heard = {place: self._heard[key] for place, key in keys.items()}
-        disagreements = {place: character_disagreement(rows[place][0].text, text) for place, text in heard.items()}
+        disagreements = {
+            place: character_disagreement(rows[place][0].text, text, language or "en") for place, text in heard.items()
+        }
         if disagreements and median(disagreements.values()) > _MOST_TYPICAL_DISAGREEMENT:
             notes.append(
                 f"Warning: most transcripts differ from what {self._config.recogniser} hears, so none was set aside. "

@@ -22,6 +22,7 @@ class Survey:
     validation_clips: int
     speakers: int
     report: dict[str, Any]
+    is_tagged: bool  # With a language, as a corpus that teaches a new one is.
     # One value for each measured clip.
     rows: np.ndarray
     seconds: np.ndarray
@@ -71,6 +72,7 @@ def survey(corpus: Corpus, limit: int | None = None) -> Survey:
         validation_clips=int(index["validation"].sum()),
         speakers=int(index["speaker"].max()) + 1,  # They are numbered as they first appear.
         report=files.read_json(report) if report.is_file() else {},
+        is_tagged=any(source["language"] for source in corpus.sources),
         rows=rows,
         seconds=seconds,
         characters=np.array([len(text) for text in texts]),

@@ -30,6 +30,7 @@ def rank_transcripts(corpus: Corpus, rows: Sequence[int], codec: Codec, recognis
                 batch, recogniser.transcribe([codec.decode(corpus.codes(r)) for r in batch]), strict=True
             ):
                 text = corpus.value(row, "text")
-                suspects.append(Suspect(row, corpus.value(row, "id"), text, heard, character_disagreement(text, heard)))
+                disagreement = character_disagreement(text, heard, corpus.value(row, "language") or "en")
+                suspects.append(Suspect(row, corpus.value(row, "id"), text, heard, disagreement))
             bar.update(len(batch))
     return sorted(suspects, key=lambda suspect: -suspect.disagreement)

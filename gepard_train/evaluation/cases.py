@@ -25,7 +25,7 @@ from gepard_train.synthesis.samples import Prompt, Sample
 from gepard_train.synthesis.texts import Item, read_items, read_prompts
 from gepard_train.synthesis.voices import ReferenceVoice, corpus_voices, read_voices, voice_of_file, voice_of_row
 from gepard_train.text.languages import check_english
-from gepard_train.text.wer import words
+from gepard_train.text.spoken_words import words
 from gepard_train.training.history import text_hash
 
 HELD_OUT, TERMS, GENERAL, EDGES, SHORT = "held-out text", "terms", "general text", "odd text", "short phrases"

@@ -14,6 +14,7 @@ from gepard_train.evaluation.bootstrap import FEWEST_GROUPS
 from gepard_train.evaluation.cases import EDGES, GENERAL, HELD_OUT, SHORT, TERMS, CaseSet, case_sets
 from gepard_train.evaluation.comparisons import Check
 from gepard_train.evaluation.config import NONE, EvalConfig
+from gepard_train.evaluation.journal import Journal
 from gepard_train.evaluation.models import Models
 from gepard_train.evaluation.session import BySet, Session
 from gepard_train.evaluation.terms import MISSED_TERMS
@@ -28,7 +29,7 @@ from gepard_train.synthesis.voices import ReferenceVoice
 
 VOICE = "voice and sound"
 CLONING = "against cloning"
-_WORDS = (m.WER, m.CER, m.WORDS_ALONE, m.DIGITS_ALONE, m.CAPPED, m.CUT_SHORT)
+_WORDS = (m.WER, m.STANDARD_WER, m.CER, m.WORDS_ALONE, m.DIGITS_ALONE, m.CAPPED, m.CUT_SHORT)
 _MEASURES = {
     HELD_OUT: (*_WORDS, MISSED_TERMS),
     TERMS: (MISSED_TERMS,),
@@ -115,7 +116,7 @@ def _against_cloning(
     return Check(CLONING, _MEASURES[CLONING], _sentences(ours), _sentences(theirs))
 
 
-def gather(config: EvalConfig, models: Models) -> Evidence:
+def gather(config: EvalConfig, models: Models, journal: Journal) -> Evidence:
     # 1. Decide what is to be said, and load the judges.
     candidate = models.candidate
     corpus = Corpus(config.corpus) if config.corpus else None
@@ -124,7 +125,7 @@ def gather(config: EvalConfig, models: Models) -> Evidence:
     language = config.judges.language or candidate.config.language or "en"
     codec = load_codec(candidate.config.codec_id, str(choose_device(config.device)))
     sets = case_sets(config, candidate, corpus, codec, language)
-    session = Session(config, sets, codec, language)
+    session = Session(config, sets, codec, language, journal)
     notes = _notes(config, models, sets, corpus)
     for note in notes:
         console.say(note)

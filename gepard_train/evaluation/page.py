@@ -46,7 +46,7 @@ def _rows(check: Check, count: int, codec: Codec) -> list[dict[str, Any]]:
         return {
             "scored": one,
             "url": url(audio_of(one.sample, codec)),
-            "words": marked_words(one.text, one.score.heard),
+            "words": marked_words(one.text, one.score.heard, one.language),
         }
 
     by_case = {

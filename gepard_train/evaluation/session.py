@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +13,17 @@ from gepard_train.audio.reading import read_recording
 from gepard_train.devices import choose_device, release_memory
 from gepard_train.evaluation.cases import SHORT, CaseSet
 from gepard_train.evaluation.config import EvalConfig
+from gepard_train.evaluation.journal import Journal
 from gepard_train.evaluation.onsets import onset_entropies
 from gepard_train.model.config import read_metadata, trained_languages
 from gepard_train.model.sources import Source
 from gepard_train.prompt import primary_language
-from gepard_train.scoring.panel import Panel
-from gepard_train.scoring.scores import Scored, score
-from gepard_train.synthesis.api import load
+from gepard_train.scoring import table
+from gepard_train.scoring.panel import Panel, Score
+from gepard_train.scoring.scores import Scored
+from gepard_train.synthesis.api import Synthesiser, load
 from gepard_train.synthesis.config import Sampling
-from gepard_train.synthesis.samples import Sample, generate
+from gepard_train.synthesis.samples import Prompt, Sample, generate
 
 BySet = dict[str, list[Scored]]
 
@@ -32,31 +34,59 @@ def _english_tag(source: Source) -> str:
     return next((tag for tag in tags if primary_language(tag) == "en"), "")
 
 
+def _digest(codes: np.ndarray) -> str:
+    return hashlib.sha256(codes.astype(np.uint8).tobytes()).hexdigest()
+
+
 class Session:
-    def __init__(self, config: EvalConfig, sets: list[CaseSet], codec: Codec, language: str) -> None:
+    def __init__(self, config: EvalConfig, sets: list[CaseSet], codec: Codec, language: str, journal: Journal) -> None:
+        self._journal = journal
         self._config = config
         self._language = language
         has_voices = any(case.voice for one in sets for case in one.cases)
         judges = config.judges if has_voices else config.judges.model_copy(update={"speaker": None})
         device = choose_device(config.device)
         self._panel = Panel(judges, language, codec, device, config.judges.quality, functions=config.measures)
-        self._known: dict[tuple[object, ...], Scored] = {}
+        self._known: dict[tuple[object, ...], Score] = {}
         # The first set is the user's own held-out text, if there is any. Sound and pace are measured on it.
         self.main = sets[0]
         self.entropies: dict[Sample, np.ndarray] = {}
 
+    def _key(self, sample: Sample, rate_quality: bool) -> tuple[object, ...]:
+        prompt = sample.prompt
+        voice = prompt.voice and (prompt.voice.name, _digest(prompt.voice.codes))
+        return (sample.recording or _digest(sample.codes), prompt.text, voice, rate_quality, self._panel.language)
+
     def _score(self, name: str, samples: Sequence[Sample], rate_quality: bool) -> list[Scored]:
         """Nothing is heard twice. A baked voice, for one, says just what its reference makes the model say."""
-        keys = [
-            (s.recording or hashlib.sha256(s.codes.tobytes()).digest(), s.prompt.text, s.prompt.voice, rate_quality)
-            for s in samples
-        ]
+        keys = [self._key(sample, rate_quality) for sample in samples]
+        self._known |= {key: Score(**stored) for key in keys if (stored := self._journal.get(key))}
         new = {key: sample for key, sample in zip(keys, samples, strict=True) if key not in self._known}
         if new:
+            new_keys = list(new)
             with console.progress(f"{name}: listening", len(new), "clips") as bar:
-                scored = score(list(new.values()), self._panel, self._config.duration, rate_quality, bar.update)
-            self._known |= zip(new, scored, strict=True)
-        return [replace(self._known[key], sample=sample) for key, sample in zip(keys, samples, strict=True)]
+                for number, found in self._panel.hear(list(new.values()), rate_quality):
+                    self._known[new_keys[number]] = found
+                    self._journal.add(new_keys[number], asdict(found))
+                    bar.update()
+        expected = self._config.duration.expected
+        return [
+            Scored(sample, self._known[key], expected(sample.prompt.text), self._panel.language)
+            for key, sample in zip(keys, samples, strict=True)
+        ]
+
+    def _generate(self, name: str, model: Synthesiser, prompts: Sequence[Prompt]) -> list[Sample]:
+        samples: list[Sample] = []
+        while len(samples) < len(prompts) and (stored := self._journal.get((name, len(samples)))):
+            tokens, stopped, text_tokens = stored
+            samples.append(Sample(prompts[len(samples)], table.unpacked(tokens), stopped, text_tokens))
+        with console.progress(f"{name}: speaking", len(prompts), "clips", len(samples)) as bar:
+            for sample in generate(model, prompts[len(samples) :], self._config.batch_size):
+                stored = [table.packed(sample.codes).tolist(), sample.stopped, sample.text_tokens]
+                self._journal.add((name, len(samples)), stored)
+                samples.append(sample)
+                bar.update()
+        return samples
 
     def speak(self, role: str, source: Source, sampling: Sampling, sets: list[CaseSet], clones: bool = True) -> BySet:
         """One model at a time is in memory."""
@@ -67,11 +97,7 @@ class Session:
             name = f"{role}, {one.name}"
             tag = _english_tag(source) if one.is_shipped else None
             prompts = [replace(case, sampling=sampling, language=tag, clones=clones) for case in one.cases]
-            samples = []
-            with console.progress(f"{name}: speaking", len(prompts), "clips") as bar:
-                for sample in generate(model, prompts, self._config.batch_size):
-                    samples.append(sample)
-                    bar.update()
+            samples = self._generate(name, model, prompts)
             if one.name == SHORT:
                 self.entropies |= onset_entropies(model, samples)
             self._panel.listen_for("en" if one.is_shipped else self._language)

@@ -22,6 +22,8 @@ from gepard_train.model.sources import BASE_FILE, STATE_FILE, Source
 from gepard_train.scrubbing import scrubbed
 
 _NOTABLE_ROUNDING = 0.2
+# In logits. At the default temperature it changes the odds of a level by under a fifth.
+_HARMLESS_DIFFERENCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -83,11 +85,15 @@ def _metadata(source: Source, voice: DefaultVoice | None, record: dict[str, Any]
 
 def _report(metadata: dict[str, Any]) -> None:
     record = metadata["export"]
-    line = f"The logits of the {record['dtype']} export are within {record['logit_difference']:.2g} of the "
-    if "adapter_effect" in record:
-        console.say(f"{line}adapted model's; the adapters alone move them by up to {record['adapter_effect']:.2g}.")
+    difference = record["logit_difference"]
+    measured = f"its logits differ by at most {difference:.2g}"
+    if difference <= _HARMLESS_DIFFERENCE:
+        console.say(f"The {record['dtype']} export matches the model that it was made from ({measured}).")
     else:
-        console.say(f"{line}original's.")
+        console.say(
+            f"Rounding to {record['dtype']} has changed the export ({measured}). Listen to it with `speak`, and if it "
+            "sounds worse, merge with dtype=float32."
+        )
     if isinstance(voice := metadata["voice"], dict):
         console.say(f"Its default voice is '{voice.get('name')}'.")
 

@@ -4,16 +4,16 @@ import hashlib
 import io
 import re
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import parse_ratelimit_headers
 
 from gepard_train import console
-from gepard_train.errors import GepardError, Interrupted, first_line, require, some
+from gepard_train.errors import GepardError, Interrupted, causes_of, first_line, require, some
 from gepard_train.export.card import CARD_FILE
 from gepard_train.export.parcel import Parcel
 from gepard_train.scrubbing import TOKEN
@@ -77,18 +77,16 @@ def _attempt(api: HfApi, parcel: Parcel, to: Destination) -> Uploaded:
     return Uploaded(url, done.oid, bool(info.private))
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__
-
-
 def _answer(error: Exception) -> tuple[int | None, int]:
     """The HTTP status behind an error, if there is one, and the seconds that the Hub asked us to wait."""
-    for cause in _chain(error):
+    for cause in causes_of(error):
         if (response := getattr(cause, "response", None)) is not None:
             wait = response.headers.get("Retry-After", "")
-            return response.status_code, int(wait) if wait.isdecimal() else 0
+            # The Hub sends RateLimit with every answer, and it is a wait only with a 429.
+            limit = parse_ratelimit_headers(response.headers) if response.status_code == 429 else None
+            return response.status_code, max(
+                int(wait) if wait.isdecimal() else 0, limit.reset_in_seconds if limit else 0
+            )
     status = re.search(r"\(([45]\d\d) [A-Z]", str(error))  # Xet's client has it only in the message.
     return status and int(status[1]), 0
 
@@ -111,7 +109,7 @@ def _explained(error: Exception, status: int | None, repo: str) -> str:
 
 
 def _reason(error: Exception) -> str:
-    said = next(filter(None, (getattr(cause, "server_message", None) for cause in _chain(error))), None)
+    said = next(filter(None, (getattr(cause, "server_message", None) for cause in causes_of(error))), None)
     text = said or (" ".join(str(error).split()) if isinstance(error, ValueError) else first_line(error))
     return TOKEN.sub("[token]", re.sub(r"\?\S+", "", " ".join(text.split())))[:300]  # A query may be a signature.
 

@@ -127,12 +127,21 @@ class Source:
         record = files.read_stamped(self.folder / BASE_FILE, FORMAT_VERSION)
         base = find_checkpoint(given, "base") if given else recorded_source(record, self.folder)
         if base is None or base.fingerprint != record["fingerprint"]:
-            raise GepardError(
-                f"{self.name} is an adapter that was trained on {record['places'][-1]}, "
-                f"{'not on ' + given if given else 'which has moved or changed'}. Run `gepard-train merge` with base= "
-                "naming the checkpoint that it was trained on."
-            )
+            raise GepardError(self._without_its_base(record["places"][-1], given))
         return base
+
+    def _without_its_base(self, place: str, given: str | None) -> str:
+        trained_on = f"{self.name} is an adapter that was trained on {place}"
+        merged = self.folder.parent / "final"
+        other_way = f" {merged} is the run's merged result, and needs no base." if merged.is_dir() else ""
+        if given:
+            return f"{trained_on}, and base={given} has other weights. Name the one that it was trained on.{other_way}"
+        if Path(place).exists():
+            return (
+                f"{trained_on}, which has since been replaced by other weights. Restore the earlier ones, or run "
+                f"`gepard-train merge` with base= naming a copy of them.{other_way}"
+            )
+        return f"{trained_on}, which has moved. Run `gepard-train merge` with base= naming its new place.{other_way}"
 
 
 def builtin_folder() -> Path:

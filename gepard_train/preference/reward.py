@@ -6,7 +6,7 @@ from gepard_train.preference.config import PairConfig, Reward
 from gepard_train.preference.workspace import Pair, Rollout
 from gepard_train.scoring.failures import Limits
 from gepard_train.scoring.scores import Scored
-from gepard_train.text.wer import words
+from gepard_train.text.spoken_words import words
 
 # The starts of the terms' names that can get a rollout rejected though it has no fault. The other terms only decide
 # which clean rollout is paired with which failed one, and how much the pair weighs.
@@ -29,7 +29,7 @@ def reward_terms(scored: Scored, weights: Reward) -> dict[str, float]:
         "wer": -scored.errors.rate,
         "overrun": -weights.overrun * seconds_over,
         "too_short": -weights.too_short * is_too_short,
-        "nothing_heard": -weights.nothing_heard * (not words(score.heard)),
+        "nothing_heard": -weights.nothing_heard * (not words(score.heard, scored.language)),
         "speaker": 0.0 if score.similarity is None else -weights.speaker * (1 - score.similarity),
     }
     return terms | {f"custom/{name}": value for name, value in score.custom.items()}

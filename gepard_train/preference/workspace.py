@@ -173,12 +173,14 @@ class Workspace:
         self._write_chunk("scores", chunk, map(table.scored_row, scored))
 
     def scored_groups(self) -> Iterator[tuple[int, list[Scored]]]:
+        judges = files.read_json(self.judges_file).get("judges", {}) if self.judges_file.is_file() else {}
+        language = judges.get("language") or "en"
         for chunk in self.chunks:
             rows = _read(self.chunk_file("scores", chunk), "dpo-score")
             groups: dict[int, list[Scored]] = {group: [] for group in self.groups_in(chunk)}
             for (group, prompt), sample, row in zip(self.prompts_in(chunk), self.samples(chunk), rows, strict=True):
                 score = table.score_of(row, sample.seconds)
-                groups[group].append(Scored(sample, score, self.duration.expected(prompt.text)))
+                groups[group].append(Scored(sample, score, self.duration.expected(prompt.text), language))
             yield from groups.items()
 
     def pair_inputs(self, config: DpoConfig) -> dict[str, Any]:

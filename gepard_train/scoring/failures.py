@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from rapidfuzz.distance import Levenshtein
 
-from gepard_train.text.wer import word_errors, words
+from gepard_train.text.spoken_words import words
+from gepard_train.text.wer import word_errors
 
 CLEAN = "clean"
 CAPPED = "capped"
@@ -24,10 +25,10 @@ class Limits:
     shortest: float = 0.0
 
 
-def ends_early(text: str, heard: str) -> bool:
+def ends_early(text: str, heard: str, language: str = "en") -> bool:
     """Whether what was heard is the start of the text, without its last three words or its last fifth."""
-    expected = words(text)
-    found = words(heard)
+    expected = words(text, language)
+    found = words(heard, language)
     missing = len(expected) - len(found)
     if not found or missing < min(3, len(expected) / 5):
         return False
@@ -37,13 +38,15 @@ def ends_early(text: str, heard: str) -> bool:
     return from_the_start <= min(len(found) / 2, from_the_end) and (from_the_start == 0 or expected[-1] != found[-1])
 
 
-def faults(text: str, heard: str, stopped: bool, relative_length: float, limits: Limits) -> tuple[str, ...]:
+def faults(
+    text: str, heard: str, stopped: bool, relative_length: float, limits: Limits, language: str = "en"
+) -> tuple[str, ...]:
     """`relative_length` is the sample's length over the expected one."""
     found = {
         CAPPED: not stopped,
         RUNAWAY: relative_length > limits.longest,
-        NOTHING_HEARD: not words(heard),
-        CUT_SHORT: stopped and (relative_length < limits.shortest or ends_early(text, heard)),
-        WRONG_WORDS: word_errors(text, heard).rate > limits.max_wer,
+        NOTHING_HEARD: not words(heard, language),
+        CUT_SHORT: stopped and (relative_length < limits.shortest or ends_early(text, heard, language)),
+        WRONG_WORDS: word_errors(text, heard, language).rate > limits.max_wer,
     }
     return tuple(name for name, is_so in found.items() if is_so)

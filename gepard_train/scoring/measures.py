@@ -7,7 +7,8 @@ from typing import Literal
 
 from gepard_train.scoring import failures
 from gepard_train.scoring.scores import Scored
-from gepard_train.text.wer import WordErrors, character_errors, errors_by_kind, words
+from gepard_train.text.spoken_words import words
+from gepard_train.text.wer import WordErrors, character_errors, errors_by_kind, standard_word_errors
 
 Fraction = tuple[float, float] | None
 Unit = Literal["share", "cosine", "MOS", "seconds", "characters a second", "number"]
@@ -42,16 +43,26 @@ def _errors(counted: WordErrors) -> Fraction:
     return (min(counted), counted.words) if counted.words else None
 
 
+def _character_errors(one: Scored) -> Fraction:
+    return _errors(character_errors(one.text, one.score.heard, one.language))
+
+
+def _standard_errors(one: Scored) -> Fraction:
+    """For comparison with papers, which put no cap on a clip's errors."""
+    counted = standard_word_errors(one.text, one.score.heard, one.language)
+    return counted if counted.words else None
+
+
 def _rate(one: Scored) -> Fraction:
     """Misheard clips count, since rushed speech is misheard. One that never ends tells nothing about pace."""
     is_telling = one.sample.stopped and one.score.speech_seconds > 0
     # A digit is said as a word of about four letters.
-    letters = sum(4 if word.isdecimal() else len(word) for word in words(one.text))
+    letters = sum(4 if word.isdecimal() else len(word) for word in words(one.text, one.language))
     return (letters, one.score.speech_seconds) if is_telling else None
 
 
 def _of_kind(digits: bool) -> Callable[[Scored], Fraction]:
-    return lambda one: _errors(errors_by_kind(one.text, one.score.heard)[digits])
+    return lambda one: _errors(errors_by_kind(one.text, one.score.heard, one.language)[digits])
 
 
 def _share_with(*faults: str) -> Callable[[Scored], Fraction]:
@@ -70,7 +81,8 @@ def total(measure: Measure, samples: Iterable[Scored]) -> float | None:
 
 
 WER = Measure("WER", "share", lambda one: _errors(one.errors), -1, 0.005)
-CER = Measure("CER", "share", lambda one: _errors(character_errors(one.text, one.score.heard)), -1, 0.005, False)
+STANDARD_WER = Measure("WER, Whisper-normalised", "share", _standard_errors, -1, 0.005, False)
+CER = Measure("CER", "share", _character_errors, -1, 0.005, False)
 WORDS_ALONE = Measure("WER without digits", "share", _of_kind(digits=False), -1, 0.005, False)
 DIGITS_ALONE = Measure("digit errors", "share", _of_kind(digits=True), -1, 0.005, False)
 FAILURES = Measure("failures", "share", lambda one: (one.outcome != failures.CLEAN, 1), -1, 0.01)

@@ -19,6 +19,7 @@ class Scored:
     sample: Sample
     score: Score
     expected_seconds: float
+    language: str = "en"  # What the recogniser listened for.
 
     @property
     def text(self) -> str:
@@ -26,11 +27,11 @@ class Scored:
 
     @cached_property
     def errors(self) -> WordErrors:
-        return word_errors(self.text, self.score.heard)
+        return word_errors(self.text, self.score.heard, self.language)
 
     def faults(self, limits: Limits = Limits()) -> tuple[str, ...]:
         relative_length = self.score.seconds / self.expected_seconds
-        return faults(self.text, self.score.heard, self.sample.stopped, relative_length, limits)
+        return faults(self.text, self.score.heard, self.sample.stopped, relative_length, limits, self.language)
 
     @cached_property
     def outcome(self) -> str:
@@ -49,7 +50,10 @@ def score(
     for number, found in panel.hear(samples, rate_quality):
         scores[number] = found
         advance(1)
-    return [Scored(one, scores[number], duration.expected(one.prompt.text)) for number, one in enumerate(samples)]
+    return [
+        Scored(one, scores[number], duration.expected(one.prompt.text), panel.language)
+        for number, one in enumerate(samples)
+    ]
 
 
 def generate_and_score(

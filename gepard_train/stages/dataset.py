@@ -10,6 +10,7 @@ from gepard_train.corpus.report import Report
 from gepard_train.corpus.selection import WRONG_TRANSCRIPT
 from gepard_train.fsq import FRAME_RATE
 from gepard_train.model.sources import find_checkpoint
+from gepard_train.settings import with_defaults
 from gepard_train.stages import small_judges
 from gepard_train.stages.result import Result
 
@@ -25,10 +26,11 @@ class Config(CorpusConfig):
     codec_of: str | None = None
     """A checkpoint whose codec to use, unless codec is given."""
     overwrite: bool = False
-    """Replace a corpus that was made from other sources or with another codec."""
+    """Replace a corpus that was made from other sources or with another codec. It implies shrink."""
 
 
 def resolve(config: Config) -> Config:
+    config = with_defaults(config, {"shrink": config.overwrite})
     return small_judges.with_defaults_for([config.codec_of], config, WITH_BUILTIN)
 
 

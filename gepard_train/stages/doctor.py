@@ -25,7 +25,6 @@ _EXTRAS = {
     "serve": ("fastapi", "the server"),
     "vllm": ("vllm", "serve engine=vllm"),
     "demo": ("piper", "the demo's recordings"),
-    "m4a": ("av", "M4A, AAC and WebM recordings"),
     "wandb": ("wandb", "Weights & Biases"),
 }
 _MODELS = ["nineninesix/gepard-1.0", NANOCODEC_ID, EvalJudges().recogniser, Judges().recogniser, str(Judges().speaker)]

@@ -7,6 +7,7 @@ from gepard_train import console, files
 from gepard_train.corpus.store import CORPUS_FILE, Corpus
 from gepard_train.errors import import_extra, require, some
 from gepard_train.evaluation.config import EvalConfig as Config
+from gepard_train.evaluation.journal import Journal
 from gepard_train.evaluation.models import Models, find_models
 from gepard_train.evaluation.stored import FORMAT_VERSION, PAGE_FILE, RESULTS_FILE, TABLE_FILE
 from gepard_train.settings import CHANGE_NO_RESULT, IF_UNRECORDED, differences, flattened
@@ -91,14 +92,18 @@ def _evaluate(config: Config, models: Models, inputs: dict[str, Any], out: Path)
     from gepard_train.evaluation.results import results, table_rows
     from gepard_train.scoring import table
 
+    journal = Journal(out, inputs)
+    if len(journal):
+        console.say("Resuming: what was spoken and heard before is kept.")
     with files.atomic_folder(out) as folder, memory_errors("Lower batch_size"):
-        evidence = gather(config, models)
+        evidence = gather(config, models, journal)
         comparisons = compare_all(evidence.checks)
         found = {"format_version": FORMAT_VERSION} | results(config, evidence, comparisons) | {"inputs": inputs}
         files.write_json(folder / RESULTS_FILE, found)
         table.write(table_rows(evidence), folder / TABLE_FILE)
         files.write_text(folder / PAGE_FILE, page(evidence, comparisons, found, config.players))
         files.carry_over(out, folder, lambda name: name in (RESULTS_FILE, TABLE_FILE, PAGE_FILE))
+    journal.discard()
     return found
 
 

@@ -91,7 +91,8 @@ def _run_stage(stage: Planned, is_redone: bool, earlier_folder: Callable[[Path],
         return stage.kind.run(config)
     record = StageRecord(config, stage.followed)
     if stage.kind.updates_its_result and record.has_begun:  # What is there is this stage's own.
-        config = config.model_copy(update={"overwrite": True})
+        # Resolved first, so that the keys which follow `overwrite` follow the user's.
+        config = stage.kind.resolve(config).model_copy(update={"overwrite": True})
     # An unfinished stage resumes even with redo=, so that an interrupted command can be given again as it was.
     if reasons := ["you asked for it"] if is_redone and record.result() else record.changes(just_made):
         record.set_aside(earlier_folder(record.out.parent), reasons, keep_a_copy=stage.kind.updates_its_result)

@@ -1,16 +1,22 @@
 """`speak`: a text, or a file of them, as WAV files."""
 
 from pathlib import Path
+from typing import Any
 
 from gepard_train import console, files
 from gepard_train.audio.codecs import check_available
 from gepard_train.errors import require
 from gepard_train.model.sources import find_checkpoint
-from gepard_train.settings import Seed
+from gepard_train.settings import CHANGE_NO_RESULT, Seed
+from gepard_train.stages.fingerprints import by_content
 from gepard_train.stages.result import Result
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.inputs import MAX_LONG_CHARACTERS, checked_text, read_texts, reference_audio, text_lines
 from gepard_train.text.sentences import split_text
+
+_FORMAT_VERSION = 1
+# In the folder of texts=, until the last one is written.
+_UNFINISHED_FILE = ".unfinished.json"
 
 
 class Config(Sampling):
@@ -21,9 +27,9 @@ class Config(Sampling):
     text_file: Path | None = None
     """A plain text file to read out as one WAV."""
     texts: Path | None = None
-    """A file with one text a line. Each becomes a numbered WAV, with a .txt beside it."""
+    """A file with one text a line. Each becomes a numbered WAV, with a .txt beside it. The same command resumes."""
     encoding: str | None = None
-    """That file's encoding, if it is not UTF-8, UTF-16 or Windows-1252."""
+    """That file's encoding, such as cp1250. Unset: it is detected."""
     out: Path | None = None
     """The WAV file to write, or the folder for texts. Unset: the first free name like runs/speech.wav."""
     reference: str | None = None
@@ -50,25 +56,42 @@ def _one_file(config: Config) -> dict[Path, str]:
     return {out: checked_text(text, MAX_LONG_CHARACTERS)}
 
 
-def _numbered_files(config: Config, source: Path) -> dict[Path, str]:
-    texts, out = read_texts(source, "texts", config.encoding), config.out or files.unused_path(Path("runs/speech"))
+def _job(config: Config) -> dict[str, Any]:
+    """What the speech depends on, with its files and its model by their contents."""
+    keys = config.model_dump(mode="json", exclude=CHANGE_NO_RESULT)
+    return {"format_version": _FORMAT_VERSION} | keys | by_content(keys)
+
+
+def _is_unfinished(folder: Path, job: dict[str, Any]) -> bool:
+    return (folder / _UNFINISHED_FILE).is_file() and files.read_json(folder / _UNFINISHED_FILE).get("job") == job
+
+
+def _numbered_files(config: Config, source: Path) -> tuple[dict[Path, str], int]:
+    """Also how many of them an interrupted command has written."""
+    texts = read_texts(source, "texts", config.encoding)
+    job = _job(config)
+    begun = (folder for folder in sorted(Path("runs").glob("speech*")) if _is_unfinished(folder, job))
+    out = config.out or next(begun, None) or files.unused_path(Path("runs/speech"))
     require(
         not out.is_file() and out.suffix.lower() != ".wav",
         f"texts= makes a WAV for each line, so out={out} must be a folder. For one WAV, use text_file=.",
     )
     digits = max(4, len(str(len(texts))))
     planned = {out / f"{number:0{digits}}.wav": text for number, text in enumerate(texts, 1)}
+    if _is_unfinished(out, job):
+        return planned, files.read_json(out / _UNFINISHED_FILE)["written"]
     for path in planned:
         files.check_output_file(path, config.overwrite)
         files.check_output_file(path.with_suffix(".txt"), config.overwrite)
-    return planned
+    return planned, 0
 
 
 def run(config: Config) -> Result:
     given = [key for key in ("text", "text_file", "texts") if getattr(config, key)]
     require(given, "There is nothing to say: text= is missing. Give it, or a file as text_file= or texts=.")
     require(len(given) == 1, f"{'= and '.join(given)}= each say what to speak. Give only one of them.")
-    planned = _numbered_files(config, config.texts) if config.texts else _one_file(config)
+    planned, done = _numbered_files(config, config.texts) if config.texts else (_one_file(config), 0)
+    folder = next(iter(planned)).parent
     parts = {path: split_text(text) if config.split else [checked_text(text)] for path, text in planned.items()}
     if config.reference:
         reference_audio(config.reference)
@@ -77,14 +100,22 @@ def run(config: Config) -> Result:
     from gepard_train.synthesis.long_text import speak_in_order, write_joined
 
     voice = load(config.checkpoint, config.device, strength=config.strength)
-    utterances = [one for part in parts.values() for one in part]
-    options = config.model_dump(include={*Sampling.model_fields, "reference", "seed"})
+    left = list(parts.items())[done:]
+    utterances = [one for _, part in left for one in part]
+    options = config.model_dump(include={*Sampling.model_fields, "reference"})
+    # Each utterance keeps the seed that it has in a run that is never interrupted.
+    options["seed"] = None if config.seed is None else config.seed + sum(map(len, parts.values())) - len(utterances)
+    if done:
+        console.say(f"Resuming: {done:,} of the {len(planned):,} texts are in {folder} already.")
+    job = _job(config) if config.texts else None
     speeches = speak_in_order(
         voice, utterances, language="" if config.language == "none" else config.language, **options
     )
-    for path, part in parts.items():
+    for number, (path, part) in enumerate(left, done):
+        if job:
+            files.write_json(folder / _UNFINISHED_FILE, {"job": job, "written": number})
         written = write_joined(voice, speeches, len(part), path)
-        if config.texts:
+        if job:
             files.write_text(path.with_suffix(".txt"), planned[path] + "\n")
         for speech in written.capped:
             console.say(
@@ -92,4 +123,6 @@ def run(config: Config) -> Result:
                 f"(max_frames), in: {speech.text}"
             )
         console.result(f"{path}: {written.seconds:.1f} s")
-    return Result(path.parent if config.texts else path)
+    if job:
+        (folder / _UNFINISHED_FILE).unlink()
+    return Result(folder if job else next(iter(planned)))

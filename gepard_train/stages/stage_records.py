@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gepard_train import console, files
+from gepard_train.corpus.transcribing import MANIFEST, clips_folder
 from gepard_train.settings import CHANGE_NO_RESULT, IF_UNRECORDED, differences, flattened, is_given
 from gepard_train.stages.fingerprints import by_content, named_inputs
 from gepard_train.stages.result import Result
@@ -42,6 +43,11 @@ class StageRecord:
             files.read_stamped(self._path, FORMAT_VERSION) if self._path.is_file() and self.out.exists() else None
         )
 
+    def _transcripts(self) -> str:
+        """Those that `dataset` wrote beside its corpus. They are its output, and its input the next time."""
+        manifests = sorted(clips_folder(self.out).glob(f"*/{MANIFEST}"))
+        return files.digest(manifests) if manifests else ""
+
     @property
     def has_begun(self) -> bool:
         return self._before is not None
@@ -56,6 +62,8 @@ class StageRecord:
         known = before.keys() | (now.keys() & keys_before.keys())
         known |= {key for key, paths in self._paths.items() if not paths.isdisjoint(just_made)}
         changed = [f"{key} has changed" for key in sorted(known) if before.get(key) != now.get(key)]
+        if self.result() and self._before.get("transcripts", "") != self._transcripts():
+            changed.append("the transcripts were corrected")
         return changed + (differences(keys_before, self._now["keys"]) if self.result() else [])
 
     def result(self) -> Result | None:
@@ -96,4 +104,5 @@ class StageRecord:
         places = [str(self.out), str(self.out.absolute())]
         record = {"format_version": FORMAT_VERSION, "places": places, "printed": result and result.summary}
         returned = {"figures": result.figures, "closing": result.closing} if result else {}
+        record["transcripts"] = self._transcripts()
         files.write_json(self._path, record | returned | self._now)

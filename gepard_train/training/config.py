@@ -87,7 +87,7 @@ class TrainerConfig(Settings):
     stop_on_divergence: bool = True
     """Stop with an error if the loss climbs far above its lowest. false rides out a spike."""
     wandb: str | None = None
-    """A Weights & Biases project to log to as well."""
+    """A Weights & Biases project to log to as well, as PROJECT or TEAM/PROJECT."""
 
 
 class LossConfig(Settings):

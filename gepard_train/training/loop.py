@@ -4,7 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from statistics import median
 from threading import Event
 from typing import Any
@@ -89,7 +89,7 @@ class Training:
             monitor = None
             if self.ranks.is_first:
                 monitor = Monitor(job, plan, self.ranks, self.run_id, progress.step, self.first_text_rows)
-                stack.enter_context(closing(monitor))
+                stack.push(lambda kind, *_, close=monitor.close: close(has_failed=kind is not None))
             self._catch_up_on_listening(monitor)
             asked_to_stop = stack.enter_context(stop_requests())
             recent_seconds: deque[float] = deque(maxlen=_TIMED_STEPS)

@@ -7,6 +7,7 @@ from typing import Any
 
 from gepard_train import files
 from gepard_train.errors import GepardError, first_line, import_extra
+from gepard_train.training import previews
 from gepard_train.training.objective import Job
 
 METRICS_FILE = "metrics.jsonl"
@@ -31,9 +32,11 @@ def _plain(value: Any) -> Any:
 
 def _start_wandb(job: Job, run_id: str) -> Any:
     wandb = import_extra("wandb", "wandb")
+    team, _, project = (job.trainer.wandb or "").rpartition("/")
     try:
-        return wandb.init(
-            project=job.trainer.wandb,
+        run = wandb.init(
+            entity=team or None,
+            project=project,
             name=job.out.resolve().name,
             id=run_id,
             resume="allow",
@@ -44,6 +47,10 @@ def _start_wandb(job: Job, run_id: str) -> Any:
         raise GepardError(
             f"Weights & Biases did not start ({first_line(error)}). Run `wandb login`, or set WANDB_MODE=offline."
         ) from error
+    # wandb drops a row whose own step is not above its last, and a resumed run takes some steps again. So its step
+    # only counts rows, and the charts are drawn against ours.
+    run.define_metric("*", step_metric="step")
+    return run
 
 
 class Metrics:
@@ -60,8 +67,17 @@ class Metrics:
         if self._wandb:
             scalars = {name: value for name, value in record.items() if isinstance(value, int | float)}
             channels = {f"channel_loss/{n:02d}": loss for n, loss in enumerate(record.get("channel_loss", []))}
-            self._wandb.log(scalars | channels, step=record["step"])
+            self._wandb.log(scalars | channels | self._previews(record["step"]))
 
-    def close(self) -> None:
+    def _previews(self, step: int) -> dict[str, Any]:
+        folder = self._path.parent / previews.FOLDER
+        if not (folder / f"step-{step}-0.wav").is_file():
+            return {}
+        texts = files.read_json(folder / previews.PROMPTS_FILE)["texts"]
+        paths = {number: folder / f"step-{step}-{number}.wav" for number in range(len(texts))}
+        audio = import_extra("wandb", "wandb").Audio
+        return {f"preview/{n}": audio(str(path), caption=texts[n]) for n, path in paths.items() if path.is_file()}
+
+    def close(self, has_failed: bool = False) -> None:
         if self._wandb:
-            self._wandb.finish()
+            self._wandb.finish(exit_code=int(has_failed))

@@ -60,7 +60,7 @@ class Monitor:
             write_page(self._job.out)
             self._page_written = time.monotonic()
 
-    def close(self) -> None:
+    def close(self, has_failed: bool) -> None:
         self._bar.close()
-        self._metrics.close()
+        self._metrics.close(has_failed)
         write_page(self._job.out)

@@ -71,6 +71,7 @@ def make_plan(job: Job, objective: Objective, ranks: Ranks, done: int) -> Plan:
     multiplied = [p for name, p in parameters.items() if name.startswith("decoder.") and "embed_tokens" not in name]
     flops = sum(p.numel() * (6 if p.requires_grad else 4) for p in multiplied)
     compiled = compiles(job, ranks, flops * objective.positions_per_step * steps / ranks.count)
+    epochs = steps / objective.steps_per_epoch
     return Plan(
         steps=steps,
         validate_every=trainer.validate_every or min(max(steps // 10, 10), 1_000),
@@ -79,7 +80,7 @@ def make_plan(job: Job, objective: Objective, ranks: Ranks, done: int) -> Plan:
         compiled=compiled,
         description=(
             f"Data:     {objective.summary()}\n"
-            f"Steps:    {steps:,} of {trainer.batch_size:,} ({steps / objective.steps_per_epoch:.2f} epochs), on "
+            f"Steps:    {steps:,}, with a batch of {trainer.batch_size:,} ({epochs:.2f} epochs), on "
             f"{ranks.count} x {ranks.device.type} in {'bf16' if ranks.bf16 else 'fp32'}{', compiled' * compiled}\n"
             f"Training: {trained:,} of {total:,} parameters\n"
             f"Needs:    about {memory / GIGABYTE:.1f} GB of memory a device, and {disk / GIGABYTE:.2f} GB of disk"

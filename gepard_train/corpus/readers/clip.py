@@ -39,6 +39,14 @@ class Reading:
     codec_id: str | None = None  # If the source is tokenised and says by what.
 
 
+@dataclass(frozen=True)
+class Untranscribed:
+    """A source whose recordings have yet to be cut and transcribed."""
+
+    recordings: list[Path]
+    notes: list[str]
+
+
 def clean(text: str) -> str:
     """Only what no one can see changes: white space, control codes, and how accents are composed."""
     return " ".join(_INVISIBLE.sub("", unicodedata.normalize("NFC", text)).split())

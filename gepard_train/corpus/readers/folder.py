@@ -10,10 +10,23 @@ from pathlib import Path
 
 from gepard_train.audio.reading import EXTENSIONS
 from gepard_train.corpus.readers.clip import Clip
+from gepard_train.corpus.store import CORPUS_FILE
 from gepard_train.errors import require
+from gepard_train.model.config import GEPARD_FILE
+from gepard_train.model.sources import RUN_FILE
 
 MAX_FILES = 5_000_000
 _USUAL_FOLDERS = ("", "wavs", "clips", "wav", "audio")
+# In the folder of the clips that were cut from untranscribed recordings.
+CLIPS_MARK = ".recordings.json"
+# The files by which a folder is known as our own output: a corpus, its clips, a run, an evaluation or a checkpoint.
+_OUTPUT_MARKS = (
+    {CORPUS_FILE, "index.npy"},
+    {CLIPS_MARK},
+    {RUN_FILE, "config.yaml"},
+    {"results.json", "report.html"},
+    {GEPARD_FILE},
+)
 
 
 def is_audio(path: Path | str) -> bool:
@@ -36,14 +49,24 @@ def _comparable(name: str) -> tuple[str, ...]:
     return tuple(part for part in parts if part not in ("", ".", ".."))
 
 
+def _made_by_a_recipe(names: list[str], folders: list[str]) -> set[str]:
+    """Each stage leaves a record beside its result, and results that were redone are in earlier/."""
+    made = {name[1:].removesuffix(".stage.json") for name in names if name.endswith(".stage.json")}
+    return made | {name for name in folders if made and re.fullmatch(r"earlier(-\d+)?", name)}
+
+
 class Folder:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, only: list[Path] | None = None) -> None:
         self.root = root
         self.manifest_folders: set[Path] = set()
+        self.used: set[Path] = set()  # The transcripts that a reader has taken.
+        self._only = only
 
     @cached_property
     def files(self) -> list[Path]:
-        """In a fixed order, without hidden files and the litter that macOS leaves in archives."""
+        """In a fixed order, without hidden files, the litter that macOS leaves in archives, and our own output."""
+        if self._only is not None:
+            return self._only
         found: list[Path] = []
         visited = set()
         for parent, folders, names in os.walk(self.root, followlinks=True):
@@ -51,8 +74,12 @@ class Folder:
                 folders.clear()
                 continue
             visited.add(real)
-            folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
-            found += [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
+            if parent != str(self.root) and any(marks.issubset(names) for marks in _OUTPUT_MARKS):
+                folders.clear()
+                continue
+            skipped = _made_by_a_recipe(names, folders) | {"__MACOSX"}
+            folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in skipped)
+            found += [Path(parent, name) for name in sorted(names) if not name.startswith(".") and name not in skipped]
             require(len(found) <= MAX_FILES, f"{self.root} holds over {MAX_FILES:,} files. Give its parts as sources.")
         return found
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 from rapidfuzz import fuzz
@@ -9,7 +10,14 @@ from rapidfuzz import fuzz
 from gepard_train.errors import GepardError
 
 _FEW_ROWS = 10
-_LANGUAGE = re.compile(r"[A-Za-z]{2,3}([-_][A-Za-z]{2,4})?|\d+")
+_ROWS_TO_FIND_THE_AUDIO = 20
+_LANGUAGE = r"[A-Za-z]{2,3}([-_][A-Za-z]{2,4})?|\d+"
+# Labels that repeat as speakers do: common languages, emotions, genders and splits.
+_NOT_SPEAKERS = (
+    r"(en|zh|ja|jp|ko|yue|de|fr|es|it|pt|ru|ar|nl|pl|tr|hi|ky|uk|vi|sv|cs)([-_][a-z]{2,4})?|english|chinese|spanish|"
+    r"neutral|happy|sad|angry|calm|excited|fear(ful)?|surprised?|disgust(ed)?|whisper|male|female|m|f|train|dev|test"
+)
+_MEASUREMENT = r"-?\d+[.,]\d+s?|\d+(:\d\d)+([.,]\d+)?"
 
 
 def _mostly(flags: list[bool]) -> bool:
@@ -46,21 +54,67 @@ def _of_three(rows: list[list[str]]) -> list[str] | None:
     return ["audio", "speaker", "text"] if speaker_first else ["audio", "text", "speaker"]
 
 
-def guess_columns(rows: list[list[str]], delimiter: str, path: Path) -> list[str]:
+def _mostly_match(pattern: str, cells: list[str]) -> bool:
+    return _mostly([bool(re.fullmatch(pattern, cell, re.IGNORECASE)) for cell in cells])
+
+
+def _by_content(columns: dict[int, list[str]]) -> dict[int, str] | None:
+    """The text is the column that is by far the longest, and a speaker is the one label that could be a name."""
+    columns = {
+        place: cells for place, cells in columns.items() if any(cells) and not _mostly_match(_MEASUREMENT, cells)
+    }
+    lengths = {place: sum(map(len, cells)) for place, cells in columns.items()}
+    if not lengths:
+        return None
+    text = max(lengths, key=lengths.__getitem__)
+    has_sentences = _mostly([cell.count(" ") >= 2 for cell in columns[text]])
+    roles = {text: "text"}
+    for place, cells in columns.items():
+        if place == text or _mostly_match(_NOT_SPEAKERS, cells):
+            continue
+        pair = sorted((place, text))
+        rows = [["", first, second] for first, second in zip(*map(columns.__getitem__, pair), strict=True)]
+        if _of_three(rows) == ["audio", "raw", "text"] and "raw" not in roles.values():
+            roles |= dict(zip(pair, ("raw", "text"), strict=True))
+        elif _looks_like_speakers(cells, columns[text]) and "speaker" not in roles.values():
+            roles[place] = "speaker"
+        # What is left must be row numbers or ids. Anything else may be the transcript, or the speaker.
+        elif not (_mostly_match(r"\S*\d", cells) and len(set(cells)) == len(cells) and has_sentences):
+            return None
+    return roles
+
+
+def _of_the_rest(rest: list[list[str]], delimiter: str) -> list[str] | None:
+    """The roles of the columns that do not name the recording. The well-known formats come first."""
+    columns = dict(enumerate(map(list, zip(*rest, strict=True))))
+    if len(columns) < 2:
+        return ["text"]
+    if len(columns) == 2 and delimiter in "|\t" and (known := _of_three([["", *row] for row in rest])):
+        is_label = "speaker" in known and _mostly_match(_NOT_SPEAKERS, columns[known.index("speaker") - 1])
+        return [role.replace("speaker", "skip") if is_label else role for role in known[1:]]
+    if len(columns) == 3 and delimiter == "|" and _mostly_match(_LANGUAGE, columns[1]):
+        first, _, last = (sum(len(cell.split()) for cell in cells) for cells in columns.values())
+        if last >= first and not _mostly_match(_MEASUREMENT, columns[0]):  # GPT-SoVITS. Otherwise a short name has passed for its language.
+            return ["speaker", "skip", "text"]
+    roles = _by_content(columns)
+    # With commas, "Well, that is so" must not pass for a speaker and a text, so a name has to repeat.
+    is_unsure = delimiter in ",;" and any(
+        role == "speaker" and len(set(columns[place])) == len(rest) for place, role in (roles or {}).items()
+    )
+    return None if roles is None or is_unsure else [roles.get(place, "skip") for place in columns]
+
+
+def guess_columns(rows: list[list[str]], delimiter: str, path: Path, names_audio: Callable[[str], bool]) -> list[str]:
     """`raw` is LJSpeech's middle column, which serves where the normalised one is empty."""
     widths = Counter(len(row) for row in rows if len(row) > 1)
     width = max(widths, key=lambda width: (widths[width], -width), default=2)
     usual = [row for row in rows if len(row) == width]
-    guess = None
-    if width == 2:
-        guess = ["audio", "text"]
-    elif width == 3 and delimiter in "|\t":
-        guess = _of_three(usual)
-    elif width == 4 and delimiter == "|" and _mostly([bool(_LANGUAGE.fullmatch(row[2])) for row in usual]):
-        guess = ["audio", "speaker", "skip", "text"]
+    head = usual[:_ROWS_TO_FIND_THE_AUDIO]
+    audio = max(range(width), key=lambda place: sum(names_audio(row[place]) for row in head))
+    guess = _of_the_rest([row[:audio] + row[audio + 1 :] for row in usual], delimiter)
     if guess is None:
         raise GepardError(
             f"{path} has no header, and its {width} columns are ambiguous: '{delimiter.join(usual[0])[:120]}'. Say "
             "what each holds with columns=, such as columns=audio,speaker,text or columns=audio,skip,text."
         )
-    return guess
+    return [*guess[:audio], "audio", *guess[audio:]]

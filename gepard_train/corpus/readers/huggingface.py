@@ -1,4 +1,4 @@
-"""Hugging Face datasets, with audio or tokenised: on the Hub, saved to disk, or as Parquet files."""
+"""Hugging Face datasets, with audio or tokenised: saved to disk, or as Parquet files."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -9,17 +9,17 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
-from gepard_train import files, hub
+from gepard_train import files
 from gepard_train.corpus.config import ReaderConfig
 from gepard_train.corpus.readers.clip import Clip, Reading
-from gepard_train.corpus.readers.folder import Folder, is_audio
+from gepard_train.corpus.readers.folder import Folder
 from gepard_train.corpus.readers.records import TIMES, choose_columns, clip_of
 from gepard_train.corpus.store import CORPUS_FILE, LAYERS
 from gepard_train.errors import GepardError, first_line, require, some
 
 # In a Parquet file's metadata, the codec that made its tokens.
 CODEC_KEY = b"gepard_codec_id"
-_BATCH_ROWS = 256
+BATCH_ROWS = 256
 
 
 def _values(column: pa.Array, is_layer: bool) -> list[Any]:
@@ -31,8 +31,10 @@ def _values(column: pa.Array, is_layer: bool) -> list[Any]:
     return np.split(column.values.to_numpy(), column.offsets.to_numpy())[1:-1]
 
 
-def _clips(batches: Iterable[pa.RecordBatch], origin: str, folder: Folder, config: ReaderConfig) -> Iterator[Clip]:
+def clips_in(batches: Iterable[pa.RecordBatch], origin: str, folder: Folder, config: ReaderConfig) -> Iterator[Clip]:
     number = 0
+    # An audiofolder's metadata.parquet names the recordings from its own folder.
+    beside = Path(origin).parent if Path(origin).stem == "metadata" else folder.root
     for batch in batches:
         names = batch.schema.names
         columns = choose_columns(names, config, origin)
@@ -40,16 +42,16 @@ def _clips(batches: Iterable[pa.RecordBatch], origin: str, folder: Folder, confi
         values = {name: _values(batch.column(name), name in LAYERS) for name in names if name in wanted}
         for row in zip(*values.values(), strict=True):
             number += 1
-            yield clip_of(dict(zip(values, row, strict=True)), columns, origin, number, folder, folder.root)
+            yield clip_of(dict(zip(values, row, strict=True)), columns, origin, number, folder, beside)
 
 
 def _batches(path: Path) -> Iterator[pa.RecordBatch]:
     try:
         if path.suffix == ".parquet":
-            yield from parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20).iter_batches(_BATCH_ROWS)
+            yield from parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20).iter_batches(BATCH_ROWS)
             return
         for batch in pa.ipc.open_stream(pa.memory_map(str(path))):
-            yield from (batch.slice(start, _BATCH_ROWS) for start in range(0, len(batch), _BATCH_ROWS))
+            yield from (batch.slice(start, BATCH_ROWS) for start in range(0, len(batch), BATCH_ROWS))
     except (pa.ArrowException, OSError) as error:
         raise GepardError(f"{path} is damaged or cut off ({first_line(error)}). Copy or download it again.") from error
 
@@ -104,37 +106,5 @@ def read_local(path: Path, folder: Folder, config: ReaderConfig) -> Reading:
     if (path / CORPUS_FILE).is_file():
         codecs.add(files.read_json(path / CORPUS_FILE).get("codec_id"))
     require(len(codecs) <= 1, f"{path} mixes the codecs {some(codecs)}. Keep one codec's files.")
-    clips = (clip for table in paths for clip in _clips(_batches(table), str(table), folder, config))
+    clips = (clip for table in paths for clip in clips_in(_batches(table), str(table), folder, config))
     return Reading("huggingface", clips, sum(counts), notes, next(iter(codecs), None))
-
-
-def loose_files(name: str) -> Path | None:
-    """Audio files with a manifest cannot be streamed, and a corpus of ours names its codec in a file of its own."""
-    from huggingface_hub import list_repo_files, snapshot_download
-
-    repo, revision = hub.split_revision(name)
-    with hub.download_errors(name):
-        names = list_repo_files(repo, repo_type="dataset", revision=revision)
-        is_table = any(file.endswith((".parquet", ".arrow", ".tar")) for file in names)
-        if CORPUS_FILE not in names and (is_table or not any(map(is_audio, names))):
-            return None
-        return Path(snapshot_download(repo, repo_type="dataset", revision=revision))
-
-
-def read_hub(name: str, config: ReaderConfig) -> Reading:
-    """Streamed, so that `limit=` fetches only the first rows and nothing is kept twice."""
-    import datasets
-
-    (repo, revision), split = hub.split_revision(name), config.split or "train"
-    with hub.download_errors(name):
-        stream = datasets.load_dataset(repo, config.subset, split=split, revision=revision, streaming=True)
-    stated = (stream.info.splits or {}).get(split)
-
-    def batches() -> Iterator[pa.RecordBatch]:
-        with hub.download_errors(name):
-            for table in stream.with_format("arrow").iter(_BATCH_ROWS):  # As Arrow, audio stays undecoded bytes.
-                yield from table.to_batches()
-
-    return Reading(
-        "huggingface", _clips(batches(), name, Folder(Path(name)), config), (stated and stated.num_examples) or None
-    )

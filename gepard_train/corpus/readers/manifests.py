@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from gepard_train.errors import GepardError
 
 SUFFIXES = (".csv", ".tsv", ".psv", ".txt", ".list", ".jsonl", ".json", ".ndjson")
 _HEAD_LINES = 40
+_MOST_COLUMNS = 20
 _NAMES_AUDIO = re.compile("(" + "|".join(map(re.escape, EXTENSIONS)) + r")\b", re.IGNORECASE)
 
 
@@ -27,23 +29,31 @@ class _Shape:
     header: int | None  # Its index among the lines.
 
 
+def _names_audio(cell: str, folder: Folder, manifest: Path) -> bool:
+    return is_audio(cell.strip()) or bool(folder.find(cell, manifest.parent))
+
+
 def _shape(lines: list[str], path: Path, folder: Folder, config: ReaderConfig) -> _Shape | None:
     head = [(index, line) for index, line in enumerate(lines[:2_000]) if line.strip()][:_HEAD_LINES]
     half_known = None
     for index, line in head:
         splits = {delimiter: delimited.cells_of(line, delimiter) for delimiter in delimited.DELIMITERS}
         splits = {delimiter: cells for delimiter, cells in splits.items() if len(cells) > 1}
-        audio_at = config.columns.index("audio") if config.columns else 0
         for delimiter, cells in splits.items():
             roles = [
                 column_for(role, cells, settings) for settings in (config, ReaderConfig()) for role in ("audio", "text")
             ]
             if (roles[0] or roles[2]) and (roles[1] or roles[3]):
                 return _Shape(delimiter, index)
-        for delimiter, cells in splits.items():
-            name = cells[min(audio_at, len(cells) - 1)].strip()
-            if is_audio(name) or folder.find(name, path.parent):
-                return half_known if half_known and half_known.delimiter == delimiter else _Shape(delimiter, None)
+        # Of "Yes, please.|a.wav", both " please.|a.wav" and "a.wav" end like a recording. The shorter is the name.
+        named = {
+            delimiter: min((place > 0, len(cell)) for place, cell in found)
+            for delimiter, cells in splits.items()
+            if (found := [pair for pair in enumerate(cells[:_MOST_COLUMNS]) if _names_audio(pair[1], folder, path)])
+        }
+        if named:
+            delimiter = min(named, key=named.__getitem__)
+            return half_known if half_known and half_known.delimiter == delimiter else _Shape(delimiter, None)
         for delimiter, cells in splits.items():
             if any(column_for(role, cells, config) for role in USUAL_NAMES):
                 half_known = _Shape(delimiter, index)
@@ -61,16 +71,13 @@ def is_manifest(path: Path, folder: Folder, config: ReaderConfig) -> bool:
     """Whether a file that the user did not name lists recordings, as opposed to being notes or settings."""
     if path.suffix.lower() not in SUFFIXES or is_notes(path):
         return False
-    with path.open("rb") as file:
-        raw = file.read(1 << 16)
     try:
-        lines = text_files.split_lines(raw[: len(raw) // 4 * 4] if len(raw) == 1 << 16 else raw, path, "latin-1")
+        lines = text_files.skimmed_lines(path, 1 << 16)
     except GepardError:
         return True  # Reading it will say what is wrong.
     if is_json(lines):
         keys = re.findall(r'"([^"]+)"\s*:', " ".join(lines[:200]))
         return bool(column_for("text", keys, config) or _NAMES_AUDIO.search(" ".join(lines)) or "nano_layer_1" in keys)
-    lines[0] = lines[0].removeprefix("ï»¿")
     return _shape(lines, path, folder, config) is not None
 
 
@@ -125,7 +132,10 @@ def _read_table(lines: list[str], shape: _Shape, path: Path, folder: Folder, con
         sample = [[cell.strip() for cell in cells] for _, cells in rows[:5_000]]
         while sample and max(map(len, sample)) > 2 and not any(cells[-1] for cells in sample):
             sample = [cells[:-1] or [""] for cells in sample]
-        names = list(config.columns or guess_columns(sample, delimiter, path))
+        names = list(
+            config.columns
+            or guess_columns(sample, delimiter, path, partial(_names_audio, folder=folder, manifest=path))
+        )
         columns = Columns("text", "audio", "speaker")
     else:
         while not names[-1]:
@@ -148,8 +158,8 @@ def _read_table(lines: list[str], shape: _Shape, path: Path, folder: Folder, con
 
 
 def read_manifest(path: Path, folder: Folder, config: ReaderConfig) -> Iterator[Clip]:
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers", ".zip", ".gz", ".tar"):
-        raise GepardError(f"{path} is a spreadsheet or an archive. Save it as CSV, or unpack it.")
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers", ".gz", ".7z", ".rar"):
+        raise GepardError(f"{path} is a spreadsheet or is compressed. Save it as CSV, or unpack it.")
     lines = text_files.read_lines(path, config.encoding)
     if is_json(lines):
         return _read_json(lines, path, folder, config)

@@ -79,6 +79,12 @@ def _with_tokens(clip: Clip, record: Mapping[str, Any]) -> Clip:
     return replace(clip, tokens=tokens.astype(np.uint16))
 
 
+def seconds_in(stamp: Any) -> float:
+    """Of 62.5, 62.5s, 1:02.5 or 00:01:02,500."""
+    fields = str(stamp).strip().removesuffix("s").replace(",", ".").split(":")
+    return sum(float(field) * 60**place for place, field in enumerate(reversed(fields[-3:])))
+
+
 def _with_segment(clip: Clip, record: Mapping[str, Any]) -> Clip:
     """A part of a recording: by `offset` and `duration` as in NeMo, or by `start` and `end`."""
     times = {name.lower(): value for name, value in record.items() if name.lower() in TIMES and value not in (None, "")}
@@ -86,11 +92,11 @@ def _with_segment(clip: Clip, record: Mapping[str, Any]) -> Clip:
     if first is None:
         return clip
     try:
-        start = float(first)
-        ends = [float(times[name]) for name in ("end", "end_time", "stop") if name in times]
-        end = ends[0] if ends else start + float(times["duration"]) if "duration" in times else None
+        start = seconds_in(first)
+        ends = [seconds_in(times[name]) for name in ("end", "end_time", "stop") if name in times]
+        end = ends[0] if ends else start + seconds_in(times["duration"]) if "duration" in times else None
     except (TypeError, ValueError):
-        return clip.rejected("malformed row", "a segment's times must be numbers of seconds, such as 1.5")
+        return clip.rejected("malformed row", "a segment's times must be seconds, such as 62.5 or 1:02.5")
     return as_segment(replace(clip, id=f"{clip.id}@{start:g}"), start, end)
 
 
@@ -98,6 +104,17 @@ def as_segment(clip: Clip, start: float, end: float | None) -> Clip:
     if not 0 <= start < math.inf or (end is not None and not start < end < math.inf):
         return clip.rejected("malformed row", f"the segment runs from {start:g} to {end}; correct its times")
     return replace(clip, start=start, end=end)
+
+
+def with_labels(clip: Clip, record: Any, config: ReaderConfig) -> Clip:
+    """From the JSON of one recording. Any times in it tell where the clip came from, and are not used."""
+    if not isinstance(record, dict):
+        return clip.rejected("malformed row", "its labels are not a JSON object")
+    text, speaker = (record.get(column_for(role, record, config)) for role in ("text", "speaker"))
+    if isinstance(text, bool) or not isinstance(text, str | int | None):
+        return clip.rejected("malformed row", "its transcript is not text")
+    speaker = clip.speaker if speaker is None else clean(str(speaker))
+    return replace(clip, text=clean("" if text is None else str(text)), speaker=speaker or None)
 
 
 def clip_of(record: Mapping[str, Any], columns: Columns, file: str, line: int, folder: Folder, beside: Path) -> Clip:

@@ -1,0 +1,170 @@
+"""Transcripts with times cut their recording."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import cli, column, report, vowel, write_audio
+from hypothesis import given
+from hypothesis import strategies as st
+from test_layouts import found_in
+
+from gepard_train import GepardError
+from gepard_train.corpus.readers import timed
+
+CUES = [(0.5, 1.5, "Hello there, café."), (2.25, 3.5, "It is 10:30 now."), (61.0, 62.5, "Goodbye for now.")]
+
+
+def clock(seconds, mark=".", hours="00:"):
+    return f"{hours}{int(seconds // 60):02d}:{seconds % 60:06.3f}".replace(".", mark)
+
+
+def each(line, cues=CUES):
+    return "".join(line(*cue) + "\n" for cue in cues)
+
+
+def srt(cues=CUES):
+    return each(lambda a, b, t: f"7\n{clock(a, ',')} --> {clock(b, ',')}\n<i>{t.replace(' ', chr(10), 1)}</i>\n", cues)
+
+
+def text_grid(tiers):
+    head = f'File type = "ooTextFile"\nObject class = "TextGrid"\n\n0\n63\n<exists>\n{len(tiers)}\n'
+    return head + "".join(
+        f'"IntervalTier"\n"{name}"\n0\n63\n{len(cues)}\n' + each(lambda a, b, t: f'{a}\n{b}\n"{t}"', cues)
+        for name, cues in tiers.items()
+    )
+
+
+TRANSCRIPTS = {
+    "talk.srt": srt(),
+    "talk.en.srt": srt(),
+    "talk.wav.txt": srt(),
+    "talk.vtt": "WEBVTT\n\n"
+    + each(lambda a, b, t: f"{clock(a, hours='')} --> {clock(b, hours='')} align:start\n{t}\n"),
+    "talk.ass": "[Script Info]\nScriptType: v4.00+\n\n[Events]\n"
+    + each(
+        lambda a, b, t: (
+            f"Dialogue: 0,{clock(a, hours='0:')[:-1]},{clock(b, hours='0:')[:-1]},Default,,0,0,0,,{{\\i1}}{t}"
+        )
+    ),
+    "talk.txt": each(lambda a, b, t: f"[{clock(a, hours='')} --> {clock(b, hours='')}]  {t}"),
+    "TALK.TXT": each(lambda a, b, t: f"[{a:.2f}s -> {b:.2f}s] {t}"),
+    "labels/talk.txt": each(lambda a, b, t: f"{a:.6f}\t{b:.6f}\t{t}"),
+    "talk.lab": each(lambda a, b, t: f"{a:.3f} {b:.3f} {t}"),
+    "talk.lrc": "[ar:Someone]\n" + each(lambda a, b, t: f"[{clock(a, hours='')}]{t}\n[{clock(b, hours='')}]"),
+    "talk.tsv": "start\tend\ttext\n" + each(lambda a, b, t: f"{a * 1_000:.0f}\t{b * 1_000:.0f}\t{t}"),
+    "talk.json": json.dumps({"text": "All.", "segments": [{"start": a, "end": b, "text": t} for a, b, t in CUES]}),
+    "talk.wav.json": json.dumps({"chunks": [{"timestamp": [a, b], "text": t} for a, b, t in CUES]}),
+    "talk.TextGrid": text_grid({"phones": [(0.5, 0.6, "HH")], "sentences": [(0, 0.5, ""), *CUES]}),
+}
+
+
+@pytest.fixture(autouse=True)
+def _talk():
+    write_audio(Path("in/talk.wav"), np.resize(vowel(0, 1, 8_000), 63 * 8_000), 8_000)
+
+
+def write(name, text, encoding="utf-8"):
+    Path("in", name).parent.mkdir(exist_ok=True)
+    Path("in", name).write_bytes(text.encode(encoding))
+
+
+def cut(source="in", **keys):
+    return [
+        clip.problem or (pytest.approx(clip.start), pytest.approx(clip.end), clip.text)
+        for clip in found_in(source, **keys)
+    ]
+
+
+@pytest.mark.parametrize("name", TRANSCRIPTS)
+def test_every_form_gives_the_same_clips(name):
+    for encoding, line_end in (("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")):
+        write(name, TRANSCRIPTS[name].replace("\n", line_end), encoding)
+        assert cut() == CUES, encoding
+    if "/" not in name:
+        assert cut("in/talk.wav") == cut(f"in/{name}") == CUES
+
+
+def test_subtitles_become_a_corpus_with_no_recogniser(monkeypatch, capsys):
+    monkeypatch.setattr("gepard_train.audio.recogniser.Recogniser", None)
+    write("talk.srt", srt([*CUES, (30, 35, "[Music]")]))
+    write("talk.txt", "The whole talk, which is too long for one clip.")
+    write("other.vtt", "WEBVTT\n")
+    cli("dataset", source="in", out="corpus", codec="builtin")
+    assert column("corpus", "text") == [text for _, _, text in CUES]
+    assert [frames / 21.5 for frames in column("corpus", "encoded_len")] == pytest.approx([1, 1.25, 1.5], abs=0.05)
+    said = capsys.readouterr().err
+    assert report(Path("corpus"))["rejected_by_reason"] == {"not speech": 1}
+    assert "were not used: other.vtt, talk.txt" in said and "talk.wav, 0.5 to 1.5 s; speaker: in; text: Hello" in said
+
+
+def test_an_aligners_words_are_joined_into_utterances():
+    words = [(1.0, 1.2, "good"), (1.2, 1.7, "morning"), (1.7, 2.5, "sil"), (2.5, 2.8, "come"), (2.9, 3.2, "in")]
+    expected = [(0.9, 1.8, "good morning"), (2.4, 3.3, "come in")]
+    write("talk.ctm", each(lambda a, b, t: f"talk 1 {a} {b - a:.2f} {t} 0.9", words))
+    assert cut() == expected
+    write("talk.TextGrid", text_grid({"ana - words": words, "ana - phones": [(1.0, 1.1, "G")]}))
+    assert cut() == expected and {clip.speaker for clip in found_in("in")} == {"ana"}
+
+
+def test_scrolling_captions_say_each_line_once_and_name_their_speakers():
+    cues = [
+        (1, 3, "<v Ana>so here we are"),
+        (3, 3.01, "so here we are"),
+        (3.01, 5, "so here we are\nand<00:00:04.000><c> on</c> we go"),
+    ]
+    write("talk.vtt", "WEBVTT\n\n" + each(lambda a, b, t: f"{clock(a)} --> {clock(b)}\n{t}\n", cues))
+    assert [(clip.speaker, clip.text) for clip in found_in("in")] == [("Ana", "so here we are"), ("in", "and on we go")]
+
+
+def test_a_translation_is_never_taken_for_the_transcript():
+    write("talk.de.srt", srt([(1, 2, "Hallo zusammen.")]))
+    write("talk.en.srt", srt())
+    assert "several languages" in cut()[0][1] and cut(language="en-GB") == cut("in/talk.en.srt") == CUES
+
+
+def test_a_sentence_that_begins_with_times_stays_whole():
+    for text in ("10:30 - 11:00 is the break.", "1.5 2.5 and 3.5 are halves."):
+        write("talk.txt", text)
+        assert [(clip.text, clip.end) for clip in found_in("in")] == [(text, None)]
+
+
+@pytest.mark.parametrize("unit", [1, 1_000])
+def test_clips_that_are_cut_already_are_not_cut_again(unit):
+    rows = [
+        {"file": f"{n}.wav", "text": "Hi.", "start": (0.45 + 3 * n) * unit, "end": (2.45 + 3 * n) * unit}
+        for n in range(3)
+    ]
+    for n in range(3):
+        write_audio(Path(f"cut/{n}.wav"), vowel(n, 2))
+    Path("cut/metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    cli("dataset", source="cut", out="corpus", codec="builtin")
+    assert column("corpus", "encoded_len") == [44] * 3 and "times were not used" in report(Path("corpus"))["notes"][0]
+    Path("cut/metadata.jsonl").write_text(json.dumps(rows[0] | {"start": "0:00.2", "end": "0:01.8"}))
+    assert cut("cut") == [(0.2, 1.8, "Hi.")]
+
+
+@given(st.lists(st.tuples(st.integers(0, 900), st.integers(50, 700)), min_size=1, max_size=80))
+def test_joining_words_keeps_them_all_in_order_and_apart(timings):
+    edges = np.cumsum(timings).reshape(-1, 2) / 1_000
+    utterances = timed.joined([timed.Cue(start, end, f"w{n}") for n, (start, end) in enumerate(edges)])
+    assert " ".join(one.text for one in utterances).split() == [f"w{n}" for n in range(len(edges))]
+    times = [time for one in utterances for time in (one.start, one.end)]
+    assert times[0] >= 0 and min(np.diff(times)) > -1e-9 and max(np.diff(times)[::2]) < 21
+
+
+@given(
+    st.sampled_from(list(TRANSCRIPTS)),
+    st.integers(0, 200),
+    st.text('0.:,[]->\n\t" {e', max_size=6),
+    st.integers(0, 400),
+)
+def test_no_damage_crashes_a_parser(name, place, damage, length):
+    text = TRANSCRIPTS[name]
+    try:
+        cues = timed.read_cues((text[:place] + damage + text[place:])[:length].split("\n"), Path(name))
+    except GepardError as error:
+        assert "export it again" in str(error)
+    else:
+        assert all(cue.text and isinstance(cue.start, float) for cue in cues or ())
