@@ -4,12 +4,15 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
+from multiprocessing.context import SpawnContext, SpawnProcess
 from multiprocessing.process import BaseProcess
+from types import ModuleType
 from typing import Any
 
 from gepard_train import console
@@ -20,6 +23,23 @@ Send = Callable[[Any], None]
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class _Process(SpawnProcess):
+    def start(self) -> None:
+        """A spawned child first runs the parent's script again, which would start a user's whole job a second time."""
+        script = sys.modules["__main__"]
+        sys.modules["__main__"] = ModuleType("__main__")
+        try:
+            super().start()
+        finally:
+            sys.modules["__main__"] = script
+
+
+class Spawning(SpawnContext):
+    """For starting children. With it, a user's script needs no `if __name__ == "__main__"`."""
+
+    Process = _Process
 
 
 def exit_with_parent() -> None:
@@ -105,7 +125,7 @@ def run_children(children: Sequence[Child], on_message: Send = lambda message: N
 
     With `stop_gently`, Ctrl-C and SIGTERM are passed on as SIGTERM, so that the children can save first.
     """
-    context = multiprocessing.get_context("spawn")
+    context = Spawning()
     processes: list[BaseProcess] = []
     pipes = []
     try:

@@ -84,7 +84,7 @@ class UserFunction:
         module = sys.modules.get(self._place)
         is_in_a_module = getattr(module, "__file__", None) and getattr(module, self.label, None) is self.function
         require(
-            self._place.endswith(".py") or is_in_a_module,
+            self._place.endswith(".py") or (is_in_a_module and self._place != "__main__"),
             f"Other processes cannot load the function {self.label}. Define it at the top level of a file and name it "
             "as FILE.py:NAME, or use trainer.devices=1 and shards=1.",
         )

@@ -7,8 +7,10 @@ import shutil
 import signal
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
+import httpx
 import pytest
 from helpers import (
     COMMAND,
@@ -20,6 +22,7 @@ from helpers import (
     make_corpus,
     need,
     refusal,
+    succeed,
     tokenised_rows,
     with_noise,
 )
@@ -35,6 +38,8 @@ from gepard_train.errors import GepardError, os_errors
 from gepard_train.evaluation import session
 from gepard_train.scoring.panel import Panel
 from gepard_train.synthesis import long_text
+
+MAIN = "from gepard_train.commands.cli import main; main()"
 
 
 @pytest.fixture
@@ -158,16 +163,23 @@ def test_a_closed_pipe_is_no_error():
     assert done.stderr == b""
 
 
-def test_the_server_ends_quietly_on_sigterm(pretrained):
-    import httpx
-
-    command = [*COMMAND, *arguments("serve", checkpoint=pretrained / "final", port=0)]
+def test_the_server_ends_quietly_on_sigterm_though_a_stream_is_open():
+    script = "from gepard_train.serving import launch; launch._SHUTDOWN_SECONDS = 0.2; " + MAIN
+    command = [sys.executable, "-c", script, "serve", "checkpoint=builtin", "port=0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as running:
-        with httpx.Client(base_url=running.stdout.readline().split()[-1], trust_env=False) as client:
-            client.post("/v1/audio/speech", json={"input": "Yes.", "voice": "default", "model": "any"})
+        url = running.stdout.readline().split()[-1] + "/v1/audio/speech"
+        body = {"input": "This is a long text to say. " * 100, "voice": "default", "model": "any"}
+        with httpx.stream("POST", url, json=body, trust_env=False, timeout=60) as response:
             running.terminate()
             said = running.communicate(timeout=60)[1]
-        assert running.returncode == 0 and "Traceback" not in said
+    assert response.status_code == 200 and running.returncode == 0 and len(said.splitlines()) <= 2, said
+
+
+def test_a_script_with_no_main_guard_runs_once():
+    recordings(3)
+    script = "import gepard_train\nprint('began')\ngepard_train.dataset(source='in', codec='builtin', workers=2)\n"
+    Path("job.py").write_text(script)
+    assert succeed(sys.executable, "job.py").count("began") == 1 and len(Corpus("runs/corpus")) == 3
 
 
 def test_a_base_that_was_replaced_is_named_as_that(pretrained, corpus, capsys):

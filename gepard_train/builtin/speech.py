@@ -1,6 +1,5 @@
 """Piper's speech as the vocoder's parameters, kept in shards so that a stopped job loses at most one for each core."""
 
-import multiprocessing
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from itertools import repeat
@@ -15,7 +14,7 @@ from gepard_train.audio import vocoder
 from gepard_train.audio.writing import write_wav
 from gepard_train.builtin.texts import random_text
 from gepard_train.demo.piper import PiperSpeaker
-from gepard_train.processes import exit_with_parent, usable_cores
+from gepard_train.processes import Spawning, exit_with_parent, usable_cores
 
 TEXTS_IN_A_SHARD = 100
 _DEFAULT_VOICE_TEXT = "This is the voice that speaks when nobody has asked for another, and it is glad to help."
@@ -49,7 +48,7 @@ def speak(folder: Path, shards: int) -> None:
     """Makes the shards that `folder` lacks."""
     missing = [number for number in range(shards) if not _shard_path(folder, number).is_file()]
     with (
-        ProcessPoolExecutor(usable_cores(), multiprocessing.get_context("spawn"), exit_with_parent) as pool,
+        ProcessPoolExecutor(usable_cores(), Spawning(), exit_with_parent) as pool,
         console.progress("speaking", shards, "shards", shards - len(missing)) as bar,
     ):
         for _ in pool.map(_speak_shard, repeat(folder), missing):

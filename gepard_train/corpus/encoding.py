@@ -1,7 +1,6 @@
 """Checking and encoding audio, on every core or GPU."""
 
 import hashlib
-import multiprocessing
 import os
 import signal
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -18,7 +17,7 @@ from gepard_train.audio.codecs import BUILTIN_ID, Codec, check_available, load_c
 from gepard_train.audio.reading import BadAudio, read_recording
 from gepard_train.corpus.config import AudioConfig
 from gepard_train.corpus.store import Encoded
-from gepard_train.processes import exit_with_parent, usable_cores
+from gepard_train.processes import Spawning, exit_with_parent, usable_cores
 
 # NeMo takes over a gigabyte in each process.
 _MOST_NEMO_WORKERS_ON_CPU = 8
@@ -118,7 +117,7 @@ class Encoder:
         check_available(self._codec_id)
         self._devices = _worker_devices(self._codec_id, self._workers)
         if self._devices != ["cpu"]:
-            context = multiprocessing.get_context("spawn")
+            context = Spawning()
             queue = context.SimpleQueue()
             for device in self._devices:
                 queue.put(device)

@@ -2,6 +2,7 @@
 
 import io
 import struct
+import weakref
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -92,6 +93,8 @@ class _Compressed:
         }
         self._buffer, self._sent = io.BytesIO(), 0
         self._sound = soundfile.SoundFile(self._buffer, "w", format_.rate, 1, **options[format_.container])
+        # A stream that is cancelled never finishes. Left to the collector, the buffer may close before its writer.
+        weakref.finalize(self, self._sound.close)
         # Many readers refuse a FLAC file whose header lacks the length.
         self._waits_for_the_end = format_.container == "flac"
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import signal
 import socket
 import sys
@@ -75,6 +76,11 @@ async def run(service: Service, server: uvicorn.Server, listener: socket.socket,
         service.scheduler.stop()
 
 
+def _is_not_a_cancellation(record: logging.LogRecord) -> bool:
+    """A stream that outlasts the shutdown's grace is cancelled. uvicorn says so in a line, and again as a traceback."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
+
+
 def serve(
     config: ServerConfig, source: Source, recordings: dict[str, np.ndarray], listener: socket.socket, url: str
 ) -> None:
@@ -84,10 +90,17 @@ def serve(
         gc.freeze()
         console.result(f"Serving {source.name} at {url}")
 
-    # uvicorn finishes its streams and raises the signal again. By default that would skip all cleaning up.
+    # By default the signal would skip all cleaning up.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     if config.threads or source.config.width < _WIDTH_FOR_THREADS:
         torch.set_num_threads(config.threads or 1)
     service = load_service(config, source, recordings)
-    with threadpool_limits(1, "blas"):  # For the built-in codec, whose matrices are small too.
-        asyncio.run(run(service, http_server(service), listener, announce))
+    server = http_server(service)
+    # uvicorn finishes its streams and raises the signal again. Exiting inside the event loop would leave a traceback.
+    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+    logging.getLogger("uvicorn.error").addFilter(_is_not_a_cancellation)
+    try:
+        with threadpool_limits(1, "blas"):  # For the built-in codec, whose matrices are small too.
+            asyncio.run(run(service, server, listener, announce))
+    finally:
+        gc.unfreeze()

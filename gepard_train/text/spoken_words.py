@@ -66,7 +66,7 @@ def _money(found: re.Match[str]) -> str:
 
 def _english(text: str) -> str:
     for pattern, replacement in _BEFORE_NUMBERS:
-        text = pattern.sub(replacement, text)  # type: ignore[call-overload]
+        text = pattern.sub(replacement, text)
     for contraction, expansion in _whispers().replacers.items():
         text = re.sub(contraction, expansion, text)
     text = _SCALED.sub(lambda found: f"{Decimal(found[1]).scaleb(_SCALES[found[2]]):f}", text)

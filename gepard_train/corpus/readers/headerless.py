@@ -94,7 +94,9 @@ def _of_the_rest(rest: list[list[str]], delimiter: str) -> list[str] | None:
         return [role.replace("speaker", "skip") if is_label else role for role in known[1:]]
     if len(columns) == 3 and delimiter == "|" and _mostly_match(_LANGUAGE, columns[1]):
         first, _, last = (sum(len(cell.split()) for cell in cells) for cells in columns.values())
-        if last >= first and not _mostly_match(_MEASUREMENT, columns[0]):  # GPT-SoVITS. Otherwise a short name has passed for its language.
+        if last >= first and not _mostly_match(
+            _MEASUREMENT, columns[0]
+        ):  # GPT-SoVITS. Otherwise a short name has passed for its language.
             return ["speaker", "skip", "text"]
     roles = _by_content(columns)
     # With commas, "Well, that is so" must not pass for a speaker and a text, so a name has to repeat.

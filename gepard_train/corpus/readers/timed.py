@@ -66,7 +66,11 @@ def _subtitles(lines: list[str], kind: str) -> Iterator[Cue]:
 def _text_grid(lines: list[str]) -> Iterator[Cue]:
     from praatio.utilities.textgrid_io import parseTextgridStr
 
-    tiers = [tier for tier in parseTextgridStr("\n".join(lines), includeEmptyIntervals=True)["tiers"] if tier["class"] == "IntervalTier"]
+    tiers = [
+        tier
+        for tier in parseTextgridStr("\n".join(lines), includeEmptyIntervals=True)["tiers"]
+        if tier["class"] == "IntervalTier"
+    ]
     tiers = [tier for tier in tiers if not re.search("phon|syll|^mau$|^kan", tier["name"], re.IGNORECASE)]
     # The Montreal Forced Aligner names a speaker's tier "NAME - words". Otherwise the longest labels are the text.
     named = [tier for tier in tiers if tier["name"].endswith(" - words")]
