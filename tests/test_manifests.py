@@ -167,6 +167,7 @@ def test_lines_in_two_encodings_both_come_out_right(folder):
         "{who}\t2.5{n}\t{name}\t{text}",
         "{n}|{mood}|wavs/{name}.wav|en|{who}|{text}",
         "{name}|{who}|en|{text}|female",
+        "{name}|{mood}|{who}|{text}",
         '{who},wavs/{name}.wav,"{text}",1.2{n}',
     ],
 )

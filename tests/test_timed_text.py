@@ -49,6 +49,7 @@ TRANSCRIPTS = {
         )
     ),
     "talk.txt": each(lambda a, b, t: f"[{clock(a, hours='')} --> {clock(b, hours='')}]  {t}"),
+    "talk.normalized.txt": each(lambda a, b, t: f"\x1b[32m[{clock(a)}\xa0-->\xa0{clock(b)}] {t}\x1b[0m"),
     "TALK.TXT": each(lambda a, b, t: f"[{a:.2f}s -> {b:.2f}s] {t}"),
     "labels/talk.txt": each(lambda a, b, t: f"{a:.6f}\t{b:.6f}\t{t}"),
     "talk.lab": each(lambda a, b, t: f"{a:.3f} {b:.3f} {t}"),

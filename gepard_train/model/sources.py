@@ -135,7 +135,7 @@ class Source:
         merged = self.folder.parent / "final"
         other_way = f" {merged} is the run's merged result, and needs no base." if merged.is_dir() else ""
         if given:
-            return f"{trained_on}, and base={given} has other weights. Name the one that it was trained on.{other_way}"
+            return f"{trained_on}, not on {given}. Give base= the one that it was trained on.{other_way}"
         if Path(place).exists():
             return (
                 f"{trained_on}, which has since been replaced by other weights. Restore the earlier ones, or run "

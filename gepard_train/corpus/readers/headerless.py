@@ -12,11 +12,13 @@ from gepard_train.errors import GepardError
 _FEW_ROWS = 10
 _ROWS_TO_FIND_THE_AUDIO = 20
 _LANGUAGE = r"[A-Za-z]{2,3}([-_][A-Za-z]{2,4})?|\d+"
-# Labels that repeat as speakers do: common languages, emotions, genders and splits.
+# Labels that repeat as speakers do: common languages, emotions and splits.
 _NOT_SPEAKERS = (
     r"(en|zh|ja|jp|ko|yue|de|fr|es|it|pt|ru|ar|nl|pl|tr|hi|ky|uk|vi|sv|cs)([-_][a-z]{2,4})?|english|chinese|spanish|"
-    r"neutral|happy|sad|angry|calm|excited|fear(ful)?|surprised?|disgust(ed)?|whisper|male|female|m|f|train|dev|test"
+    r"neutral|happy|sad|angry|calm|excited|fear(ful)?|surprised?|disgust(ed)?|whisper|train|dev|test"
 )
+# These name the speakers if no other column does.
+_GENDERS = "male|female|m|f"
 _MEASUREMENT = r"-?\d+[.,]\d+s?|\d+(:\d\d)+([.,]\d+)?"
 
 
@@ -69,8 +71,9 @@ def _by_content(columns: dict[int, list[str]]) -> dict[int, str] | None:
     text = max(lengths, key=lengths.__getitem__)
     has_sentences = _mostly([cell.count(" ") >= 2 for cell in columns[text]])
     roles = {text: "text"}
-    for place, cells in columns.items():
-        if place == text or _mostly_match(_NOT_SPEAKERS, cells):
+    for place, cells in sorted(columns.items(), key=lambda column: _mostly_match(_GENDERS, column[1])):
+        is_extra = _mostly_match(_GENDERS, cells) and "speaker" in roles.values()
+        if place == text or is_extra or _mostly_match(_NOT_SPEAKERS, cells):
             continue
         pair = sorted((place, text))
         rows = [["", first, second] for first, second in zip(*map(columns.__getitem__, pair), strict=True)]
@@ -94,9 +97,8 @@ def _of_the_rest(rest: list[list[str]], delimiter: str) -> list[str] | None:
         return [role.replace("speaker", "skip") if is_label else role for role in known[1:]]
     if len(columns) == 3 and delimiter == "|" and _mostly_match(_LANGUAGE, columns[1]):
         first, _, last = (sum(len(cell.split()) for cell in cells) for cells in columns.values())
-        if last >= first and not _mostly_match(
-            _MEASUREMENT, columns[0]
-        ):  # GPT-SoVITS. Otherwise a short name has passed for its language.
+        # GPT-SoVITS, unless a short name has passed for its language.
+        if last >= first and not _mostly_match(f"{_MEASUREMENT}|{_NOT_SPEAKERS}", columns[0]):
             return ["speaker", "skip", "text"]
     roles = _by_content(columns)
     # With commas, "Well, that is so" must not pass for a speaker and a text, so a name has to repeat.

@@ -107,7 +107,8 @@ def _columns(lines: list[str], ending: str) -> Iterator[Cue]:
 def _stamped(lines: list[str]) -> list[Cue]:
     """Empty unless the first line has a stamp. A later line without one continues the text before it."""
     cues: list[Cue] = []
-    for number, line in enumerate(map(str.strip, lines), 1):
+    for number, line in enumerate(lines, 1):
+        line = "\t".join(map(clean, line.split("\t"))).strip()  # Audacity's tabs have to stay.
         if found := next(filter(None, (pattern.fullmatch(line) for pattern in _STAMPED_LINES)), None):
             end = seconds_in(found["end"]) if found["end"] else None
             cues.append(Cue(seconds_in(found["start"]), end, found["text"], line=number))
