@@ -69,6 +69,18 @@ def download_file(name: str, filename: str) -> Path:
         return Path(hf_hub_download(repo, filename, revision=revision))
 
 
+def _download_by_name(repo: str, revision: str | None, patterns: list[str], unwanted: list[str]) -> Path | None:
+    """File by file, as transformers does. A mirror may serve a branch, and not list the commit that it names."""
+    from huggingface_hub import hf_hub_download, list_repo_files
+    from huggingface_hub.utils import filter_repo_objects
+
+    listed = list_repo_files(repo, revision=revision)
+    names = filter_repo_objects(listed, allow_patterns=patterns, ignore_patterns=unwanted)
+    folders = {Path(hf_hub_download(repo, name, revision=revision)).parents[name.count("/")] for name in names}
+    # Several would mean that the branch moved meanwhile, and the files do not belong together.
+    return folders.pop() if len(folders) == 1 else None
+
+
 def locate(name: str | Path, key: str, patterns: Sequence[str] = ("*.json", "*.txt", "*.safetensors")) -> Path:
     """The local path that `name` stands for. Only files that match `patterns` are downloaded."""
     path = Path(name).expanduser()
@@ -76,10 +88,18 @@ def locate(name: str | Path, key: str, patterns: Sequence[str] = ("*.json", "*.t
         return path
     if isinstance(name, Path) or not is_hub_name(name):
         raise GepardError(f"{key}={name} does not exist. Give a local path, or a Hub name such as owner/model.")
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import errors, snapshot_download
 
     repo, revision = split_revision(name)
     with download_errors(name):
         # The large Whisper repos hold their weights a second time, in fp32.
         unwanted = ["*.fp32*", f"{SNAPSHOT_FOLDER}/*"]
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=list(patterns), ignore_patterns=unwanted))
+        wanted = list(patterns)
+        try:
+            return Path(snapshot_download(repo, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted))
+        except errors.LocalEntryNotFoundError as error:
+            cause = error.__cause__
+            is_unlisted = type(cause) is errors.HfHubHTTPError and cause.response.status_code == 404
+            if is_unlisted and (folder := _download_by_name(repo, revision, wanted, unwanted)):
+                return folder
+            raise

@@ -99,3 +99,10 @@ def test_each_failure_names_its_cause(pretrained, tmp_path, monkeypatch):
         assert not any(name.endswith(".parquet") for name in hub.fetched)
         hub.faults.append(Fault("/resolve/", 403, 99, {"X_Error_Code": "GatedRepo"}))
         assert "is gated. Accept its terms" in process("verify", checkpoint="someone/model").stderr
+
+
+def test_a_mirror_that_lists_only_branches_serves_a_checkpoint(pretrained, tmp_path, monkeypatch):
+    with local_hub({"someone/model": pretrained / "final"}, monkeypatch, tmp_path / "home") as hub:
+        hub.faults.append(Fault(f"/tree/{COMMIT}", 404, times=100))
+        done = process("merge", checkpoint="someone/model", out="merged")
+    assert done.returncode == 0 and largest_difference("merged", pretrained / "final") == 0, done.stderr

@@ -108,7 +108,7 @@ def test_the_reported_difference_is_the_exports_own(corpus, pretrained, capsys):
         difference, effect = ((other - logits_on(adapted, rows)).abs().max().item() for other in (exported, base))
         assert (record["logit_difference"], record["adapter_effect"]) == pytest.approx((difference, effect), abs=1e-5)
         assert least <= record["logit_difference"] < most
-        assert f"within {record['logit_difference']:.2g} of" in capsys.readouterr().err
+        assert f"differ by at most {record['logit_difference']:.2g})" in capsys.readouterr().err
 
 
 def test_keys_that_would_do_nothing_or_harm_are_refused(pretrained):

@@ -40,7 +40,7 @@ def _start_wandb(job: Job, run_id: str) -> Any:
             name=job.out.resolve().name,
             id=run_id,
             resume="allow",
-            dir=job.out,
+            dir=job.out.resolve(),  # Its helper process outlives a run, and keeps the folder that it was started in.
             config=job.config,
         )
     except wandb.Error as error:
