@@ -4,6 +4,7 @@ VENV ?= .venv
 # Targets that run the full-size model need NanoCodec. EXTRAS=wandb adds another; EXTRAS= leaves it out.
 EXTRAS ?= nemo
 VLLM_VENV ?= .venv-vllm
+AGENTS_VENV ?= .venv-agents
 BIN := $(VENV)/bin
 RUN := $(BIN)/gepard-train
 # $(value ...) keeps make from expanding a $ in what the user typed.
@@ -13,6 +14,8 @@ EVERYTHING := $(patsubst %,$(VENV)/.extra-%,test test-full nemo demo serve)
 # Tests run vLLM with this Python. Name another, such as one with a GPU build, and none is built.
 export GEPARD_VLLM_PYTHON ?= $(abspath $(VLLM_VENV))/bin/python
 VLLM := $(if $(filter file,$(origin GEPARD_VLLM_PYTHON)),$(VLLM_VENV)/.installed)
+# Pipecat and LiveKit pin other versions of what we pin, so they have an environment of their own.
+export GEPARD_AGENTS_PYTHON := $(abspath $(AGENTS_VENV))/bin/python
 COMMANDS := dataset inspect finetune dpo dpo-sample dpo-score dpo-pairs dpo-train speak eval serve loadtest
 unexport ARGS SOURCE
 
@@ -38,6 +41,11 @@ $(VENV)/.extra-%: $(VENV)/.installed
 
 $(VLLM_VENV)/.installed: scripts/build_vllm_env.sh $(wildcard scripts/vllm_cpu/*.* scripts/vllm_cpu/*/*.py)
 	PYTHON=$(PYTHON) scripts/build_vllm_env.sh $(VLLM_VENV)
+
+$(AGENTS_VENV)/.installed: tests/agents/requirements.txt
+	test -x $(AGENTS_VENV)/bin/pip || $(PYTHON) -m venv $(AGENTS_VENV)
+	$(AGENTS_VENV)/bin/pip install --quiet -r $<
+	touch $@
 
 # A smaller evaluation than the recipe's own, to end in minutes. It says what it can detect.
 QUICK_EVAL := eval.limit=60 eval.edges=none eval.short=none eval.judges.quality=false eval.players=4
@@ -80,7 +88,7 @@ lint: $(VENV)/.extra-test
 test: $(VENV)/.extra-test
 	$(BIN)/pytest $(value ARGS)
 
-test-full: $(EVERYTHING) $(VLLM)
+test-full: $(EVERYTHING) $(VLLM) $(AGENTS_VENV)/.installed
 	$(BIN)/pytest -m full $(value ARGS)
 
 test-gpu: $(VENV)/.extra-test

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gepard_train.stages.api import dataset, dpo, evaluate, finetune, merge, pretrain, run
     from gepard_train.stages.result import Result
     from gepard_train.synthesis.api import Speech, Synthesiser, load
+    from gepard_train.text.normalising import normalise
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "finetune",
     "load",
     "merge",
+    "normalise",
     "pretrain",
     "run",
 ]
@@ -34,5 +36,6 @@ def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, and `gepard-train --help` must not wait for it.
     if name in __all__:
         home = "synthesis.api" if name in ("Speech", "Synthesiser", "load") else "stages.api"
+        home = "text.normalising" if name == "normalise" else home
         return getattr(importlib.import_module(f"gepard_train.{home}"), name)
     raise AttributeError(f"module 'gepard_train' has no attribute '{name}'")

@@ -7,6 +7,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+# Whether to write numbers and the like in words, or the language to do that in.
+Normalise = Annotated[
+    bool | Annotated[str, Field(pattern=r"^[A-Za-z]{2,3}([-_][A-Za-z0-9]{2,8})?$")], Field(union_mode="left_to_right")
+]
 Precision = Literal["auto", "bf16", "fp32"]
 
 
@@ -31,7 +35,8 @@ IF_UNRECORDED: dict[str, Any] = {
     "replay.clips": 0,
     "loss.temperature": 1.0,
     "sampling.stop_threshold": 0.5,
-    **dict.fromkeys(("filter", "lora.layers", "pattern", "keep_voice")),
+    **dict.fromkeys(("filter", "lora.layers", "pattern", "keep_voice", "lexicon")),
+    "normalise": False,
     **{key: [] for key in ("compare", "measures", "rewards")},
 }
 

@@ -20,7 +20,7 @@ from gepard_train.model.sources import find_checkpoint
 from gepard_train.serving import launch
 from gepard_train.serving.address import bind
 from gepard_train.serving.config import ServerConfig
-from gepard_train.serving.voices import read_folder
+from gepard_train.serving.voice_folder import VoiceFolder, read_folder
 from gepard_train.synthesis import joins
 from gepard_train.text.sentences import split_text
 
@@ -70,7 +70,7 @@ def serving(checkpoint, **keys):
     config = ServerConfig(checkpoint=str(checkpoint), port=0, device="cpu", **keys)
     listener, url = bind(config)
     service = launch.load_service(
-        config, find_checkpoint(checkpoint), read_folder(config.voices) if config.voices else {}
+        config, find_checkpoint(checkpoint), read_folder(config.voices) if config.voices else VoiceFolder()
     )
     server = launch.http_server(service)
     thread = threading.Thread(target=lambda: asyncio.run(launch.run(service, server, listener, lambda: None)))

@@ -88,7 +88,7 @@ def test_openais_events_models_and_errors(open_ai, expected):
         create(open_ai, instructions="Whisper.")
     assert caught.value.param == "instructions"
     with pytest.raises(openai.NotFoundError, match="The voices are default, Zoé B"):
-        create(open_ai, voice="alloy")
+        create(open_ai, voice="anna")
 
 
 @pytest.mark.parametrize(("encoding", "rate"), [("pcm_f32le", 44_100), ("pcm_s16le", 16_000), ("pcm_mulaw", 8_000)])
@@ -163,7 +163,10 @@ def test_no_request_can_name_a_file(server, voices):
         ({"temprature": 1, "pitch": 2}, 400, "Did you mean 'temperature'? The field 'pitch' is not supported"),
         ({"temperature": -1}, 400, "temperature: "),
         ({"max_frames": 4_001}, 400, "max_frames: "),
-        ({"add_timestamps": True}, 400, "add_timestamps: this server does not support it"),
+        ({"add_timestamps": True}, 400, "add_timestamps: bare audio has no place"),
+        ({"speed": 2.5}, 400, "speed: "),
+        ({"transcript": 'a <break time="11s"/>'}, 400, "up to 10 s"),
+        ({"transcript": 'a <break time="10s"/>' * 200}, 413, "the limit is 20,000"),
         ({"generation_config": {"emotion": "sad"}}, 400, "generation_config.emotion"),
         ({"voice": {"mode": "embedding", "embedding": [1]}}, 400, "embedding is not supported"),
         ({"output_format": RAW | {"sample_rate": 10**6}}, 400, "output_format.sample_rate"),

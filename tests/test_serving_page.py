@@ -55,3 +55,43 @@ def test_it_asks_for_the_key_clones_plays_and_shows_refusals(browser, pretrained
         assert page.title() == "Gepard" and not faults and not page.locator("img").count()
         assert all(request.url.startswith((server.url, "blob:")) for request in requested)
         page.close()
+
+
+def test_voices_are_told_apart_renamed_and_removed_and_stop_ends_a_replay(browser, pretrained):  # noqa: F811
+    page = browser.new_page()
+    page.on("dialog", lambda dialog: dialog.accept())
+
+    def says(words):
+        page.get_by_role("status").filter(has_text=words).wait_for()
+
+    def press(name):
+        page.get_by_role("button", name=name).click()
+
+    with serving(altered(pretrained, "endless", without_stopping), api_key="secret", max_frames=20) as server:
+        page.goto(server.url)
+        for key, answer in (("wrong", "That API key is wrong."), ("secret", None)):
+            page.get_by_label("API key").fill(key)
+            page.keyboard.press("Enter")
+            says(answer) if answer else page.locator("option").wait_for(state="attached")
+        for number, (seed, answer) in enumerate(
+            [(0, "Ann. It will be lost"), (1, "voice Ann 2."), (0, "already the voice Ann.")]
+        ):
+            page.set_input_files("#clip", write_audio(Path(f"{number}/Ann.wav"), vowel(seed, 2)))
+            says(answer)
+        for name, answer in (("Ann 2", "Another voice is named"), ("Bea", "Renamed")):
+            page.get_by_label("This voice's name").fill(name)
+            press("Rename")
+            says(answer)
+        assert [voice.name for voice in server.service.voices.all()] == ["default", "Bea", "Ann 2"]
+        press("Remove")
+        says("Removed the voice Bea.")
+        assert [text.partition(" (")[0] for text in page.locator("option").all_inner_texts()] == ["default", "Ann 2"]
+        press("Speak")
+        says("was cut off")
+        page.locator("#stop:disabled").wait_for()
+        page.locator("audio").evaluate("audio => { audio.loop = true; return audio.play(); }")
+        press("Stop")
+        assert page.locator("audio").evaluate("audio => audio.paused")
+    press("Speak")
+    says("The server cannot be reached.")
+    page.close()

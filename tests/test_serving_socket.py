@@ -117,7 +117,7 @@ def test_bad_messages_are_named_and_end_only_their_context(server):
 
         opening = generation("one", context_id="a") | {"continue": True}
         assert "not valid JSON" in answer("{")["message"]
-        assert "add_timestamps" in answer(generation(FIRST, add_timestamps=True))["message"]
+        assert "add_phoneme_timestamps" in answer(generation(FIRST, add_phoneme_timestamps=True))["message"]
         assert "voice cannot change" in answer(opening, opening | {"voice": "other"})["message"]
         assert answer(generation("a" * 20_001))["status_code"] == 413
         assert answer(generation(FIRST))["type"] == "done"

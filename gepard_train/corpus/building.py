@@ -19,10 +19,12 @@ from gepard_train.corpus.readers.detect import read_source
 from gepard_train.corpus.report import Report
 from gepard_train.corpus.reuse import EncodedBefore
 from gepard_train.corpus.screening import Outcome, Screening
-from gepard_train.corpus.selection import TranscriptChecker, filtered
+from gepard_train.corpus.selection import TranscriptChecker, filtered, normalised
 from gepard_train.corpus.store import Corpus, CorpusWriter, Entry
 from gepard_train.corpus.transcribing import clips_folder, read_untranscribed
 from gepard_train.errors import GepardError, require, some
+from gepard_train.text.languages import check_normalising
+from gepard_train.text.normalising import Reader
 
 MAX_ROWS = 100_000_000
 _ROWS_SHOWN = 3
@@ -47,6 +49,7 @@ class _Source:
 
     def description(self) -> dict[str, Any]:
         settings = {"share": self.config.share, "language": self.config.language}
+        settings |= {"normalise": self.config.normalise} if self.config.normalise else {}
         return {"name": self.name, "layout": self.reading.layout, "place": _place(self.config)} | settings
 
 
@@ -125,6 +128,8 @@ def _source(config: CorpusConfig, name: str, own: SourceConfig, found: Reading |
     head = list(islice(rest, 10 * _ROWS_SHOWN))
     if usable := [clip for clip in head if not clip.problem][:_ROWS_SHOWN]:
         console.say("\n".join([f"Read {name} as {reading.layout}. Its first rows:", *map(_shown, usable)]))
+    if own.normalise is True and not own.language:
+        check_normalising([clip.text for clip in head])
     is_cut = is_untranscribed or (reading.layout == "sidecar" and any(clip.end for clip in head))
     return _Source(name, own, replace(reading, clips=chain(head, rest)), is_untranscribed, is_cut)
 
@@ -181,6 +186,8 @@ def _write(
         # What a recogniser wrote is not worth checking with another.
         if checker and not source.is_transcribed_by_us:
             found = checker.checked(found, source.config.language, report.notes)
+        if source.config.normalise:
+            found = normalised(found, Reader.of(source.config.normalise, source.config.language))
         return found
 
     report = Report()
@@ -219,6 +226,8 @@ def build_corpus(config: CorpusConfig, out: Path, overwrite: bool = False) -> Re
     named = named_sources(config)
     if config.codec:
         codecs.codec_id(config.codec)
+    for source in named.values():
+        Reader.of(source.normalise, source.language)  # It refuses a language that it has no numbers for.
     if config.keep_voice:
         voices.check_available()
     with files.exclusive(out):

@@ -75,6 +75,8 @@ class CorpusWriter:
         self._batches = 0
         self._stream: Any = None
         self._fingerprint = hashlib.sha256(repr((codec_id, [source["share"] for source in sources])).encode())
+        # A model remembers this even if no text was changed by it.
+        self._fingerprint.update("".join(str(source.get("normalise", "")) for source in sources).encode())
 
     def add(self, entry: Entry) -> None:
         self._pending.append(entry)

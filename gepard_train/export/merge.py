@@ -1,7 +1,7 @@
 """Turning any checkpoint into the published format, with its adapters folded in."""
 
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ class Options:
     changes_voice: bool = False
     codec_id: str | None = None
     strength: float = 1.0
+    lexicon: dict[str, str] = field(default_factory=dict)
 
 
 def _without_adapters(model: Gepard, rows: list[Row]) -> Tensor:
@@ -52,6 +53,7 @@ def _write(source: Source, folder: Path, options: Options) -> tuple[list[Row], T
     model = load_adapted(source, options.base)
     lora.scale(model, options.strength)
     model.config = replace(model.config, codec_id=options.codec_id or model.config.codec_id)
+    model.config = replace(model.config, lexicon=model.config.lexicon | options.lexicon)
     dtype = options.dtype or model.config.dtype
     if options.voice:
         bake(model, options.voice)

@@ -77,6 +77,8 @@ def cautions(found: Contents) -> list[str]:
     notes = [obstacle] if (obstacle := codec_obstacle(found)) else []
     if not obstacle and (tag := language(found)):
         notes.append(f"It was trained with a language tag, which Omni does not add. Begin every text with '{tag}: '.")
+    if any((found.gepard.get("gepard_train") or {}).get(key) for key in ("normalise", "lexicon")) and not obstacle:
+        notes.append("It normalises text or carries a lexicon, which Omni does not apply. `gepard-train serve` does.")
     if (threshold := found.gepard.get("stop_threshold", 0.5)) != 0.5:
         notes.append(f"Its stop_threshold is {threshold}. Omni follows that; gepard-train stops at 0.5.")
     if "auto_map" in found.backbone or any(b"auto_map" in p.read_bytes() for p in found.folder.glob("tok*config.json")):

@@ -45,6 +45,9 @@ class GepardConfig:
     dtype: str = "float32"
     # The tag put before the text when the caller names none.
     language: str | None = None
+    # Whether it was trained on normalised text, or the language that was normalised in.
+    normalise: bool | str = False
+    lexicon: dict[str, str] = field(default_factory=dict)
     # The file as it was read, so that keys we do not know are written back.
     original: dict[str, Any] = field(default_factory=dict, compare=False)
 
@@ -98,6 +101,8 @@ def _parse(raw: dict[str, Any], backbone: dict[str, Any], path: Path) -> GepardC
         audio_embed_dim=raw.get("audio_embed_dim", 32),
         dtype=str(raw.get("model_dtype", "bfloat16")).removeprefix("torch."),
         language=ours.get("language"),
+        normalise=ours.get("normalise", False),
+        lexicon={str(written): str(said) for written, said in ours.get("lexicon", {}).items()},
         original=raw,
     )
 
@@ -161,6 +166,8 @@ def write_config(config: GepardConfig, folder: Path) -> None:
             "gepard_train": {"format_version": FORMAT_VERSION, "language": config.language},
         },
     )
+    # Only where they are set, so that any other checkpoint's file, and so its fingerprint, stays as it was.
+    raw["gepard_train"] |= {key: value for key in ("normalise", "lexicon") if (value := getattr(config, key))}
     raw["backbone_config"] = backbone
     raw["audio_heads"] = {f"level_audio_{channel}": levels for channel, levels in enumerate(fsq.LEVELS)}
     files.write_json(folder / BACKBONE_FILE, backbone)

@@ -38,7 +38,7 @@ def create_app(service: Service) -> FastAPI:
 
     async def refuse(request: Request, error: Exception) -> Response:
         refusal = _as_refusal(error)
-        service.metrics.refusals.labels(refusal.status).inc()
+        service.note_refusal(refusal, request.scope["path"])
         return refusal.response(request.scope["path"])
 
     for kind in (GepardError, HTTPException, ClientDisconnect):

@@ -34,6 +34,7 @@ def _voice_id(value: object) -> object:
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 VoiceId = Annotated[Name, BeforeValidator(_voice_id)]
 Rate = Annotated[int, Field(ge=LOWEST_RATE, le=HIGHEST_RATE)]
+Speed = Annotated[float, Field(ge=0.5, le=2)]
 Language = Annotated[str, Field(pattern=r"^[A-Za-z]{2,8}([-_][A-Za-z0-9]{2,8}){0,2}$")]
 
 
@@ -54,6 +55,7 @@ class Speaking(Body):
     voice: VoiceId
     language: Language | None = None
     seed: int | None = Field(default=None, ge=0, lt=2**63)
+    speed: Speed | None = None
     trim_silence: bool | None = None
     temperature: float | None = Field(default=None, le=100)
     top_k: int | None = Field(default=None, le=2**31)

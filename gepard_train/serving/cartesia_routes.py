@@ -3,16 +3,20 @@
 import base64
 import time
 import uuid
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
+from pydantic import BeforeValidator
 
-from gepard_train.serving.bodies import Body, Language, Name, Rate, Speaking, json_object, only, parse
+from gepard_train.serving.bodies import Body, Language, Name, Rate, Speaking, Speed, json_object, only, parse
 from gepard_train.serving.formats import Encoding, Format
 from gepard_train.serving.refusals import Refusal
 from gepard_train.serving.responses import SpeechResponse
 from gepard_train.serving.service import Service
-from gepard_train.serving.stream import Chunk, Done, Event, Order
+from gepard_train.serving.stream import Chunk, Done, Event, Order, Timestamps, Words
+
+_NAMED_SPEEDS = {"slowest": 0.6, "slow": 0.8, "normal": 1.0, "fast": 1.2, "fastest": 1.5}
 
 
 class OutputFormat(Body):
@@ -23,7 +27,7 @@ class OutputFormat(Body):
 
 
 class GenerationConfig(Body):
-    speed: Annotated[Any, only(1.0)] = None
+    speed: Speed | None = None
     volume: Annotated[Any, only(1.0)] = None
     emotion: Annotated[Any, only("neutral")] = None
 
@@ -35,12 +39,12 @@ class Generation(Speaking):
     context_id: Name | None = None
     locale: Language | None = None
     generation_config: GenerationConfig | None = None
-    speed: Annotated[Any, only("normal")] = None
-    normalization: Annotated[Any, only("off", "auto")] = None  # The model reads text as it is written.
+    speed: Annotated[Speed | None, BeforeValidator(lambda speed: _NAMED_SPEEDS.get(str(speed), speed))] = None
+    normalization: Literal["off", "auto"] = "auto"  # As the server's normalise= says.
     save: Annotated[Any, only(False)] = None
-    add_timestamps: Annotated[Any, only(False)] = None
+    add_timestamps: bool = False
     add_phoneme_timestamps: Annotated[Any, only(False)] = None
-    use_normalized_timestamps: Annotated[Any, only(False)] = None
+    use_normalized_timestamps: bool = False
     pronunciation_dict_id: Annotated[Any, only()] = None
 
     def order(self, service: Service, in_events: bool) -> Order:
@@ -48,7 +52,12 @@ class Generation(Speaking):
         if in_events and asked.container != "raw":
             raise Refusal(400, "output_format.container: events carry only raw audio.", "output_format.container")
         format_ = Format(asked.container, asked.encoding, asked.sample_rate)
-        return service.order(self, format_, self.language or self.locale)
+        if self.add_timestamps and not in_events:
+            raise Refusal(400, "add_timestamps: bare audio has no place for them. Use /tts/sse.", "add_timestamps")
+        order = service.order(self, format_, self.language or self.locale, self.normalization != "off")
+        speed = self.generation_config and self.generation_config.speed
+        times: Timestamps = "spoken" if self.use_normalized_timestamps else "written"
+        return replace(order, speed=speed or order.speed, timestamps=times if self.add_timestamps else None)
 
 
 class Describer:
@@ -67,6 +76,9 @@ class Describer:
             return shared | {"type": "done", "status_code": 200, "frames": event.frames, "capped": event.capped}
         if isinstance(event, Refusal):
             return shared | {"type": "error", "request_id": uuid.uuid4().hex} | event.for_cartesia()
+        if isinstance(event, Words):
+            columns = dict(zip(("words", "start", "end"), zip(*event.times, strict=True), strict=True))
+            return shared | {"type": "timestamps", "word_timestamps": columns, "flush_id": self._flush_id}
         self._flush_id += 1
         return shared | {"type": "flush_done", "flush_done": True, "flush_id": self._flush_id - 1}
 

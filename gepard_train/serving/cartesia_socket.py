@@ -47,6 +47,9 @@ class Connection:
                     context.close()
 
     async def _send(self, message: dict[str, Any]) -> None:
+        # LiveKit looks at `done` first, and would take an error for a normal end. Other clients wait for it.
+        if message["type"] == "error" and "livekit" in self._socket.headers.get("user-agent", "").lower():
+            message = message | {"done": False}
         async with asyncio.timeout(self._service.config.idle_seconds), self._sending:
             try:
                 await self._socket.send_text(json.dumps(message))
@@ -65,7 +68,7 @@ class Connection:
                 fields["context_id"] = fields.get("context_id") or uuid.uuid4().hex
                 self._take(parse(Input, fields))
         except Refusal as refusal:
-            self._service.metrics.refusals.labels(refusal.status).inc()
+            self._service.note_refusal(refusal, self._socket.url.path)
             name = fields.get("context_id")
             name = name[:256] if isinstance(name, str) else None
             if name:

@@ -5,12 +5,14 @@ import json
 import os
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from gepard_train.errors import require
 from gepard_train.synthesis.config import MAX_FRAMES, Sampling
 from gepard_train.synthesis.inputs import MAX_LONG_CHARACTERS
+from gepard_train.synthesis.reading import Reading
 
 KEY_VARIABLE = "GEPARD_API_KEY"
 
@@ -22,6 +24,13 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
+def host_name(url: str) -> str | None:
+    try:
+        return urlsplit(url).hostname
+    except ValueError:
+        return None
+
+
 def json_key(key: str, text: str, example: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
@@ -31,21 +40,27 @@ def json_key(key: str, text: str, example: str) -> dict[str, Any]:
     return value
 
 
-class ServerConfig(Sampling):
-    """The sampling keys are defaults, which a request may replace."""
+class ServerConfig(Reading, Sampling):
+    """The sampling keys and speed are defaults, which a request may replace."""
 
     checkpoint: str = "nineninesix/gepard-1.0"
     """A folder, a run, an adapter or a Hub name. engine=vllm needs a merged one."""
     engine: Literal["torch", "vllm"] = "torch"
     """What generates the frames."""
     voices: Path | None = None
-    """A folder of recordings, 3 to 15 seconds each. A file's name, less its ending, is the voice's."""
+    """A folder of recordings, 3 to 15 seconds each, and of LoRA runs of the checkpoint. Each is a voice of its name."""
+    aliases: dict[str, str] = Field(default_factory=dict)
+    """Other names for voices, as in aliases.alloy=anna. Clients' stock voices otherwise mean the default one."""
+    voice_store: Path | None = None
+    """A folder to keep uploaded voices in. Unset: they are lost when the server stops."""
     host: str = "127.0.0.1"
     """The address to listen on. Any but loopback needs an API key."""
     port: int = Field(default=8000, ge=0, le=65_535)
     """0 takes a free one."""
     api_key: str | None = Field(default=None, repr=False)
     """What clients must send. The variable GEPARD_API_KEY keeps it out of the process list."""
+    allowed_hosts: list[str] = Field(default_factory=list)
+    """Names besides localhost under which a server without a key answers, such as host.docker.internal."""
     tls_certificate: Path | None = None
     """A PEM certificate, for https and wss."""
     tls_key: Path | None = None
@@ -80,6 +95,12 @@ class ServerConfig(Sampling):
         return self.api_key or os.environ.get(KEY_VARIABLE) or None
 
     @property
+    def host_names(self) -> set[str | None]:
+        """Those of `allowed_hosts`, without any scheme or port."""
+        names = (name.strip() for listed in self.allowed_hosts for name in listed.split(","))
+        return {host_name(name if "//" in name else f"//{name}") for name in names}
+
+    @property
     def handles(self) -> int:
         return self.vllm_handles or max(512 * self.max_streams, MAX_FRAMES)
 
@@ -95,6 +116,10 @@ class ServerConfig(Sampling):
         require(
             is_loopback(self.host) or self.key,
             f"host={self.host} lets other machines in, so it needs an API key. Set {KEY_VARIABLE}, or add api_key=.",
+        )
+        require(
+            all(name and "*" not in name for name in self.host_names),
+            "allowed_hosts= takes whole names, such as host.docker.internal. To allow any name, set api_key=.",
         )
         require(self.tls_certificate or not self.tls_key, "tls_key= needs its certificate. Add tls_certificate=.")
         require(

@@ -9,10 +9,13 @@ from gepard_train.serving.cartesia_routes import Generation
 from gepard_train.serving.refusals import Refusal
 from gepard_train.serving.service import Service
 from gepard_train.serving.stream import Mark
+from gepard_train.text.script import lines_of
 from gepard_train.text.sentences import SentenceBuffer
 
 # Text that ends like a sentence is spoken once nothing has followed it for this long.
 SETTLE_SECONDS = 0.15
+# Text that breaks off in a number or a tag waits this long for the rest, whatever max_buffer_delay_ms says.
+UNFINISHED_SECONDS = 5.0
 _MAY_CHANGE = {"transcript", "continues", "flush", "max_buffer_delay_ms", "model_id"}
 
 
@@ -27,11 +30,14 @@ class Input(Generation):
 class Context:
     def __init__(self, service: Service, first: Input) -> None:
         self._service, self._first, self._loop = service, first, asyncio.get_running_loop()
-        self._buffer, self._delay = SentenceBuffer(), first.max_buffer_delay_ms / 1_000
+        order = first.order(service, in_events=True)
+        self._reader = order.reader
+        self._buffer = SentenceBuffer(keeps_lines=order.reader.normalises)
+        self._delay = first.max_buffer_delay_ms / 1_000
         self._timer: asyncio.TimerHandle | None = None
         self._held_since = self._heard_at = self._loop.time()
         self.has_ended = False
-        self.channel = service.open(first.order(service, in_events=True))
+        self.channel = service.open(order)
 
     def take(self, message: Input) -> None:
         # The official client fills a message without text with a voice and a format of its own.
@@ -42,11 +48,13 @@ class Context:
         if "max_buffer_delay_ms" in message.model_fields_set:
             self._delay = message.max_buffer_delay_ms / 1_000
         self._heard_at, was_empty = self._loop.time(), not self._buffer
-        utterances = self._buffer.push(message.transcript, message.flush or not message.continues or not self._delay)
+        is_due = not self._delay and not self._buffer.is_unfinished(message.transcript)
+        utterances = self._buffer.push(message.transcript, message.flush or not message.continues or is_due)
         if utterances or was_empty:
             self._held_since = self._heard_at
         self.has_ended = not message.continues
-        self.channel.say([*utterances, *[Mark.FLUSH] * message.flush, *[Mark.END] * self.has_ended])
+        marks = [Mark.FLUSH] * message.flush + [Mark.END] * self.has_ended
+        self.channel.say([*lines_of(utterances, self._reader), *marks])
         self._set_timer()
 
     def _check(self, message: Input) -> None:
@@ -65,6 +73,8 @@ class Context:
             self._timer.cancel()
         if self.has_ended:
             self._timer = None
+        elif self._buffer.is_unfinished():
+            self._timer = self._loop.call_at(self._heard_at + UNFINISHED_SECONDS, self._stop_waiting)
         elif self._buffer:
             settled = [self._heard_at + SETTLE_SECONDS] if self._buffer.seems_complete else []
             self._timer = self._loop.call_at(min([self._held_since + self._delay, *settled]), self._stop_waiting)
@@ -74,7 +84,8 @@ class Context:
     def _stop_waiting(self) -> None:
         self._held_since = self._loop.time()
         is_arriving = self._held_since - self._heard_at < SETTLE_SECONDS and not self._buffer.seems_complete
-        self.channel.say(self._buffer.whole_words() if is_arriving else self._buffer.push("", is_last=True))
+        utterances = self._buffer.whole_words() if is_arriving else self._buffer.push("", is_last=True)
+        self.channel.say(lines_of(utterances, self._reader))
         self._set_timer()
 
     def _expire(self) -> None:

@@ -2,12 +2,11 @@
 
 import asyncio
 import hmac
-from urllib.parse import urlsplit
 
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gepard_train.serving.config import is_loopback
+from gepard_train.serving.config import host_name, is_loopback
 from gepard_train.serving.refusals import Refusal
 from gepard_train.serving.service import Service
 from gepard_train.serving.voice_routes import UPLOAD_PATHS
@@ -17,25 +16,22 @@ _OPEN_PATHS = ("/", "/page.js", "/health")
 _FORM_BYTES = 16_384
 
 
-def _is_local(url: str) -> bool:
-    try:
-        return is_loopback(urlsplit(url).hostname)
-    except ValueError:
-        return False
-
-
 class Guard:
     def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._config, self._metrics, self._key = app, service.config, service.metrics, service.config.key
+        self._app = app
+        self._service = service
+        self._config = service.config
+        self._key = service.config.key
+        self._allowed = service.config.host_names
 
     def _check_caller(self, connection: HTTPConnection) -> None:
         headers = connection.headers
         if self._key is None:
             # Any site that the user visits can make their browser call loopback, or point its own name at it.
-            if not _is_local(f"//{headers.get('host', 'localhost')}") or not _is_local(
-                headers.get("origin", "//localhost")
-            ):
-                raise Refusal(403, "Without an API key, this server answers only under a loopback name. Set api_key=.")
+            for name in map(host_name, (f"//{headers.get('host', 'localhost')}", headers.get("origin", "//localhost"))):
+                if not is_loopback(name) and name not in self._allowed:
+                    fix = f"If you trust {name[:255]}, add allowed_hosts={name[:255]}, or set" if name else "Set"
+                    raise Refusal(403, f"Without a key, this server answers only under loopback names. {fix} api_key=.")
             return
         offered = [headers.get("authorization", "").partition(" ")[2], headers.get("x-api-key", "")]
         if connection.scope["type"] == "websocket":  # A browser cannot set a WebSocket's headers.
@@ -76,6 +72,6 @@ class Guard:
                 self._check_caller(connection)
                 receive = self._limited(connection, receive) if scope["type"] == "http" else receive
             except Refusal as refusal:
-                self._metrics.refusals.labels(refusal.status).inc()
+                self._service.note_refusal(refusal, scope["path"])
                 return await refusal.response(scope["path"])(scope, receive, send)
         await self._app(scope, receive, send)

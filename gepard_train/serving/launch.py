@@ -8,7 +8,6 @@ import socket
 import sys
 from collections.abc import Callable
 
-import numpy as np
 import torch
 import uvicorn
 from threadpoolctl import threadpool_limits
@@ -22,6 +21,7 @@ from gepard_train.serving.app import create_app
 from gepard_train.serving.config import ServerConfig
 from gepard_train.serving.engine import Engine, TorchEngine
 from gepard_train.serving.service import Service
+from gepard_train.serving.voice_folder import VoiceFolder
 from gepard_train.serving.voices import Voices
 from gepard_train.synthesis.api import Synthesiser
 
@@ -30,7 +30,7 @@ _WIDTH_FOR_THREADS = 512
 _SHUTDOWN_SECONDS = 10
 
 
-def load_service(config: ServerConfig, source: Source, recordings: dict[str, np.ndarray]) -> Service:
+def load_service(config: ServerConfig, source: Source, folder: VoiceFolder) -> Service:
     device, model = choose_device(config.device), load_model(source)
     engine: Engine
     if config.engine == "vllm":
@@ -43,7 +43,7 @@ def load_service(config: ServerConfig, source: Source, recordings: dict[str, np.
     if config.engine == "torch":
         engine = TorchEngine(synthesiser)
     engine.check(config)
-    voices = Voices(synthesiser, recordings, config.max_voices)
+    voices = Voices(synthesiser, config, folder)
     tags = trained_languages(source.config.language, read_metadata(source.folder))
     return Service(config, synthesiser, engine, voices, tags)
 
@@ -81,20 +81,20 @@ def _is_not_a_cancellation(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
-def serve(
-    config: ServerConfig, source: Source, recordings: dict[str, np.ndarray], listener: socket.socket, url: str
-) -> None:
+def serve(config: ServerConfig, source: Source, folder: VoiceFolder, listener: socket.socket, url: str) -> None:
     def announce() -> None:
         # A full collection of what torch and transformers import would silence every stream for 0.2 s.
         gc.collect()
         gc.freeze()
+        if config.max_voices and not config.voice_store:
+            console.say("Uploaded voices will be lost when the server stops. To keep them, add voice_store=FOLDER.")
         console.result(f"Serving {source.name} at {url}")
 
     # By default the signal would skip all cleaning up.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     if config.threads or source.config.width < _WIDTH_FOR_THREADS:
         torch.set_num_threads(config.threads or 1)
-    service = load_service(config, source, recordings)
+    service = load_service(config, source, folder)
     server = http_server(service)
     # uvicorn finishes its streams and raises the signal again. Exiting inside the event loop would leave a traceback.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))

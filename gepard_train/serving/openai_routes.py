@@ -31,7 +31,6 @@ class Speech(Speaking):
     sample_rate: Rate | None = None
     stream_format: Literal["audio", "sse"] = "audio"
     stream: bool = True
-    speed: Annotated[Any, only(1.0)] = None
     instructions: Annotated[Any, only("")] = None
 
     @property
@@ -65,5 +64,9 @@ def router(service: Service) -> APIRouter:
     @routes.get("/models")
     async def models() -> dict[str, Any]:
         return {"object": "list", "data": [{"id": MODEL, "object": "model", "created": 0, "owned_by": "gepard-train"}]}
+
+    @routes.get("/audio/models")
+    async def models_for_open_webui() -> dict[str, Any]:
+        return {"models": [{"id": MODEL, "name": MODEL}]}
 
     return routes

@@ -1,7 +1,7 @@
 "use strict";
 const RATE = 22050;
 const element = id => document.getElementById(id);
-let current = null;
+let current = null, voices = [], keepsUploads = false;
 
 function show(message, isProblem = false) {
   element("status").textContent = message;
@@ -9,32 +9,80 @@ function show(message, isProblem = false) {
 }
 
 async function call(path, options = {}) {
-  const key = element("key").value;
+  const key = element("key").value.trim();
+  if (/[^ -~]/.test(key)) throw new Error("That API key is wrong.");  // No header could hold it.
   const response = await fetch(path, {...options, headers: key ? {Authorization: `Bearer ${key}`} : {}});
   if (response.ok) return response;
   if (response.status === 401) {
     element("key-field").hidden = false;
-    throw new Error("Enter this server's API key.");
+    throw new Error(key ? "That API key is wrong." : "Enter this server's API key.");
   }
-  throw new Error((await response.json()).message);
+  const {message} = await response.json().catch(() => ({}));
+  // A message starts with the name of the request's field, which means nothing on this page.
+  const plain = message?.replace(/^transcript: ./, start => start.at(-1).toUpperCase());
+  throw new Error(plain ?? `The server answered with error ${response.status}.`);
+}
+
+const chosenVoice = () => voices.find(voice => voice.id === element("voice").value);
+const pathOf = voice => `voices/${encodeURIComponent(voice.id)}`;
+
+function describe(voice) {
+  if (!voice.is_owner) return voice.name;
+  const isShared = voices.some(other => other !== voice && other.name === voice.name);
+  const uploaded = new Date(voice.created_at).toLocaleString([], {dateStyle: "medium", timeStyle: "short"});
+  return `${voice.name} (uploaded ${uploaded}${isShared ? `, ${voice.id.slice(-4)}` : ""})`;
+}
+
+function showChosen() {
+  element("editing").hidden = !chosenVoice()?.is_owner;
+  element("name").value = chosenVoice()?.name ?? "";
 }
 
 async function listVoices(chosen = "default") {
-  const {data} = await (await call("voices")).json();
-  element("voice").replaceChildren(...data.map(voice => new Option(voice.name, voice.id, false, voice.id === chosen)));
+  ({data: voices, keeps_uploads: keepsUploads} = await (await call("voices")).json());
+  element("voice").replaceChildren(...voices.map(voice => new Option(describe(voice), voice.id, false, voice.id === chosen)));
+  showChosen();
   show("");
+}
+
+function unusedName(wanted) {
+  let name = wanted;
+  for (let number = 2; voices.some(voice => voice.name === name); number++) name = `${wanted} ${number}`;
+  return name;
 }
 
 async function clone() {
   const [file] = element("clip").files, form = new FormData();
   if (!file) return;
+  const name = unusedName(file.name.replace(/\.\w+$/, "") || "voice");
   form.append("clip", file);
-  form.append("name", file.name.replace(/\.\w+$/, ""));
+  form.append("name", name);
   element("clip").value = "";
   show("Listening to the recording…");
   const voice = await (await call("voices/clone", {method: "POST", body: form})).json();
+  // The same recording is the same voice, which keeps the name that it had.
+  const earlier = voices.find(known => known.id === voice.id);
+  if (earlier) await call(pathOf(voice), {method: "PATCH", body: JSON.stringify({name: earlier.name})});
   await listVoices(voice.id);
-  show(`Added the voice ${voice.name}.`);
+  const lost = keepsUploads ? "" : " It will be lost when the server stops, since that has no voice_store.";
+  show(earlier ? `That recording is already the voice ${earlier.name}.` : `Added the voice ${name}.${lost}`);
+}
+
+async function rename() {
+  const voice = chosenVoice(), name = element("name").value.trim();
+  if (!name) throw new Error("Type a name for the voice.");
+  if (voices.some(other => other !== voice && other.name === name)) throw new Error(`Another voice is named ${name}.`);
+  await call(pathOf(voice), {method: "PATCH", body: JSON.stringify({name})});
+  await listVoices(voice.id);
+  show(`Renamed the voice to ${name}.`);
+}
+
+async function remove() {
+  const voice = chosenVoice();
+  if (!confirm(`Remove the voice ${voice.name}? Only uploading its recording again brings it back.`)) return;
+  await call(pathOf(voice), {method: "DELETE"});
+  await listVoices();
+  show(`Removed the voice ${voice.name}.`);
 }
 
 async function* events(response) {
@@ -69,6 +117,7 @@ function stop() {
   current?.request.abort();
   current?.audio.close();
   current = null;
+  element("replay").pause();
   element("stop").disabled = true;
 }
 
@@ -79,7 +128,6 @@ async function speak() {
   const output_format = {container: "raw", encoding: "pcm_s16le", sample_rate: RATE};
   const body = JSON.stringify({transcript: element("text").value, voice: element("voice").value || "default", output_format});
   let firstAudio, last;
-  replay.pause();
   replay.hidden = true;
   element("stop").disabled = false;
   show("Speaking…");
@@ -95,7 +143,7 @@ async function speak() {
       URL.revokeObjectURL(replay.src);
       replay.src = URL.createObjectURL(wav(parts, size));
       replay.hidden = false;
-      last.onended = () => { if (current === speech) element("stop").disabled = true; };
+      last.onended = () => { if (current === speech) element("stop").disabled = replay.paused; };
       show(`${(size / 2 / RATE).toFixed(1)} s of speech. First audio after ${firstAudio} ms.${warning}`, event.capped);
     }
   }
@@ -104,10 +152,16 @@ async function speak() {
 const reporting = action => () => action().catch(error => {
   if (error.name === "AbortError") return;
   stop();
-  show(error.message, true);
+  // That is how fetch reports a connection that failed or broke off.
+  show(error instanceof TypeError ? "The server cannot be reached. Check that it is still running." : error.message, true);
 });
 element("speak").onclick = reporting(speak);
 element("stop").onclick = () => { stop(); show("Stopped."); };
+element("replay").onplay = () => { element("stop").disabled = false; };
+element("replay").onended = () => { element("stop").disabled = true; };
+element("voice").onchange = showChosen;
+element("rename").onclick = reporting(rename);
+element("remove").onclick = reporting(remove);
 element("clip").onchange = reporting(clone);
 element("key").onchange = reporting(() => listVoices());
 reporting(() => listVoices())();

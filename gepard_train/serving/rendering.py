@@ -1,9 +1,10 @@
-"""From one utterance's frames to samples at the client's rate: decoded, trimmed, joined and resampled."""
+"""From one utterance's frames to samples at the client's rate: decoded, stretched, trimmed, joined and resampled."""
 
 import numpy as np
 import soxr
 
 from gepard_train.audio.codecs import CodecStream
+from gepard_train.audio.tempo import Tempo
 from gepard_train.fsq import SAMPLE_RATE
 from gepard_train.serving.audible import first_audible
 from gepard_train.synthesis import joins
@@ -15,7 +16,8 @@ _NOTHING = np.zeros(0, np.float32)
 
 
 class Renderer:
-    def __init__(self, codec: CodecStream, rate: int, trims: bool, follows_another: bool) -> None:
+    def __init__(self, codec: CodecStream, rate: int, trims: bool, follows_another: bool, speed: float = 1.0) -> None:
+        self._tempo = None if speed == 1 else Tempo(speed)
         self._codec, self._needs_lead_in = codec, follows_another
         self._silence = _NOTHING if trims else None
         self._last_sample = 0.0
@@ -38,10 +40,11 @@ class Renderer:
     def render(self, frames: list[np.ndarray], is_end: bool, more_may_follow: bool) -> np.ndarray:
         parts = ([self._codec.push(np.stack(frames))] if frames else []) + ([self._codec.finish()] if is_end else [])
         decoded = np.concatenate(parts)
+        decoded = self._tempo.push(decoded, is_end) if self._tempo else decoded
         if len(decoded):
             self._last_sample = decoded[-1]
         samples = self._trimmed(decoded, is_end)
-        if self._needs_lead_in:
+        if self._needs_lead_in and len(samples):
             samples, self._needs_lead_in = np.concatenate([joins.lead_in(samples[0]), samples]), False
         if is_end and more_may_follow:
             samples = np.concatenate([samples, joins.lead_out(self._last_sample)])

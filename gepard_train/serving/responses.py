@@ -11,7 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 from gepard_train.serving.refusals import Refusal
 from gepard_train.serving.service import Channel, Service
 from gepard_train.serving.stream import Chunk, Done, Event, Mark, Order
-from gepard_train.text.sentences import split_text
+from gepard_train.text.script import Pause, script
 
 # A protocol's JSON for an event.
 Describe = Callable[[Event], dict[str, Any]]
@@ -42,7 +42,8 @@ class SpeechResponse(Response):
         sending = asyncio.create_task((self._send_whole if self._whole else self._send_live)(channel, patiently))
         watching = asyncio.create_task(disconnection())
         try:
-            channel.say([*split_text(self._text), Mark.END])
+            # An agent may send a line of Markdown alone, which is no mistake and has no sound.
+            channel.say([*(script(self._text, self._order.reader) or [Pause(0.1)]), Mark.END])
             await asyncio.wait([sending, watching], return_when=asyncio.FIRST_COMPLETED)
             if sending.done() and not isinstance(sending.exception(), TimeoutError):
                 sending.result()
@@ -74,8 +75,9 @@ class SpeechResponse(Response):
                 return  # The connection breaks off, so that no client takes half the speech for all of it.
             else:
                 body = event.data if isinstance(event, Chunk) else b""
-            await send({"type": "http.response.body", "body": body, "more_body": isinstance(event, Chunk)})
-            if not isinstance(event, Chunk):
+            is_last = isinstance(event, Done | Refusal)
+            await send({"type": "http.response.body", "body": body, "more_body": not is_last})
+            if is_last:
                 return
             event = await channel.next_event()
 

@@ -1,12 +1,14 @@
 """What every route does with a request: check it, open a stream, and hear back from the scheduler's thread."""
 
 import asyncio
+import logging
 import re
 import time
 import uuid
 from collections import OrderedDict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from gepard_train.errors import GepardError
 from gepard_train.serving.bodies import Speaking, parse
@@ -16,14 +18,29 @@ from gepard_train.serving.formats import Format
 from gepard_train.serving.metrics import Metrics
 from gepard_train.serving.refusals import Refusal
 from gepard_train.serving.scheduler import Scheduler
-from gepard_train.serving.stream import UNREAD_SECONDS, Chunk, Done, Event, Mark, Order, Stream
-from gepard_train.serving.voices import DEFAULT, Voice, Voices
+from gepard_train.serving.stream import (
+    CHARACTERS_A_SECOND,
+    UNREAD_SECONDS,
+    Chunk,
+    Done,
+    Event,
+    Mark,
+    Order,
+    Stream,
+    characters,
+)
+from gepard_train.serving.voice_folder import DEFAULT
+from gepard_train.serving.voices import Voices
 from gepard_train.synthesis.api import Synthesiser
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.inputs import checked_text
+from gepard_train.text.markup import check_breaks
+from gepard_train.text.script import Line, script
 
 REMEMBERED_OUTCOMES = 1_000
 _WAITING_UPLOADS = 8
+Changed = TypeVar("Changed")
+_log = logging.getLogger(__name__)
 
 
 def _parts(language: str) -> list[str]:
@@ -45,32 +62,45 @@ class Service:
         self.metrics.slots.set_function(lambda: self.scheduler.slots_in_use)
         self.metrics.voices.set_function(lambda: len(self.voices.all()))
 
+    def note_refusal(self, refusal: Refusal, path: str) -> None:
+        """Some clients show their user nothing but silence."""
+        self.metrics.refusals.labels(refusal.status).inc()
+        if path != "/favicon.ico":
+            # Quoted, since both may hold what the client wrote.
+            _log.warning("Refused %r with %d: %r", path[:100], refusal.status, str(refusal)[:500])
+
     def check_text(self, text: str, field: str, waiting: int = 0) -> None:
         most = self.config.max_characters
-        if waiting + len(text) > most:
-            message = f"{field}: {waiting + len(text):,} characters would be waiting, and the limit is {most:,}."
-            raise Refusal(413, f"{message} Send the text in parts.", field)
+        waiting += len(text)
         try:
-            checked_text(text + ".", most + 1)  # White space alone is a fine part of a longer text.
+            if waiting <= most:
+                checked_text(text + ".", most + 1)  # White space alone is a fine part of a longer text.
+                waiting += round(CHARACTERS_A_SECOND * check_breaks(text))
         except GepardError as error:
             raise Refusal(400, f"{field}: {error}", field) from None
+        if waiting > most:
+            message = f"{field}: {waiting:,} characters would be waiting, and the limit is {most:,}."
+            raise Refusal(413, f"{message} Send the text in parts.", field)
 
-    def order(self, body: Speaking, format_: Format, language: str | None) -> Order:
+    def order(self, body: Speaking, format_: Format, language: str | None, may_normalise: bool = True) -> Order:
         keys = set(Sampling.model_fields)
         given = body.model_dump(include=keys, exclude_none=True)
         sampling = parse(Sampling, self.config.model_dump(include=keys) | given)
+        voice = self.voices.find(body.voice)
         try:
             self._engine.check(sampling)
+            reader = (voice.reader if may_normalise else replace(voice.reader, normalises=False)).in_language(language)
         except GepardError as error:
             raise Refusal(400, str(error)) from None
         trims = self.config.trim_silence if body.trim_silence is None else body.trim_silence
-        return Order(self.voices.find(body.voice).prefix, sampling, format_, body.seed, self._tag(language), trims)
+        tag = self._tag(language, voice.config.language)
+        return Order(voice, sampling, format_, body.seed, tag, trims, reader, body.speed or self.config.speed)
 
-    def _tag(self, language: str | None) -> str | None:
+    def _tag(self, language: str | None, own: str | None = None) -> str | None:
         """A tag that the model never saw would be read out. Without one, it tells the language from the text."""
         if language is None:
             return None
-        alike = [tag for tag in self._tags if _parts(tag)[0] == _parts(language)[0]]
+        alike = [tag for tag in (*self._tags, own) if tag and _parts(tag)[0] == _parts(language)[0]]
         return max(alike, key=lambda tag: _parts(tag) == _parts(language), default="")
 
     def new_stream(self, order: Order) -> tuple[Stream, asyncio.Queue[Event]]:
@@ -93,19 +123,20 @@ class Service:
     async def warm_up(self) -> None:
         """The first request would pay for the tokenizer and the kernels, and be the one to find a fault."""
         body = Speaking(voice=DEFAULT, max_frames=2 * self.config.first_chunk_frames)
-        stream, events = self.new_stream(self.order(body, Format("raw", "pcm_s16le", 24_000), None))
-        self.scheduler.call(lambda: stream.extend(["Hello there.", Mark.END]))
+        order = self.order(body, Format("raw", "pcm_s16le", 24_000), None)
+        stream, events = self.new_stream(order)
+        self.scheduler.call(lambda: stream.extend([*script("Hello there.", order.reader), Mark.END]))
         while not isinstance(event := await events.get(), Done):
             if isinstance(event, Refusal):
                 raise event
 
-    async def upload(self, audio: bytes, name: str, description: str = "", language: str | None = None) -> Voice:
+    async def change_voices(self, change: Callable[[], Changed]) -> Changed:
         if self._uploads >= _WAITING_UPLOADS:
             raise Refusal(429, "Too many uploads are waiting. Try again shortly.")
         self._uploads += 1
         try:
             async with self._upload_lock:
-                return await asyncio.to_thread(self.voices.upload, audio, name, description, language)
+                return await asyncio.to_thread(change)
         finally:
             self._uploads -= 1
 
@@ -124,10 +155,10 @@ class Channel:
     def waiting_characters(self) -> int:
         return self._sent_characters - self._stream.spoken_characters
 
-    def say(self, items: Sequence[str | Mark]) -> None:
+    def say(self, items: Sequence[Line | Mark]) -> None:
         if items:
             stream, self._first_text_at = self._stream, self._first_text_at or time.monotonic()
-            self._sent_characters += sum(len(item) if isinstance(item, str) else 1 for item in items)
+            self._sent_characters += sum(map(characters, items))
             self._service.scheduler.call(lambda: stream.extend(items))
 
     async def next_event(self) -> Event:

@@ -5,19 +5,24 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import Literal
 
 import numpy as np
-from torch import Tensor
 
 from gepard_train import fsq
 from gepard_train.serving.formats import Format
 from gepard_train.serving.refusals import Refusal
 from gepard_train.serving.rendering import Renderer
-from gepard_train.synthesis.api import Synthesiser, default_cap
+from gepard_train.serving.voices import Voice
+from gepard_train.synthesis import joins
+from gepard_train.synthesis.api import Synthesiser
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.decoding import Request
+from gepard_train.synthesis.word_times import WordTime, word_times
+from gepard_train.text.normalising import Reader
+from gepard_train.text.script import Line, Pause, Utterance
 
 LARGEST_CHUNK = 32
 _LEAST_WHEN_LATE = 8
@@ -27,16 +32,22 @@ PRESSING_SECONDS = 0.25
 UNREAD_SECONDS = 10.0
 # Of a long text's utterances, this many may be under way or waiting to be decoded.
 LOOKAHEAD = 4
+# Towards the limit on waiting text, a second of pause counts as a second of speech would.
+CHARACTERS_A_SECOND = 15
+Timestamps = Literal["written", "spoken"]
 
 
 @dataclass(frozen=True, eq=False)
 class Order:
-    prefix: Tensor
+    voice: Voice
     sampling: Sampling
     format: Format
     seed: int | None = None
     language: str | None = None
     trim_silence: bool = True
+    reader: Reader = field(default_factory=Reader)
+    speed: float = 1.0
+    timestamps: Timestamps | None = None  # Which words to send the times of.
 
 
 class Mark(enum.Enum):
@@ -56,22 +67,34 @@ class Done:
     capped: bool
 
 
-Event = Chunk | Mark | Done | Refusal
+@dataclass(frozen=True)
+class Words:
+    times: list[WordTime]  # In seconds from the start of the stream's audio.
+
+
+Event = Chunk | Words | Mark | Done | Refusal
+
+
+def characters(item: Line | Mark) -> int:
+    if isinstance(item, Utterance):
+        return len(item.spoken)
+    return 1 + round(CHARACTERS_A_SECOND * item.seconds) if isinstance(item, Pause) else 1
 
 
 @dataclass(eq=False)
 class _Utterance:
-    text: str
+    line: Utterance
     number: int
     request: Request | None = None
     is_admitted: bool = False
     decoded: int = 0
+    audio: list[np.ndarray] = field(default_factory=list)  # Kept only for timestamps.
 
 
 class Stream:
     def __init__(self, voice: Synthesiser, order: Order, first_chunk: int, deliver: Callable[[Event], None]) -> None:
         self._voice, self._order, self._first_chunk, self.deliver = voice, order, first_chunk, deliver
-        self._items: deque[_Utterance | Mark] = deque()
+        self._items: deque[_Utterance | Pause | Mark] = deque()
         self._encoder = order.format.encoder()
         self._renderer: Renderer | None = None
         self._held = np.zeros(0, np.float32)
@@ -84,10 +107,10 @@ class Stream:
         self.made_seconds = self.read_seconds = 0.0
         self.spoken_characters = 0
 
-    def extend(self, items: Iterable[str | Mark]) -> None:
+    def extend(self, items: Iterable[Line | Mark]) -> None:
         for item in items:
-            self._items.append(_Utterance(item, self._utterances) if isinstance(item, str) else item)
-            self._utterances += isinstance(item, str)
+            self._items.append(_Utterance(item, self._utterances) if isinstance(item, Utterance) else item)
+            self._utterances += isinstance(item, Utterance)
 
     @property
     def is_resting(self) -> bool:
@@ -115,13 +138,12 @@ class Stream:
         one, order = next((one for one in self._upcoming if not one.is_admitted), None), self._order
         if one is None:
             return True
-        one.request = one.request or Request(
-            self._voice.prompt(one.text, order.language),
-            order.prefix,
-            order.sampling,
-            order.sampling.max_frames or default_cap(one.text),
-            np.random.default_rng(None if order.seed is None else order.seed + one.number),
-        )
+        if one.request is None:
+            voice, seed = order.voice, None if order.seed is None else order.seed + one.number
+            request = self._voice.request(
+                one.line.spoken, voice.prefix, order.sampling, seed, order.language, voice.config
+            )
+            one.request = replace(request, adapter=voice.adapter)
         one.is_admitted = admit(one.request)
         return one.is_admitted
 
@@ -130,8 +152,8 @@ class Stream:
 
     def is_ready(self, now: float) -> bool:
         head = self._items[0]
-        if isinstance(head, Mark) or head.request is None:
-            return isinstance(head, Mark)
+        if not isinstance(head, _Utterance) or head.request is None:
+            return not isinstance(head, _Utterance)
         wanted = self._chunk
         if self.is_pressing(now):
             wanted = min(wanted, max(self._least, math.ceil((self.dry_at - now) * fsq.FRAME_RATE)))
@@ -139,13 +161,17 @@ class Stream:
         return head.request.is_finished or len(head.request.frames) - head.decoded >= wanted
 
     def advance(self) -> None:
-        """Delivers the next chunk or mark. Call it only when `is_ready`."""
+        """Delivers the next chunk, pause or mark. Call it only when `is_ready`."""
         head = self._items[0]
         if isinstance(head, _Utterance):
             self._decode(head)
             return
         self._items.popleft()
-        self.spoken_characters += 1
+        self.spoken_characters += characters(head)
+        if isinstance(head, Pause):
+            samples = joins.silence(head, self._order.format.rate)
+            self._send(samples, len(samples) / self._order.format.rate)
+            return
         if head is Mark.END:
             self.is_over = True
             self.deliver(Chunk(self._encoder.finish(), 0))
@@ -156,17 +182,20 @@ class Stream:
         assert request is not None
         if self._renderer is None:
             trims = order.trim_silence and not one.number
-            self._renderer = Renderer(self._voice.codec.stream(), rate, trims, follows_another=one.number > 0)
+            self._renderer = Renderer(self._voice.codec.stream(), rate, trims, one.number > 0, order.speed)
         frames = request.frames[one.decoded : one.decoded + self._chunk]
         one.decoded += len(frames)
         is_end = request.is_finished and one.decoded == len(request.frames)
         is_last = len(self._items) > 1 and self._items[1] is Mark.END
-        samples = np.concatenate([self._held, self._renderer.render(frames, is_end, not is_last)])
+        rendered = self._renderer.render(frames, is_end, not is_last)
+        samples = np.concatenate([self._held, rendered])
+        if order.timestamps:
+            one.audio.append(rendered)
         if is_end:
             self._items.popleft()
             self._renderer, self._capped = None, self._capped or not request.stopped
             self._frames += one.decoded
-            self.spoken_characters += len(one.text)
+            self.spoken_characters += characters(one.line)
         # Trimming and resampling can leave a sliver of the first chunk, which would run dry before the second came.
         is_sliver = not self.has_begun and len(samples) / rate < (self._first_chunk - 0.5) / fsq.FRAME_RATE
         self._held = samples if is_sliver and not is_end else samples[:0].copy()
@@ -176,6 +205,16 @@ class Stream:
                 self._least = max(self._least, min(2 * self._least, _LEAST_WHEN_LATE))
             self._chunk = max(self._chunk, self._least, min(2 * len(frames), LARGEST_CHUNK))
             self._send(samples, len(samples) / rate)
+        if is_end and order.timestamps:
+            self._send_times(one)
+
+    def _send_times(self, one: _Utterance) -> None:
+        """They need the whole utterance, and so follow its last chunk. That is well before it has been played."""
+        audio, rate, line = np.concatenate(one.audio), self._order.format.rate, one.line
+        if self._order.timestamps == "spoken":
+            line = replace(line, words=tuple((word, at, at + 1) for at, word in enumerate(line.spoken.split())))
+        if times := word_times(line, audio, rate, max(self.made_seconds - len(audio) / rate, 0)):
+            self.deliver(Words(times))
 
     def _send(self, samples: np.ndarray, seconds: float) -> None:
         data = self._encoder.push(samples)

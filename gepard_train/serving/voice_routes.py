@@ -1,13 +1,17 @@
-"""Listing, uploading and deleting voices, in both protocols."""
+"""Listing, uploading, renaming and deleting voices, in both protocols."""
 
 from datetime import UTC, datetime
+from functools import partial
+from itertools import takewhile
+from operator import is_not
 from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 from starlette.datastructures import UploadFile
 
-from gepard_train.serving.bodies import Body, Language, Name, parse
+from gepard_train.prompt import primary_language
+from gepard_train.serving.bodies import Body, Language, Name, json_object, parse
 from gepard_train.serving.refusals import Refusal
 from gepard_train.serving.service import Service
 from gepard_train.serving.voices import Voice
@@ -27,10 +31,33 @@ class OpenAIUpload(Body):
     type: Literal["audio_sample"] = "audio_sample"
 
 
+class Description(Body):
+    name: Name | None = None
+    description: Annotated[str, Field(max_length=2_000)] | None = None
+
+
 class Listing(Body):
     limit: int | None = Field(default=None, ge=1)
     starting_after: str | None = None
+    ending_before: str | None = None
     q: str = ""
+    is_owner: bool | None = None
+    language: str = ""
+    # Nothing here has these. A filter on them leaves no voice, and there is nothing more to expand or include.
+    is_starred: bool = False
+    gender: str = ""
+    expand: str = ""
+    expand_list: str = Field(default="", alias="expand[]")
+    include_archived: bool = False
+
+    def matches(self, voice: Voice) -> bool:
+        language = voice.upload and voice.upload.language
+        return (
+            self.q.casefold() in f"{voice.id} {voice.name}".casefold()
+            and self.is_owner in (None, voice.upload is not None)
+            and not (self.language and language and primary_language(language) != primary_language(self.language))
+            and not (self.is_starred or self.gender)
+        )
 
 
 Upload = TypeVar("Upload", bound=Body)
@@ -48,10 +75,10 @@ def _for_cartesia(voice: Voice) -> dict[str, Any]:
     return {
         "id": voice.id,
         "name": voice.name,
-        "description": voice.description,
-        "language": voice.language,
+        "description": voice.upload.description if voice.upload else "",
+        "language": voice.upload and voice.upload.language,
         "created_at": datetime.fromtimestamp(voice.created_at, UTC).isoformat(),
-        "is_owner": voice.is_uploaded,
+        "is_owner": voice.upload is not None,
         "access": "private",
         "visibility": "all",
         "tagline": "",
@@ -68,34 +95,48 @@ def router(service: Service) -> APIRouter:
         asked, found = parse(Listing, dict(request.query_params)), voices.all()
         if asked.starting_after:
             found = found[found.index(voices.find(asked.starting_after)) + 1 :]
-        found = [voice for voice in found if asked.q.casefold() in f"{voice.id} {voice.name}".casefold()]
-        page = found[: asked.limit]
-        return {"data": [_for_cartesia(voice) for voice in page], "has_more": len(page) < len(found)}
+        if asked.ending_before:
+            found = list(takewhile(partial(is_not, voices.find(asked.ending_before)), found))
+        found = list(filter(asked.matches, found))
+        page = found[-(asked.limit or 0) :] if asked.ending_before else found[: asked.limit]
+        listed = {"data": [_for_cartesia(voice) for voice in page], "has_more": len(page) < len(found)}
+        return listed | {"keeps_uploads": service.config.voice_store is not None}
+
+    @routes.get("/v1/audio/voices")
+    async def listing_for_open_webui() -> dict[str, Any]:
+        return {"voices": [{"id": voice.id, "name": voice.name} for voice in voices.all()]}
 
     @routes.post("/voices/clone")
     async def clone(request: Request) -> dict[str, Any]:
         form, audio = await _read_upload(request, CartesiaUpload, "clip")
-        return _for_cartesia(await service.upload(audio, form.name, form.description, form.language))
+        return _for_cartesia(
+            await service.change_voices(partial(voices.upload, audio, form.name, form.description, form.language))
+        )
 
     @routes.get("/voices/{name}")
     async def one(name: str) -> dict[str, Any]:
         return _for_cartesia(voices.find(name))
 
+    @routes.patch("/voices/{name}")
+    async def describe(name: str, request: Request) -> dict[str, Any]:
+        changes = parse(Description, json_object(await request.body())).model_dump(exclude_none=True)
+        return _for_cartesia(await service.change_voices(partial(voices.describe, name, changes)))
+
     @routes.delete("/voices/{name}")
     async def delete(name: str) -> Response:
-        voices.delete(name)
+        await service.change_voices(partial(voices.delete, name))
         return Response(status_code=204)
 
     @routes.post("/v1/audio/voices")
     async def create(request: Request) -> dict[str, Any]:
         form, audio = await _read_upload(request, OpenAIUpload, "audio_sample")
-        voice = await service.upload(audio, form.name)
+        voice = await service.change_voices(partial(voices.upload, audio, form.name, "", None))
         created = int(voice.created_at)
         return {"id": voice.id, "name": voice.name, "created_at": created, "object": "audio.voice", "type": form.type}
 
     @routes.delete("/v1/audio/voices/{name}")
     async def remove(name: str) -> dict[str, Any]:
-        voices.delete(name)
+        await service.change_voices(partial(voices.delete, name))
         return {"id": name, "deleted": True, "object": "audio.voice.deleted"}
 
     return routes

@@ -1,99 +1,138 @@
 """The voices that a server knows. A request's voice is only ever a key in this table, never a path."""
 
 import hashlib
+import re
 import time
 import unicodedata
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
 
-import numpy as np
+from torch import Tensor
 
-from gepard_train.audio import levels
-from gepard_train.audio.reading import EXTENSIONS
 from gepard_train.errors import require, some, suggestion
-from gepard_train.fsq import SAMPLE_RATE
+from gepard_train.model.adapters import Adapter, load_adapter
+from gepard_train.model.config import GepardConfig
+from gepard_train.model.default_voice import voice_of
+from gepard_train.serving.config import ServerConfig
 from gepard_train.serving.refusals import Refusal
-from gepard_train.synthesis.inputs import reference_samples
+from gepard_train.serving.voice_folder import DEFAULT, VoiceFolder, checked_reference
+from gepard_train.serving.voice_store import Upload, VoiceStore
+from gepard_train.synthesis.api import Synthesiser
+from gepard_train.synthesis.reading import read_lexicon, reader_for
+from gepard_train.text.normalising import Reader
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from gepard_train.synthesis.api import Synthesiser
-
-DEFAULT = "default"
-_LEAST_SOUND_SECONDS = 0.5
-
-
-def checked_reference(audio: Path | bytes, name: object) -> np.ndarray:
-    samples = reference_samples(audio, name)
-    seconds = (levels.window_levels(samples) > levels.SILENT_DB).sum() * levels.WINDOW / SAMPLE_RATE
-    require(
-        seconds >= _LEAST_SOUND_SECONDS,
-        f"The reference {name} has only {seconds:.1f} s of sound in its first 15. Give 3 to 15 seconds of speech.",
-    )
-    return samples
-
-
-def read_folder(folder: Path) -> dict[str, np.ndarray]:
-    require(folder.is_dir(), f"voices={folder} is not a folder. Give one that holds a recording for each voice.")
-    recordings: dict[str, np.ndarray] = {}
-    for path in sorted(folder.iterdir()):
-        if path.suffix.lower() in EXTENSIONS and not path.name.startswith("."):
-            name = unicodedata.normalize("NFC", path.stem.encode(errors="replace").decode())  # macOS stores NFD.
-            require(name != DEFAULT, f"{path}: '{DEFAULT}' is the checkpoint's own voice. Rename the file.")
-            require(name not in recordings, f"{folder} has two recordings named {name}. Rename or remove one.")
-            recordings[name] = checked_reference(path, path)
-    require(recordings, f"voices={folder} holds no audio files. Put a WAV, FLAC or MP3 there for each voice.")
-    return recordings
+# What clients send unless told otherwise: one of OpenAI's voices, or the UUID of one of Cartesia's.
+_STOCK_VOICE = re.compile(
+    r"alloy|ash|ballad|cedar|coral|echo|fable|marin|nova|onyx|sage|shimmer|verse|[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}",
+    re.I,
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Voice:
     id: str
     name: str
-    prefix: "Tensor"
-    is_uploaded: bool = False
-    description: str = ""
-    language: str | None = None
+    prefix: Tensor
+    # A fine-tune has its own language tag, repetition and way of reading.
+    config: GepardConfig
+    reader: Reader
+    adapter: Adapter | None = None
+    upload: Upload | None = None
     created_at: float = field(default_factory=time.time)
 
 
 class Voices:
-    def __init__(self, synthesiser: "Synthesiser", recordings: dict[str, np.ndarray], most_uploads: int) -> None:
-        self._synthesiser, self._most = synthesiser, 1 + len(recordings) + most_uploads
-        self._takes_uploads = most_uploads > 0
-        self._known = {DEFAULT: Voice(DEFAULT, DEFAULT, synthesiser.prefix(None))}
-        self._known |= {name: Voice(name, name, self._prefix(samples)) for name, samples in recordings.items()}
+    """Changes are slow, so make them off the event loop, and one at a time."""
 
-    def _prefix(self, samples: np.ndarray) -> "Tensor":
-        return self._synthesiser.prefix(self._synthesiser.codec.encode(samples))
+    def __init__(self, synthesiser: Synthesiser, config: ServerConfig, folder: VoiceFolder) -> None:
+        self._synthesiser = synthesiser
+        self._most_uploads = config.max_voices
+        self._aliases = config.aliases
+        model, respellings = synthesiser.model, read_lexicon(config.lexicon)
+        reader = reader_for(model.config, config.normalise, respellings)
+        default = Voice(DEFAULT, DEFAULT, synthesiser.prefix(None), model.config, reader)
+        self._known = {DEFAULT: default}
+        for name, samples in folder.recordings.items():
+            prefix = synthesiser.prefix(synthesiser.codec.encode(samples))
+            self._known[name] = replace(default, id=name, name=name, prefix=prefix)
+        for name, source in folder.adapters.items():
+            reference = voice_of(source)
+            prefix = synthesiser.prefix(reference.codes if reference else None)
+            reader = reader_for(source.config, config.normalise, respellings)
+            self._known[name] = Voice(name, name, prefix, source.config, reader, load_adapter(source, model))
+        self._store = VoiceStore(config.voice_store, model.config.codec_id) if config.voice_store else None
+        for upload in self._store or ():
+            self._check_clones()
+            self._add(upload)
+        for alias, name in self._aliases.items():
+            require(alias not in self._known, f"aliases.{alias}= hides the voice of that name. Remove one of them.")
+            require(self._named(name), f"aliases.{alias}={name} names no voice. The voices are {some(self._known, 8)}.")
+
+    def _check_clones(self) -> None:
+        require(self._synthesiser.model.config.slots, "This checkpoint was trained without cloning.")
+
+    def _add(self, upload: Upload) -> Voice:
+        same = self._known.get(upload.id)
+        prefix = same.prefix if same else self._synthesiser.prefix(upload.codes)
+        own = {"id": upload.id, "name": upload.name, "created_at": upload.created_at}
+        voice = self._known[upload.id] = replace(self._known[DEFAULT], prefix=prefix, upload=upload, **own)  # type: ignore[arg-type]
+        return voice
+
+    def _keep(self, upload: Upload) -> Voice:
+        """The client hears of a voice only once it is on disk."""
+        if self._store:
+            try:
+                self._store.save(upload)
+            except OSError as error:
+                raise Refusal(507, f"The voice could not be stored ({error.strerror}). Check voice_store=.") from error
+        return self._add(upload)
 
     def all(self) -> list[Voice]:
         return list(self._known.values())
 
+    def _named(self, name: str) -> list[Voice]:
+        name = unicodedata.normalize("NFC", name)
+        voice = self._known.get(name)
+        return [voice] if voice else [one for one in self.all() if unicodedata.normalize("NFC", one.name) == name]
+
     def find(self, name: str) -> Voice:
-        if voice := self._known.get(unicodedata.normalize("NFC", name)):
-            return voice
+        """By its id, an alias, or the name of an upload."""
+        found = self._named(self._aliases.get(name, name))
+        if len(found) > 1:
+            ids = some(voice.id for voice in found)
+            raise Refusal(409, f"{len(found)} voices are named '{name}'. Rename one, or use an id: {ids}.", "voice")
+        if found or (_STOCK_VOICE.fullmatch(name) and name not in self._aliases):
+            return found[0] if found else self._known[DEFAULT]
         known = list(self._known)
         hint = suggestion(name, known) or f" The voices are {some(known, 8)}."
         raise Refusal(404, f"There is no voice '{name}'.{hint} GET /voices lists them all.", "voice")
 
     def upload(self, audio: bytes, name: str, description: str, language: str | None) -> Voice:
-        """Slow, so call it off the event loop, and one at a time. The id follows from the recording."""
-        if not self._takes_uploads:
+        """The id follows from the recording."""
+        if not self._most_uploads:
             raise Refusal(403, "This server takes no uploads (max_voices=0). Use a voice from GET /voices.")
-        require(self._synthesiser.model.config.slots, "This checkpoint was trained without cloning.")
+        self._check_clones()
         identity = "voice_" + hashlib.sha256(audio).hexdigest()[:24]
-        same = self._known.get(identity)
-        if not same and len(self._known) >= self._most:
+        if (same := self._known.get(identity)) and same.upload:
+            return self._keep(replace(same.upload, name=name, description=description, language=language))
+        if sum(voice.upload is not None for voice in self.all()) >= self._most_uploads:
             raise Refusal(409, "The server holds as many voices as it may (max_voices). Delete one first.")
-        prefix = same.prefix if same else self._prefix(checked_reference(audio, f"'{name}'"))
-        voice = self._known[identity] = Voice(identity, name, prefix, True, description, language)
-        return voice
+        codes = self._synthesiser.codec.encode(checked_reference(audio, f"'{name}'"))
+        return self._keep(Upload(identity, name, description, language, time.time(), codes))
+
+    def _uploaded(self, name: str) -> Upload:
+        upload = self.find(name).upload
+        if upload is None:
+            raise Refusal(403, f"The voice '{name}' was not uploaded, so a request cannot change it.", "voice")
+        return upload
+
+    def describe(self, name: str, changes: dict[str, str]) -> Voice:
+        """Gives it another name or description. Its id stays."""
+        upload = self._uploaded(name)
+        description = changes.get("description", upload.description)
+        return self._keep(replace(upload, name=changes.get("name", upload.name), description=description))
 
     def delete(self, name: str) -> None:
-        voice = self.find(name)
-        if not voice.is_uploaded:
-            raise Refusal(403, f"The voice '{name}' was not uploaded, so a request cannot delete it.", "voice")
-        del self._known[voice.id]
+        upload = self._uploaded(name)
+        if self._store:
+            self._store.delete(upload.id)
+        del self._known[upload.id]

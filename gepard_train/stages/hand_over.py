@@ -16,6 +16,7 @@ from gepard_train.training.history import History, StepFigures, is_no_harder, re
 
 # A user may have taken the evaluation out of the recipe.
 OPTIONAL_INPUTS = ("evaluation",)
+check = merge.check
 # About the most by which chance moves a difference in WER, on the 48 texts that a run listens to.
 _CHANCE_IN_LISTENING = 0.05
 

@@ -15,6 +15,7 @@ from gepard_train.model.default_voice import DefaultVoice, voice_file, voice_of
 from gepard_train.model.sources import Source, find_checkpoint
 from gepard_train.settings import Settings
 from gepard_train.stages.result import Result
+from gepard_train.synthesis.reading import read_lexicon
 
 
 class Config(Settings):
@@ -32,6 +33,8 @@ class Config(Settings):
     """For a model trained with a .nemo file: that same codec's Hub name, or nanocodec, which vLLM-Omni needs."""
     strength: float = Field(default=1.0, ge=0, le=2)
     """Scales what the adapter learnt: 0 is its base, and 1 the run's result. Less than 1 forgets less."""
+    lexicon: Path | None = None
+    """A file of respellings, with lines like `Nguyen = win`, for the export to carry."""
     overwrite: bool = False
     """Replace a checkpoint that is already at out."""
 
@@ -72,9 +75,15 @@ def _default_voice(config: Config, source: Source, model: GepardConfig) -> tuple
     return None, voice_file(source) is not None
 
 
+def check(config: Config) -> None:
+    """A recipe calls this before its first stage."""
+    read_lexicon(config.lexicon)
+
+
 def run(config: Config, cloned: DefaultVoice | None = None) -> Result:
     """`cloned` is a default voice that the caller has as codes, in place of `config.voice`."""
     # 1. Find the weights, and check that the output folder may be written.
+    lexicon = read_lexicon(config.lexicon)
     source = find_checkpoint(config.checkpoint).for_strength(config.strength)
     _check_out(config, source)
     require(source.is_adapter or not config.base, f"{source.name} is whole, and needs no base. Leave base= out.")
@@ -94,6 +103,7 @@ def run(config: Config, cloned: DefaultVoice | None = None) -> Result:
         changes_voice=changes_voice,
         codec_id=codec_id,
         strength=config.strength,
+        lexicon=lexicon,
     )
     with files.exclusive(config.out):
         merge(source, config.out, options)

@@ -11,19 +11,29 @@ from gepard_train.settings import CHANGE_NO_RESULT, Seed
 from gepard_train.stages.fingerprints import by_content
 from gepard_train.stages.result import Result
 from gepard_train.synthesis.config import Sampling
-from gepard_train.synthesis.inputs import MAX_LONG_CHARACTERS, checked_text, read_texts, reference_audio, text_lines
-from gepard_train.text.sentences import split_text
+from gepard_train.synthesis.inputs import (
+    MAX_LONG_CHARACTERS,
+    checked_script,
+    checked_text,
+    read_texts,
+    reference_audio,
+    text_lines,
+)
+from gepard_train.synthesis.reading import Reading, read_lexicon, reader_for
+from gepard_train.text.languages import check_normalising
+from gepard_train.text.markup import check_breaks
+from gepard_train.text.script import utterances_of
 
 _FORMAT_VERSION = 1
 # In the folder of texts=, until the last one is written.
 _UNFINISHED_FILE = ".unfinished.json"
 
 
-class Config(Sampling):
+class Config(Reading, Sampling):
     checkpoint: str
     """A folder, a run, an adapter or a Hub name."""
     text: str = ""
-    """What to say, exactly as typed. Give this, text_file or texts."""
+    """What to say. Give this, text_file or texts."""
     text_file: Path | None = None
     """A plain text file to read out as one WAV."""
     texts: Path | None = None
@@ -92,35 +102,41 @@ def run(config: Config) -> Result:
     require(len(given) == 1, f"{'= and '.join(given)}= each say what to speak. Give only one of them.")
     planned, done = _numbered_files(config, config.texts) if config.texts else (_one_file(config), 0)
     folder = next(iter(planned)).parent
-    parts = {path: split_text(text) if config.split else [checked_text(text)] for path, text in planned.items()}
+    respellings = read_lexicon(config.lexicon)
+    for text in planned.values():
+        check_breaks(text if config.split else checked_text(text))
     if config.reference:
         reference_audio(config.reference)
-    check_available(find_checkpoint(config.checkpoint).for_strength(config.strength).config.codec_id)
+    model = find_checkpoint(config.checkpoint).for_strength(config.strength).config
+    check_available(model.codec_id)
+    language = "" if config.language == "none" else config.language
+    reader = reader_for(model, config.normalise, respellings).in_language(language)
+    if reader.normalises and not (reader.keeps_language or language or model.language):
+        check_normalising(list(planned.values()))
+    parts = {path: checked_script(text, reader, config.split) for path, text in planned.items()}
     from gepard_train.synthesis.api import load
     from gepard_train.synthesis.long_text import speak_in_order, write_joined
 
     voice = load(config.checkpoint, config.device, strength=config.strength)
     left = list(parts.items())[done:]
-    utterances = [one for _, part in left for one in part]
-    options = config.model_dump(include={*Sampling.model_fields, "reference"})
+    utterances = [one for _, part in left for one in utterances_of(part)]
     # Each utterance keeps the seed that it has in a run that is never interrupted.
-    options["seed"] = None if config.seed is None else config.seed + sum(map(len, parts.values())) - len(utterances)
+    spoken_before = sum(len(utterances_of(part)) for part in parts.values()) - len(utterances)
+    seed = None if config.seed is None else config.seed + spoken_before
     if done:
         console.say(f"Resuming: {done:,} of the {len(planned):,} texts are in {folder} already.")
     job = _job(config) if config.texts else None
-    speeches = speak_in_order(
-        voice, utterances, language="" if config.language == "none" else config.language, **options
-    )
+    finished = speak_in_order(voice, utterances, config.reference, config, seed, language)
     for number, (path, part) in enumerate(left, done):
         if job:
             files.write_json(folder / _UNFINISHED_FILE, {"job": job, "written": number})
-        written = write_joined(voice, speeches, len(part), path)
+        written = write_joined(voice, finished, part, config.speed, path)
         if job:
             files.write_text(path.with_suffix(".txt"), planned[path] + "\n")
-        for speech in written.capped:
+        for spoken, frames in written.capped:
             console.say(
-                f"{path}: the model did not stop by itself, and was cut off at {len(speech.codes)} frames "
-                f"(max_frames), in: {speech.text}"
+                f"{path}: the model did not stop by itself, and was cut off at {frames} frames "
+                f"(max_frames), in: {spoken}"
             )
         console.result(f"{path}: {written.seconds:.1f} s")
     if job:

@@ -9,6 +9,7 @@ from gepard_train.export.contents import Contents, find_contents
 from gepard_train.prompt import tagged
 from gepard_train.settings import Settings
 from gepard_train.stages.result import Result
+from gepard_train.synthesis.reading import reader_for
 
 _FRAMES = 48
 
@@ -28,7 +29,8 @@ def _compare_with_engine(python: str, found: Contents) -> str:
 
     console.say("The rules hold. Starting vLLM-Omni.")
     tag = found.source.config.language
-    result = omni.speak(python, found, [tagged(text, tag) for text in TEXTS], _FRAMES, "float32")
+    spoken = map(reader_for(found.source.config).spoken, TEXTS)
+    result = omni.speak(python, found, [tagged(text, tag) for text in spoken], _FRAMES, "float32")
     require(not result["unloaded"], f"[engine] vLLM-Omni left {some(result['unloaded'])} unloaded. Do not serve it.")
     equal = count_equal(load_model(found.source), TEXTS, result["spoken"], _FRAMES)
     frames, stops = sum(len(one["codes"]) for one in result["spoken"]), sum(one["stopped"] for one in result["spoken"])

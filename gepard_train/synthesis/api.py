@@ -17,14 +17,19 @@ from gepard_train.audio.codecs import Codec, load_codec
 from gepard_train.audio.writing import mp3_bytes, write_wav
 from gepard_train.devices import choose_device, uses_bf16
 from gepard_train.errors import GepardError, require
+from gepard_train.model.config import GepardConfig
 from gepard_train.model.gepard import Gepard
 from gepard_train.model.loading import load_model
 from gepard_train.model.sources import find_checkpoint
 from gepard_train.pages.render import data_url
 from gepard_train.prompt import prompt_ids, tagged
+from gepard_train.synthesis import joins
 from gepard_train.synthesis.config import MAX_FRAMES, Sampling
 from gepard_train.synthesis.decoding import DecodeLoop, Request
-from gepard_train.synthesis.inputs import checked_text, reference_audio
+from gepard_train.synthesis.inputs import checked_script, checked_text, reference_audio
+from gepard_train.synthesis.reading import Reading, read_lexicon, reader_for
+from gepard_train.text.normalising import Reader
+from gepard_train.text.script import Line, utterances_of
 
 Reference = str | os.PathLike[str] | np.ndarray | Tensor | Sequence[Sequence[int]] | None
 BATCH_SIZE = 64
@@ -39,17 +44,19 @@ class Speech:
     """[T, 32] integers."""
     stopped: bool
     """False if it was cut off at `max_frames`."""
-    _decode: Callable[[np.ndarray], np.ndarray] = field(repr=False)
+    _decode: Callable[[], np.ndarray] = field(repr=False)
     sample_rate: int = fsq.SAMPLE_RATE
+    _seconds: float = field(default=0.0, repr=False)
 
     @property
     def seconds(self) -> float:
-        return len(self.codes) / fsq.FRAME_RATE
+        """Of `audio`, with its speed and pauses."""
+        return self._seconds
 
     @cached_property
     def audio(self) -> np.ndarray:
         """Mono float32. The codec loads when this is first needed."""
-        return self._decode(self.codes.numpy())
+        return self._decode()
 
     def _repr_html_(self) -> str:
         """A notebook shows a player."""
@@ -90,10 +97,41 @@ class Synthesiser:
     def prefix(self, codes: np.ndarray | None) -> Tensor:
         return self.model.voice([codes]).prefixes[0]
 
-    def prompt(self, text: str, language: str | None = None) -> list[int]:
-        config = self.model.config
-        (ids,) = self.model.tokenizer.encode([tagged(text, config.language if language is None else language)])
+    @cached_property
+    def reader(self) -> Reader:
+        """With the normalising and the lexicon that the checkpoint remembers."""
+        return reader_for(self.model.config)
+
+    def _prompt(self, spoken: str, language: str | None, config: GepardConfig) -> list[int]:
+        (ids,) = self.model.tokenizer.encode([tagged(spoken, config.language if language is None else language)])
         return prompt_ids(ids, config.special_tokens, config.repetition.copies(len(ids)))
+
+    def spoken(self, text: str, language: str | None = None) -> str:
+        return self.reader.in_language(language).spoken(text)
+
+    def prompt(self, text: str, language: str | None = None) -> list[int]:
+        """For a text as it is written, so that training and evaluation ask for what a server would."""
+        return self._prompt(self.spoken(text, language), language, self.model.config)
+
+    def request(
+        self,
+        spoken: str,
+        prefix: Tensor,
+        sampling: Sampling,
+        seed: int | tuple[int, ...] | None,
+        language: str | None = None,
+        config: GepardConfig | None = None,
+    ) -> Request:
+        """`config` is that of an adapter, where one speaks in the model's place."""
+        prompt = self._prompt(spoken, language, config or self.model.config)
+        return Request(
+            prompt, prefix, sampling, sampling.max_frames or default_cap(spoken), np.random.default_rng(seed)
+        )
+
+    def run(self, requests: Sequence[Request]) -> None:
+        # Longest first: rows of like length share the batch, and no long one is left to finish alone.
+        for _ in self.decode_loop().run(sorted(requests, key=lambda request: -len(request.prompt))):
+            pass
 
     def decode_loop(self, batch_size: int = BATCH_SIZE) -> DecodeLoop:
         # A CPU keeps fp32, where results can be compared exactly. So does a model saved in it, to keep a small update.
@@ -120,12 +158,17 @@ class Synthesiser:
         repetition_penalty: float = 1.0,
         language: str | None = None,
         stop_threshold: float = 0.5,
+        normalise: bool | str | None = None,
+        lexicon: str | os.PathLike[str] | None = None,
+        speed: float = 1.0,
     ) -> Speech | list[Speech]:
         """Speaks a text, or a list of texts in one batch.
 
         `reference` is an audio file or codes [T, 32]; without it the checkpoint's default voice speaks.
         Temperature 0 is greedy. With a seed, text number i of a list sounds as it would alone with `seed + i`.
         `language` replaces the checkpoint's own tag; "" leaves it out.
+        `normalise` says numbers and the like in words; None does as the checkpoint was trained. `lexicon` is a file of
+        respellings. `speed`, from 0.5 to 2, changes the audio and not the codes.
         """
         is_list = isinstance(text, Sequence) and not isinstance(text, str)
         texts = [checked_text(one) for one in (text if is_list else [text])]
@@ -139,29 +182,40 @@ class Synthesiser:
                 repetition_penalty=repetition_penalty,
                 stop_threshold=stop_threshold,
             )
+            reading = Reading(normalise=normalise, speed=speed)
         except ValidationError as error:
             problem = error.errors()[0]
             raise GepardError(f"{problem['loc'][0]}={problem['input']!r}: {problem['msg']}.") from None
         require(seed is None or seed >= 0, f"seed={seed} is negative. Give 0 or more.")
+        is_as_trained = normalise is None and lexicon is None
+        reader = (
+            self.reader if is_as_trained else reader_for(self.model.config, reading.normalise, read_lexicon(lexicon))
+        )
+        scripts = [checked_script(one, reader.in_language(language), splits=False) for one in texts]
+
         prefix = self.prefix(self.reference_codes(reference))
-        requests = [
-            Request(
-                self.prompt(one, language),
-                prefix,
-                sampling,
-                max_frames or default_cap(one),
-                np.random.default_rng(None if seed is None else seed + number),
+        requests: list[list[Request]] = []
+        for number, lines in enumerate(scripts):
+            # NumPy's seed (n, 0) is the seed n, so a text without a <break> has just its own.
+            requests.append(
+                [
+                    self.request(one, prefix, sampling, None if seed is None else (seed + number, place), language)
+                    for place, one in enumerate(utterances_of(lines))
+                ]
             )
-            for number, one in enumerate(texts)
-        ]
-        # Longest first: rows of like length share the batch, and no long one is left to finish alone.
-        for _ in self.decode_loop().run(sorted(requests, key=lambda request: -len(request.prompt))):
-            pass
-        speeches = [
-            Speech(one, torch.from_numpy(request.codes).long(), request.stopped, lambda codes: self.codec.decode(codes))
-            for one, request in zip(texts, requests, strict=True)
-        ]
+        self.run([request for own in requests for request in own])
+        speeches = [self._speech(*own, reading.speed) for own in zip(texts, scripts, requests, strict=True)]
         return speeches if is_list else speeches[0]
+
+    def _speech(self, text: str, lines: list[Line], requests: list[Request], speed: float) -> Speech:
+        parts = [request.codes for request in requests]
+
+        def audio() -> np.ndarray:
+            return np.concatenate(list(joins.joined(lines, (self.codec.decode(codes) for codes in parts), speed)))
+
+        codes = torch.from_numpy(np.concatenate(parts)).long()
+        seconds = len(codes) / fsq.FRAME_RATE / speed + joins.seconds_between(lines)
+        return Speech(text, codes, all(request.stopped for request in requests), audio, _seconds=seconds)
 
 
 def default_cap(text: str) -> int:

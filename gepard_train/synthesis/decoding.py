@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gepard_train.devices import to_device
 from gepard_train.errors import require
+from gepard_train.model.adapters import Adapter, adapted
 from gepard_train.model.frames import by_channel
 from gepard_train.model.gepard import Gepard, Logits
 from gepard_train.model.sequence import continuation
@@ -29,6 +30,7 @@ class Request:
     rng: np.random.Generator
     frames: list[np.ndarray] = field(default_factory=list)
     stopped: bool = False  # False at the end means that it reached its cap.
+    adapter: Adapter | None = None  # A fine-tune of the loop's model, for this request alone.
 
     @property
     def is_finished(self) -> bool:
@@ -103,7 +105,9 @@ class DecodeLoop:
     def _advance(self) -> Logits:
         last = np.stack([branch.request.frames[-1] for branch in self._branches])
         positions, attend = self._cache.extend()
-        return self._model.decoder(continuation(to_device(last, self._model.device).long(), positions), None, attend)
+        packed = continuation(to_device(last, self._model.device).long(), positions)
+        with adapted(self._model, [branch.request.adapter for branch in self._branches], packed.lengths):
+            return self._model.decoder(packed, None, attend)
 
     def _admit(self) -> Logits:
         joining = []
@@ -112,7 +116,9 @@ class DecodeLoop:
             joining += [_Branch(request, True)] + [_Branch(request, False)] * request.wants_guidance
         textless = prompt_ids([], self._model.config.special_tokens)
         prompts = [branch.request.prompt if branch.has_text else textless for branch in joining]
-        pasts, codes, stops, _ = zip(*self._prefills(prompts, [b.request.prefix for b in joining]), strict=True)
+        prefixes = [branch.request.prefix for branch in joining]
+        adapters = [branch.request.adapter for branch in joining]
+        pasts, codes, stops, _ = zip(*self._prefills(prompts, prefixes, adapters), strict=True)
         self._cache.add(pasts)
         self._branches += joining
         return Logits(torch.stack(codes), torch.stack(stops))

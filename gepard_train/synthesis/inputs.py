@@ -13,6 +13,9 @@ from gepard_train.audio.reading import BadAudio, opened, to_recording
 from gepard_train.corpus.readers.text_files import read_lines
 from gepard_train.errors import GepardError, require
 from gepard_train.fsq import SAMPLE_RATE
+from gepard_train.text.markup import check_breaks
+from gepard_train.text.normalising import Reader
+from gepard_train.text.script import Line, script, utterances_of
 
 MAX_CHARACTERS = 1_000
 # Of a text that is split into utterances: about nine hours, which a WAV file can still hold.
@@ -35,6 +38,13 @@ def checked_text(text: object, most: int = MAX_CHARACTERS) -> str:
     )
     require(not _SURROGATE.search(text), "The text is not valid Unicode. Check the terminal's or the file's encoding.")
     return text
+
+
+def checked_script(text: str, reader: Reader, splits: bool) -> list[Line]:
+    check_breaks(text)
+    lines = script(text, reader, splits)
+    require(utterances_of(lines), f"There is nothing to say: {text[:80]!r} is only markup. Give some words.")
+    return lines
 
 
 def text_lines(name: Path, key: str, encoding: str | None = None) -> list[str]:

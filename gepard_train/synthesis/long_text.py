@@ -3,9 +3,7 @@
 import wave
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +11,10 @@ from gepard_train import console, files
 from gepard_train.audio.writing import raw_bytes
 from gepard_train.fsq import SAMPLE_RATE
 from gepard_train.synthesis import joins
-from gepard_train.synthesis.api import BATCH_SIZE, Reference, Speech, Synthesiser
+from gepard_train.synthesis.api import BATCH_SIZE, Reference, Synthesiser
+from gepard_train.synthesis.config import Sampling
+from gepard_train.synthesis.decoding import Request
+from gepard_train.text.script import Line, utterances_of
 
 # This many utterances are sorted by length and decoded together.
 WINDOW = 8 * BATCH_SIZE
@@ -22,30 +23,44 @@ WINDOW = 8 * BATCH_SIZE
 @dataclass(frozen=True)
 class Written:
     seconds: float
-    capped: list[Speech]
+    capped: list[tuple[str, int]]  # The utterances that did not stop by themselves, and their frames.
 
 
 def speak_in_order(
-    voice: Synthesiser, utterances: Sequence[str], reference: Reference, seed: int | None, **options: Any
-) -> Iterator[Speech]:
+    voice: Synthesiser,
+    utterances: Sequence[str],
+    reference: Reference,
+    sampling: Sampling,
+    seed: int | None,
+    language: str | None,
+) -> Iterator[Request]:
     """Utterance number i sounds as it would alone with `seed + i`."""
-    codes = voice.reference_codes(reference)
+    prefix = voice.prefix(voice.reference_codes(reference))
     for start in range(0, len(utterances), WINDOW):
         if len(utterances) > BATCH_SIZE:
             console.say(f"Speaking: {start:,} of {len(utterances):,} utterances are done.")
-        window = list(utterances[start : start + WINDOW])
-        yield from voice.generate(window, codes, seed=None if seed is None else seed + start, **options)
+        requests = [
+            voice.request(spoken, prefix, sampling, None if seed is None else seed + number, language)
+            for number, spoken in enumerate(utterances[start : start + WINDOW], start)
+        ]
+        voice.run(requests)
+        yield from requests
 
 
-def write_joined(voice: Synthesiser, speeches: Iterator[Speech], count: int, path: Path) -> Written:
-    """Writes the next `count` utterances as one 16-bit WAV."""
+def write_joined(
+    voice: Synthesiser, finished: Iterator[Request], lines: Sequence[Line], speed: float, path: Path
+) -> Written:
+    """Writes one script as a 16-bit WAV. It takes one of `finished` for each utterance."""
     capped = []
+
+    def clips() -> Iterator[np.ndarray]:
+        for spoken, request in zip(utterances_of(lines), finished, strict=False):
+            if not request.stopped:
+                capped.append((spoken, len(request.frames)))
+            yield voice.codec.decode(request.codes)
+
     with files.atomic_file(path) as scratch, scratch.open("wb") as file, wave.open(file, "wb") as sound:
         sound.setparams((1, 2, SAMPLE_RATE, 0, "NONE", ""))
-        for number, speech in enumerate(islice(speeches, count)):
-            audio = voice.codec.decode(speech.codes.numpy())  # speech.audio would keep it.
-            before = [joins.lead_in(audio[0])] if number else []
-            after = [joins.lead_out(audio[-1])] if number < count - 1 else []
-            sound.writeframes(raw_bytes(np.concatenate([*before, audio, *after]), "PCM_16"))
-            capped += [] if speech.stopped else [speech]
+        for audio in joins.joined(lines, clips(), speed):
+            sound.writeframes(raw_bytes(audio, "PCM_16"))
         return Written(sound.getnframes() / SAMPLE_RATE, capped)

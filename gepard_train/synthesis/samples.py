@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from gepard_train import fsq
-from gepard_train.synthesis.api import BATCH_SIZE, Synthesiser, default_cap
+from gepard_train.synthesis.api import BATCH_SIZE, Synthesiser
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.decoding import DecodeLoop, Request
 from gepard_train.synthesis.voices import ReferenceVoice
@@ -55,13 +55,9 @@ def generate(
 
     def requests() -> Iterator[Request]:
         for prompt in prompts:
-            request = Request(
-                model.prompt(prompt.text, prompt.language),
-                prefix_of(prompt.voice if prompt.clones else None),
-                prompt.sampling,
-                prompt.sampling.max_frames or default_cap(prompt.text),
-                np.random.default_rng(prompt.seed),
-            )
+            spoken = model.spoken(prompt.text, prompt.language)
+            prefix = prefix_of(prompt.voice if prompt.clones else None)
+            request = model.request(spoken, prefix, prompt.sampling, prompt.seed, prompt.language)
             started.append((prompt, request))
             yield request
 

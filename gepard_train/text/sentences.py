@@ -13,14 +13,29 @@ SHORTEST = 20
 _CLOSERS = r"""["'”’»)\]」』）*]*"""
 _STOPS = rf"[.!?…؟।]+{_CLOSERS}"
 _WIDE_STOPS = rf"[。！？]++{_CLOSERS}+"
-_SENTENCE_END = re.compile(rf"{_STOPS}(?= (\S))|{_WIDE_STOPS}(?= ?(\S))")
+_SENTENCE_END = re.compile(rf"{_STOPS}(?=\s(\S))|{_WIDE_STOPS}(?=\s?(\S))")
 _ENDS_LIKE_A_SENTENCE = re.compile(rf"(?:{_STOPS}|{_WIDE_STOPS})$")
 # Before a full stop: a title or the like, an initial, or the number of a list's item.
 _NOT_AN_END = re.compile(
     r"(?:\b(?:Mrs?|Ms|Drs?|Dra|Prof|Sra?|Srta|Jr|St|Mt|Ave|Gen|Capt|Lt|Sgt|Rev|Dhr|Mevr|Fig|[Vv]ol|[Nn]r|vs|cf|approx"
-    r"|Jan|Feb|Aug|Sept?|Oct|Nov|Dec|e\.g|i\.e|[A-Z])|(?:^|[.:] )\d{1,2})$"
+    r"|Jan|Feb|Aug|Sept?|Oct|Nov|Dec|e\.g|i\.e|[A-Z])|(?:^|[.:] |\n)\d{1,2})$"
 )
-_WEAKER_BREAKS = [re.compile(pattern) for pattern in (rf"{_STOPS} ", r"[;:] |[；：—]| [–-] ", r"[,،] |[，、]", " ")]
+_BEFORE_A_NUMBER = re.compile(r"\b(?:No|Apt|Ste|Rm|Rte|Hwy|[Ee]xt|[Rr]ef|[Tt]el|Mar|Apr|Ju[nl]|pp?)\.$")
+# The last two are a comma and a space that are not beside a digit: "March 3, 2027" and "$5 million" stay whole.
+_WEAKER_BREAKS = [
+    re.compile(pattern)
+    for pattern in (
+        rf"{_STOPS}\s|\n",
+        r"[;:] |[；：—]| [–-] (?!\d)",
+        r"[,،] (?!\d)|[，、]",
+        r"(?<![\d),]) (?![\d(])",
+        " ",
+    )
+]
+_OPEN_TAG = r"<spell>[^<>]{0,250}(?:</?[a-z]{0,5})?$|</?[a-z][^<>]{0,100}$"
+_TAGS = re.compile(rf"<spell>[^<>]{{0,250}}</spell>|{_OPEN_TAG}|</?[a-z][^<>]{{0,100}}>", re.I)
+_UNFINISHED = re.compile(rf"{_OPEN_TAG}|<$|(?:\d[,:/)-]?|[$£€]) ?$", re.I)
+_NO_BREAKS = str.maketrans(dict.fromkeys(" \n.!?,;:", "_"))
 _BLANK_LINE = re.compile(r"\n[^\S\n]*\n\s*")
 
 
@@ -32,13 +47,19 @@ def _is_abbreviation(text: str, stop: re.Match[str]) -> bool:
     return stop[0] == "." and bool(_NOT_AN_END.search(text[: stop.start()]))
 
 
+def _without_breaks_in_tags(text: str) -> str:
+    """A copy of the same size to look for cuts in."""
+    return _TAGS.sub(lambda tag: tag[0].translate(_NO_BREAKS), text)
+
+
 def _first_cut(text: str) -> int | None:
     """Where the first utterance ends, if that is certain whatever may follow."""
+    text = _without_breaks_in_tags(text)
     room = len(text.encode()[:LONGEST].decode(errors="ignore"))
     for stop in _SENTENCE_END.finditer(text):
         following = stop[1] or stop[2]
         goes_on = bool(stop[1]) and following.islower()
-        goes_on |= following.isdigit() and text.endswith("No.", 0, stop.end())
+        goes_on |= following.isdigit() and bool(_BEFORE_A_NUMBER.search(text[: stop.end()]))
         fits = stop.end() <= room and _size(text[: stop.end()]) >= SHORTEST
         if fits and not goes_on and not _is_abbreviation(text, stop):
             return stop.end()
@@ -51,20 +72,28 @@ def _first_cut(text: str) -> int | None:
 
 
 class SentenceBuffer:
-    """Holds text until it makes an utterance. Line breaks are spaces, and a blank line always ends one."""
+    """Holds text until it makes an utterance. A blank line always ends one.
 
-    def __init__(self) -> None:
+    Other line breaks become spaces, unless it `keeps_lines`, by which Markdown's lists and headings are known.
+    """
+
+    def __init__(self, keeps_lines: bool = False) -> None:
         self._held = ""
+        self._line_break = "\n" if keeps_lines else " "
 
     def __len__(self) -> int:
         return len(self._held)
 
     @property
     def seems_complete(self) -> bool:
-        """Only what follows can tell "3." from "3.5", so this is a reason to wait less, not to cut."""
+        """A reason to wait less, and not to cut. Only what follows can tell "3." from "3.5"."""
         text = " ".join(self._held.split())
         stop = _ENDS_LIKE_A_SENTENCE.search(text)
-        return stop is not None and not _is_abbreviation(text, stop)
+        return stop is not None and not _is_abbreviation(text, stop) and not re.search(r"\d\.$", self._held)
+
+    def is_unfinished(self, more: str = "") -> bool:
+        """Whether the text, with `more` after it, breaks off in what may be the middle of a number or a tag."""
+        return bool(_UNFINISHED.search((self._held + more)[-LONGEST:]))
 
     def push(self, text: str, is_last: bool = False) -> list[str]:
         """The utterances that are complete now. With `is_last`, all that remain."""
@@ -74,16 +103,18 @@ class SentenceBuffer:
 
     def whole_words(self) -> list[str]:
         """Gives up waiting for the sentence's end, but keeps a last word that may be half there."""
-        words, space, rest = self._held.rpartition(" ")
-        if not space:
-            return self.push("", True)
+        held = self._held
+        gaps = list(re.finditer(r"(?<![\d),])[ \n](?![\d(])|(?<=\D,) (?![\d(])", _without_breaks_in_tags(held)))
+        if not gaps:
+            return [] if re.search(r"\d|<", held) else self.push("", True)
         self._held = ""
-        return self.push(words, True) + self.push(rest)
+        return self.push(held[: gaps[-1].start()], True) + self.push(held[gaps[-1].end() :])
 
     def _cut(self, paragraph: str, is_closed: bool) -> list[str]:
-        text, start, utterances = " ".join(paragraph.split()), 0, []
+        text = self._line_break.join(filter(None, (" ".join(line.split()) for line in paragraph.split("\n"))))
+        start, utterances = 0, []
         while cut := _first_cut(text[start : start + LONGEST + 3]):
-            end = start + cut + text.startswith(" ", start + cut)
+            end = start + cut + text.startswith((" ", "\n"), start + cut)
             utterances.append(text[start:end])
             start = end
         rest, trailing = text[start:], paragraph[len(paragraph.rstrip()) :]
@@ -95,6 +126,6 @@ class SentenceBuffer:
         return [one.strip() for one in utterances]
 
 
-def split_text(text: str) -> list[str]:
+def split_text(text: str, keeps_lines: bool = False) -> list[str]:
     """A text without letters or digits stays whole: the model may still have a sound for it."""
-    return SentenceBuffer().push(text, is_last=True) or [" ".join(text.split())[:LONGEST]]
+    return SentenceBuffer(keeps_lines).push(text, is_last=True) or [" ".join(text.split())[:LONGEST]]

@@ -39,7 +39,8 @@ def _job(
     if learns_voice and model.voice.supcon_head is None:
         model.voice.add_contrast_head()
     freeze(model, config.freeze)
-    model.config = replace(model.config, language=corpus.sources[0]["language"])
+    normalise = next(filter(None, (source.get("normalise") for source in corpus.sources)), model.config.normalise)
+    model.config = replace(model.config, language=corpus.sources[0]["language"], normalise=normalise)
     identity = identity | {
         "corpus": f"{len(corpus):,} clips with fingerprint {corpus.fingerprint}",
         "repetition": model.config.repetition.model_dump(),

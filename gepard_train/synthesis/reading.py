@@ -1,0 +1,88 @@
+"""The keys that say how a text is read aloud, and a user's lexicon file."""
+
+import csv
+import json
+import os
+import re
+from pathlib import Path
+
+from pydantic import Field
+
+from gepard_train.corpus.readers.text_files import read_lines
+from gepard_train.errors import GepardError, first_line, require
+from gepard_train.model.config import GepardConfig
+from gepard_train.settings import Normalise, Settings
+from gepard_train.text.lexicon import LONGEST_ENTRY, tokens
+from gepard_train.text.normalising import Reader
+
+MAX_LEXICON_BYTES = 2_000_000
+_LONGEST_RESPELLING = 200
+# In the order in which they are tried, since a name may hold the later ones.
+_SEPARATORS = ("\t", " -> ", " => ", "=", "|", ": ", ";", ",")
+_HEADER = re.compile(
+    r"(?:written|word|term|text|name|grapheme) (?:spoken|said|say|respelling|pronunciation|alias)", re.I
+)
+_FIX = "Write one entry a line, like: Nguyen = win"
+
+
+class Reading(Settings):
+    normalise: Normalise | None = None
+    """Say numbers, dates and the like in words. true, false, or a language such as es. Unset: as it was trained."""
+    lexicon: Path | None = None
+    """A file of respellings, with lines like `Nguyen = win`. They are added to any that the checkpoint carries."""
+    speed: float = Field(default=1.0, ge=0.5, le=2)
+    """From 0.5 to 2. The pitch stays as it is."""
+
+
+def _entries(path: Path) -> list[tuple[str, list[object]]]:
+    """Each entry's place in the file, and its cells."""
+    lines = read_lines(path)
+    if path.suffix.lower() == ".json":
+        try:
+            pairs = json.loads("\n".join(lines)).items()
+        except (ValueError, AttributeError, RecursionError) as error:
+            raise GepardError(f'{path} is not like {{"Nguyen": "win"}} ({first_line(error)}). Correct it.') from None
+        return [(f"'{written[:40]}'", [written, said]) for written, said in pairs]
+    entries: list[tuple[str, list[object]]] = []
+    for number, line in enumerate(lines, 1):
+        if not line.strip(" \t\u00a0,;") or line.lstrip().startswith("# "):
+            continue
+        # What is in quotes may hold any of the marks.
+        bare = re.sub(r'"[^"]*"', "", line.strip())
+        mark = next((mark for mark in _SEPARATORS if mark in bare), "=")
+        is_table = len(mark) == 1 and '"' in line and len(line) < csv.field_size_limit()
+        cells = next(csv.reader([line], delimiter=mark, skipinitialspace=True)) if is_table else line.split(mark)
+        entries.append((f"line {number}", [cell.strip().strip('"“”') for cell in cells if cell.strip()]))
+    return entries[1:] if entries and _HEADER.fullmatch(" ".join(map(str, entries[0][1]))) else entries
+
+
+def read_lexicon(name: str | os.PathLike[str] | None) -> dict[str, str]:
+    if name is None:
+        return {}
+    path = Path(name).expanduser()
+    require(path.is_file(), f"lexicon={name} does not exist. Give the path of a text file.")
+    require(path.stat().st_size <= MAX_LEXICON_BYTES, f"lexicon={name} is over 2 MB. Keep the entries that you need.")
+    respellings: dict[str, str] = {}
+    for place, cells in _entries(path):
+        texts = [" ".join(cell.split()) for cell in cells if isinstance(cell, str) and cell.strip()]
+        is_pair = len(cells) == len(texts) == 2 and all(map(str.isprintable, texts))
+        require(is_pair, f"{path}, {place}: this is not a word and its respelling. {_FIX}")
+        written, said = texts
+        require(
+            len(tokens(written)) <= LONGEST_ENTRY and max(map(len, texts)) <= _LONGEST_RESPELLING,
+            f"{path}, {place}: this is over {LONGEST_ENTRY} words or {_LONGEST_RESPELLING} characters. Split it.",
+        )
+        require(
+            respellings.setdefault(written, said) == said, f"{path}, {place}: '{written}' is there twice. Keep one."
+        )
+    require(respellings, f"lexicon={name} holds no entries. {_FIX}")
+    return respellings
+
+
+def reader_for(
+    model: GepardConfig, normalise: bool | str | None = None, respellings: dict[str, str] | None = None
+) -> Reader:
+    """What is given overrules what the checkpoint remembers."""
+    # true says that it normalises, and leaves the language as it was trained.
+    normalise = (model.normalise or normalise) if normalise in (None, True) else normalise
+    return Reader.of(normalise or False, model.language, model.lexicon | (respellings or {}))
