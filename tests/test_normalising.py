@@ -52,6 +52,7 @@ texts = st.lists(st.sampled_from([*PIECES, "</spell>", '<break time="1s"/>']), m
             "Dr. Lee is at 221 N. Elm Dr., Apt. 4B.",
             "Doctor Lee is at two twenty-one North Elm Drive, Apartment four B.",
         ),
+        ("On Monday Dr. Lee is on Elm St. It is near.", "On Monday Doctor Lee is on Elm Street. It is near."),
         ("In St. Paul, MN 55101.", "In Saint Paul, Minnesota five five one zero one."),
         ("Mail jo_b2@example.com.", "Mail jo underscore b two at example dot com."),
         ("## Next\n- **Pay** [here](https://example.com)\n- Relax 😊", "Next. Pay here. Relax."),

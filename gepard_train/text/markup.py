@@ -2,6 +2,7 @@
 
 import html
 import re
+from typing import Any
 
 import emoji
 
@@ -102,7 +103,7 @@ def _without_emoji(text: str, language: str) -> str:
     names = language if language in emoji.LANGUAGES else "en"
     is_all = not any(map(str.isalnum, text))
 
-    def said(sign: str, found: dict[str, int]) -> str:
+    def said(sign: str, found: dict[str, Any]) -> str:
         start = found["match_start"]
         if not is_all and not _STANDS_FOR_A_WORD.search(text[max(start - 8, 0) : start]):
             return " " * text[found["match_end"] : found["match_end"] + 1].isalnum()

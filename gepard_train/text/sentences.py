@@ -25,7 +25,7 @@ _BEFORE_A_NUMBER = re.compile(r"\b(?:No|Apt|Ste|Rm|Rte|Hwy|[Ee]xt|[Rr]ef|[Tt]el|
 _WEAKER_BREAKS = [
     re.compile(pattern)
     for pattern in (
-        rf"{_STOPS}\s|\n",
+        rf"{_STOPS} (?!\d)|\n",
         r"[;:] |[；：—]| [–-] (?!\d)",
         r"[,،] (?!\d)|[，、]",
         r"(?<![\d),]) (?![\d(])",

@@ -117,6 +117,15 @@ def test_a_recogniser_understands_every_route_as_it_does_whole_clips(server, voi
         assert heard <= min(plain + 0.05, 0.15)
 
 
+def test_faster_and_slower_speech_is_understood(server, wer):
+    found = {}
+    for speed in (1, 0.75, 1.5):
+        answers = (server.speak(text, voice=VOICE, seed=seed, speed=speed) for seed, text in enumerate(SENTENCES))
+        found[speed] = wer(SENTENCES, [floats(answer.content) for answer in answers])
+        print(f"WER {found[speed]:.1%} at speed {speed}, on {len(SENTENCES)} sentences")
+    assert max(found.values()) <= found[1] + 0.05
+
+
 def load(url, **keys):
     # All different, because the decode loop remembers recent prompts.
     Path("texts.txt").write_text("\n".join(dict.fromkeys(training_texts(20_000, 1, 0))))

@@ -71,7 +71,7 @@ def _dotted_initials(found: Match) -> str:
 def _key_or_number(found: Match) -> str:
     """A star that is no key is left over from Markdown."""
     is_key = re.search(r"\b(?:press|pressing|dial|by|hit|then) (?:the )?$", before(found), re.I)
-    if is_key or after(found).startswith(" key"):
+    if is_key or (before(found).endswith(" ") and after(found).startswith((" key", " to ", " when ", " for "))):
         return "pound" if found[0] == "#" else "star"
     if found[0] == "*":
         return ""

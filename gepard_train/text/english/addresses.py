@@ -28,6 +28,10 @@ _ANY_STREET = any_of([*_STREETS, *_STREETS.values(), "Way", "Broadway", "Close",
 _DIRECTION = any_of(_DIRECTIONS)
 # A capital at the start of a sentence does not make a word a street's name.
 _AFTER_A_NAME = re.compile(r"(?:[\w,] [A-Z][A-Za-z'’]+|\d(?:st|nd|rd|th)|\b[NSEW]\. [A-Z][a-z]+) $")
+_AFTER_A_HOUSE = re.compile(rf"(?:\b\d+[A-Za-z]? (?![AP] M)(?:{_NAME} ){{1,4}}|\d(?:st|nd|rd|th) )$")
+_BEFORE_A_NAME = re.compile(
+    r" (?!(?:Apt|Ste|Suite|Unit|The|This|That|There|It|I|We|You|Your|Is|Are|Do|Does|Can|Would|Please|If)\b)[A-Z]"
+)
 
 
 @rule(rf"{START}(\d{{1,5}})([A-Za-z]?)(?= (?:{_NAME} ){{0,4}}{_ANY_STREET}\b)")
@@ -49,8 +53,7 @@ def _direction_after(found: Match) -> str:
 @rule(rf"\b({any_of(_STREETS)})\b\.?")
 def _street(found: Match) -> str | None:
     if found[1] in ("St", "Dr"):
-        is_before_a_name = re.match(r" (?!Apt|Ste|Suite|Unit)[A-Z]", after(found))
-        if not _AFTER_A_NAME.search(before(found)) and is_before_a_name:
+        if _BEFORE_A_NAME.match(after(found)) and not _AFTER_A_HOUSE.search(before(found)):
             return "Saint" if found[1] == "St" else "Doctor"
     elif not _AFTER_A_NAME.search(before(found)) and found[1] not in ("Ave", "Blvd", "Rd", "Hwy", "Pkwy"):
         return None
@@ -90,4 +93,4 @@ def _road(found: Match) -> str:
     return f"{' '.join(found[0].partition('-')[0])} {label(found[1])} {_DIRECTIONS.get(found[2], '')}".strip()
 
 
-RULES = (_house, _direction_before, _direction_after, _street, _part, _state, _british_postcode, _road)
+RULES = (_direction_after, _street, _house, _direction_before, _part, _state, _british_postcode, _road)

@@ -57,8 +57,8 @@ def _date_of_two_parts(found: Match) -> str | None:
         return f"{_IN_ORDER[int(first) - 1]} {_year(second)}"
     is_fraction = int(first) < int(second) and second in ("2", "3", "4", "8")
     is_dated = _BEFORE_A_DATE.search(before(found)) and not (is_fraction and re.match(" (?!at |and )", after(found)))
-    is_dated = is_dated or re.search(r"\d/\d\d? (?:to|and) $", before(found))
-    return _date(first, second) if is_dated or first[0] == "0" else None
+    follows_a_date = re.search(r"\d/\d\d? (?:to|and) $", before(found))
+    return _date(first, second) if is_dated or follows_a_date or first[0] == "0" else None
 
 
 @rule(rf"{_WEEKDAY}\.?{DASH}{_WEEKDAY}\.?")

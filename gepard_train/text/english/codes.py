@@ -20,7 +20,8 @@ _NAMES_A_CODE = re.compile(
     re.I,
 )
 _NAMES_A_LABEL = re.compile(
-    r"\b(?:room|flight|suite|apartment|unit|gate|route|highway|interstate|bus|train|box|form)(?: number| is| [A-Z]{2})? #?$",
+    r"\b(?:room|flight|suite|apartment|unit|gate|route|highway|interstate|bus|train|box|form)"
+    r"(?: number| is| [A-Z]{2})? #?$",
     re.I,
 )
 
