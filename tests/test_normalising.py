@@ -178,6 +178,7 @@ def test_a_lexicon_respells_whole_words_and_overrules_the_rules():
         ("a.txt", "# Names\n\nNguyễn = win\r\nSt. Clair, Inc=sinclair\n".encode("utf-8-sig")),
         ("a.tsv", "word\tpronunciation\nNguyễn\twin\nSt. Clair, Inc\tsinclair\t\n".encode("utf-16")),
         ("a.csv", 'Nguyễn,win\n"St. Clair, Inc","sinclair"\n,\n'.encode()),
+        ("b.csv", "sep=;\nnote;Pronunciation;word\na name;win;Nguyễn\n;sinclair;St. Clair, Inc\n".encode()),
         ("a.yaml", "Nguyễn: win\nSt. Clair, Inc: sinclair".encode()),
         ("a.json", json.dumps({"Nguyễn": "win", "St. Clair, Inc": "sinclair"}).encode()),
     ],

@@ -17,11 +17,10 @@ from gepard_train.text.normalising import Reader
 
 MAX_LEXICON_BYTES = 2_000_000
 _LONGEST_RESPELLING = 200
-# In the order in which they are tried, since a name may hold the later ones.
+# A file's is the one on the most lines, or else the earlier, since a name may hold the later ones.
 _SEPARATORS = ("\t", " -> ", " => ", "=", "|", ": ", ";", ",")
-_HEADER = re.compile(
-    r"(?:written|word|term|text|name|grapheme) (?:spoken|said|say|respelling|pronunciation|alias)", re.I
-)
+_WRITTEN = ("written", "word", "term", "text", "name", "grapheme")
+_SPOKEN = ("spoken", "said", "say", "respelling", "pronunciation", "alias")
 _FIX = "Write one entry a line, like: Nguyen = win"
 
 
@@ -34,6 +33,12 @@ class Reading(Settings):
     """From 0.5 to 2. The pitch stays as it is."""
 
 
+def _cells(line: str, mark: str) -> list[str]:
+    is_quoted = len(mark) == 1 and '"' in line and len(line) < csv.field_size_limit()
+    cells = next(csv.reader([line], delimiter=mark, skipinitialspace=True)) if is_quoted else line.split(mark)
+    return [cell.strip().strip('"“”') for cell in cells]
+
+
 def _entries(path: Path) -> list[tuple[str, list[object]]]:
     """Each entry's place in the file, and its cells."""
     lines = read_lines(path)
@@ -43,17 +48,18 @@ def _entries(path: Path) -> list[tuple[str, list[object]]]:
         except (ValueError, AttributeError, RecursionError) as error:
             raise GepardError(f'{path} is not like {{"Nguyen": "win"}} ({first_line(error)}). Correct it.') from None
         return [(f"'{written[:40]}'", [written, said]) for written, said in pairs]
-    entries: list[tuple[str, list[object]]] = []
-    for number, line in enumerate(lines, 1):
-        if not line.strip(" \t\u00a0,;") or line.lstrip().startswith("# "):
-            continue
-        # What is in quotes may hold any of the marks.
-        bare = re.sub(r'"[^"]*"', "", line.strip())
-        mark = next((mark for mark in _SEPARATORS if mark in bare), "=")
-        is_table = len(mark) == 1 and '"' in line and len(line) < csv.field_size_limit()
-        cells = next(csv.reader([line], delimiter=mark, skipinitialspace=True)) if is_table else line.split(mark)
-        entries.append((f"line {number}", [cell.strip().strip('"“”') for cell in cells if cell.strip()]))
-    return entries[1:] if entries and _HEADER.fullmatch(" ".join(map(str, entries[0][1]))) else entries
+    # Excel writes the sep= line.
+    kept = {f"line {n}": line for n, line in enumerate(lines, 1) if not re.fullmatch(r"[\s,;]*|\s*# .*|sep=.", line)}
+    # What is in quotes may hold any of the marks.
+    bare = [re.sub(r'"[^"]*"', "", line.strip()) for line in kept.values()]
+    mark = max(_SEPARATORS, key=lambda mark: sum(mark in line for line in bare))
+    rows = [(place, _cells(line, mark)) for place, line in kept.items()]
+    header = [cell.lower() for cell in rows[0][1]] if rows else []
+    columns = [next((header.index(name) for name in names if name in header), -1) for names in (_WRITTEN, _SPOKEN)]
+    if -1 in columns:
+        return [(place, list(filter(None, cells))) for place, cells in rows]
+    named = [(place, dict(enumerate(cells)), any(cells[len(header) :])) for place, cells in rows[1:]]
+    return [(place, [] if is_wider else [cells.get(column) for column in columns]) for place, cells, is_wider in named]
 
 
 def read_lexicon(name: str | os.PathLike[str] | None) -> dict[str, str]:
