@@ -166,6 +166,6 @@ def test_timestamps_are_of_the_written_words_and_follow_the_first_audio(server):
 
 @pytest.mark.parametrize("delay", [0, 20])
 def test_a_context_waits_for_the_rest_of_a_number_or_a_tag(server, delay):
-    pieces = ("Please hold $1,", "249 <break ti", 'me="1s"/> thanks.')
+    pieces = ("Please hold $1,", "249.", "50 <break ti", 'me="9s"/> thanks.')
     events = events_of(server, *pieces, gap=0.3, add_timestamps=True, max_buffer_delay_ms=delay)
-    assert [[word for word, _, _ in one] for one in timed(events)] == [["Please", "hold", "$1,249"], ["thanks."]]
+    assert [[word for word, _, _ in one] for one in timed(events)] == [["Please", "hold", "$1,249.50"], ["thanks."]]

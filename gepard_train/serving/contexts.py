@@ -16,6 +16,8 @@ from gepard_train.text.sentences import SentenceBuffer
 SETTLE_SECONDS = 0.15
 # Text that breaks off in a number or a tag waits this long for the rest, whatever max_buffer_delay_ms says.
 UNFINISHED_SECONDS = 5.0
+# "It is 12." is more often a whole sentence, and waits less.
+POINT_SECONDS = 1.0
 _MAY_CHANGE = {"transcript", "continues", "flush", "max_buffer_delay_ms", "model_id"}
 
 
@@ -48,8 +50,11 @@ class Context:
         if "max_buffer_delay_ms" in message.model_fields_set:
             self._delay = message.max_buffer_delay_ms / 1_000
         self._heard_at, was_empty = self._loop.time(), not self._buffer
+        # Without a delay each message is a sentence, and the next comes with no space before it.
+        is_full_stop = self._buffer.ends_in_a_point and message.transcript[:1].isalpha() and not self._delay
+        utterances = self._buffer.push("", is_last=True) if is_full_stop else []
         is_due = not self._delay and not self._buffer.is_unfinished(message.transcript)
-        utterances = self._buffer.push(message.transcript, message.flush or not message.continues or is_due)
+        utterances += self._buffer.push(message.transcript, message.flush or not message.continues or is_due)
         if utterances or was_empty:
             self._held_since = self._heard_at
         self.has_ended = not message.continues
@@ -74,7 +79,8 @@ class Context:
         if self.has_ended:
             self._timer = None
         elif self._buffer.is_unfinished():
-            self._timer = self._loop.call_at(self._heard_at + UNFINISHED_SECONDS, self._stop_waiting)
+            seconds = max(self._delay, POINT_SECONDS) if self._buffer.ends_in_a_point else UNFINISHED_SECONDS
+            self._timer = self._loop.call_at(self._heard_at + seconds, self._stop_waiting)
         elif self._buffer:
             settled = [self._heard_at + SETTLE_SECONDS] if self._buffer.seems_complete else []
             self._timer = self._loop.call_at(min([self._held_since + self._delay, *settled]), self._stop_waiting)

@@ -169,8 +169,11 @@ class Stream:
         self._items.popleft()
         self.spoken_characters += characters(head)
         if isinstance(head, Pause):
-            samples = joins.silence(head, self._order.format.rate)
-            self._send(samples, len(samples) / self._order.format.rate)
+            rate = self._order.format.rate
+            samples = joins.silence(head, rate)
+            # A second at a time, since Cartesia's client closes the connection at a message over 1 MB.
+            for part in np.split(samples, range(rate, len(samples), rate)):
+                self._send(part, len(part) / rate)
             return
         if head is Mark.END:
             self.is_over = True

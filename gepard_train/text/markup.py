@@ -18,12 +18,14 @@ _STRENGTHS = {"none": 0.0, "x-weak": 0.1, "weak": 0.25, "medium": 0.5, "strong":
 _SPELL = re.compile(r"<spell>([^<>]{0,250})</spell>", re.I)
 _STRAY_SPELL = re.compile(r"</?spell>", re.I)
 
-_TAG = re.compile(r"</?[A-Za-z][\w:-]{0,30}(?:\s[^<>]{0,200})?/?>")
+_TAG = re.compile(r"</?[A-Za-z][\w:-]{0,30}(?:\s{1,3}[\w:-]{1,30}=[^<>]{0,200})?\s?/?>")
 _LINE_MARK = re.compile(r"(?:#{1,6}|[-*+•]|>{1,3}) +(?:\[[ xX]\] )?|(?=\d{1,3}[.)] )")
 _ONLY_MARKS = re.compile(r"```[\w+-]{0,20}|[-*_=|: ]{3,}")
 _INLINE = (
     (re.compile(r"!?\[([^\[\]]{0,200})\]\([^()\s]{0,500}\)"), r"\1"),
     (re.compile(r"<((?:https?://|[\w.+-]{1,64}@)[^<>\s]{1,200})>"), r"\1"),
+    (re.compile(r"(?<=\d)\*\*(?=\d)|(?<=\d)\^(?=\d)"), " ^ "),
+    (re.compile(r"(?<=\d)\*(?=\d)"), " × "),
     (re.compile(" ?[•·] "), ", "),
     (re.compile(r"\\([*_#`\[\]$.])"), r"\1"),
     (re.compile(r"\*{2,}|~~|`+|(?<!\w)_{1,3}(?=[^\W_])|(?<=[^\s_])_{1,3}(?!\w)"), ""),

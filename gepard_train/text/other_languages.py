@@ -23,12 +23,15 @@ _CURRENCIES = {
     },
     "nl": {"€": ("één euro", "euro"), **dict.fromkeys(("$", "US$"), ("één dollar", "dollar"))},
 }
+_CODES = {"USD": "US$", "MXN": "$"}
 _CENTS = {"es": "centavos", "pt": "centavos", "nl": "cent"}
 # Mexico writes 1,234.5 and Brazil 1.234,5. Either way, a mark before exactly three digits groups thousands.
 _NUMBER = re.compile(
     r"(?P<minus>(?<!\S)[-−])?(?:(?P<sign>R\$|US\$|[$€]) ?)?"
     r"(?P<whole>[1-9]\d{0,2}(?P<group>[.,\u00a0\u202f])\d{3}(?:(?P=group)\d{3}){0,3}(?!\d)|\d+)"
-    r"(?:(?P<mark>[.,])(?P<fraction>\d+))?(?P<unit> ?[%€])?"
+    r"(?:(?P<mark>[.,])(?P<fraction>\d+))?"
+    r"(?P<scale> (?:mil(?:l[oó]n(?:es)?|hão|hões|joen|jard)?|bilh(?:ão|ões)|duizend)\b)?"
+    r"(?P<unit> ?[%€]| (?:USD|MXN)\b)?"
 )
 
 
@@ -37,8 +40,9 @@ def _said(found: re.Match[str], language: str) -> str:
     mark, percent, minus, link = _WORDS.get(language, (found["mark"], "%", "-", ""))
     is_code = whole.isdecimal() and len(whole) > 1 and (whole[0] == "0" or len(whole) > 7)
     said = digits(whole, language) if is_code else cardinal(whole, language)
-    currency = _CURRENCIES.get(language, {}).get(found["sign"] or unit.strip())
-    if currency and len(fraction) in (0, 2):
+    currency = _CURRENCIES.get(language, {}).get(_CODES.get(unit.strip()) or found["sign"] or unit.strip())
+    scale = found["scale"] or ""
+    if currency and len(fraction) in (0, 2) and not scale:
         if language == "es":  # "Veintiún pesos", and not "veintiuno".
             said = re.sub("uno$", "un", said.replace("veintiuno", "veintiún"))
         of = " de" if said.endswith(("llón", "llones", "lhão", "lhões")) else ""
@@ -49,7 +53,9 @@ def _said(found: re.Match[str], language: str) -> str:
             is_short = len(fraction) <= 2 and fraction[0] != "0"
             mark = "punto" if (language, found["mark"]) == ("es", ".") else mark
             said += f" {mark} {(cardinal if is_short else digits)(fraction, language)}"
-        sign = f" {currency[1]}" if currency else f" {percent}" if "%" in unit else unit
+        said = ("un" if scale and (language, said) == ("es", "uno") else said) + scale
+        of = " de" if language != "nl" and scale not in ("", " mil") else ""
+        sign = f"{of} {currency[1]}" if currency else f" {percent}" if "%" in unit else unit
         said = ("" if currency else found["sign"] or "") + said + sign
     text, start, end = found.string, found.start(), found.end()
     said = f"{minus} {said}" if found["minus"] else said

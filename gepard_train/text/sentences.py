@@ -18,8 +18,9 @@ _ENDS_LIKE_A_SENTENCE = re.compile(rf"(?:{_STOPS}|{_WIDE_STOPS})$")
 # Before a full stop: a title or the like, an initial, or the number of a list's item.
 _NOT_AN_END = re.compile(
     r"(?:\b(?:Mrs?|Ms|Drs?|Dra|Prof|Sra?|Srta|Jr|St|Mt|Ave|Gen|Capt|Lt|Sgt|Rev|Dhr|Mevr|Fig|[Vv]ol|[Nn]r|vs|cf|approx"
-    r"|Jan|Feb|Aug|Sept?|Oct|Nov|Dec|e\.g|i\.e|[A-Z])|(?:^|[.:] |\n)\d{1,2})$"
+    r"|Gov|Sen|Rep|Col|Hon|Ft|Pres|Jan|Feb|Aug|Sept?|Oct|Nov|Dec|e\.g|i\.e|[A-Z])|(?:^|[.:] |\n)\d{1,2})$"
 )
+_WEEKDAY = re.compile(r"\b(?:Mon|Tues?|Wed|Thu(?:rs?)?|Fri|Sat|Sun)\.$")
 _BEFORE_A_NUMBER = re.compile(r"\b(?:No|Apt|Ste|Rm|Rte|Hwy|[Ee]xt|[Rr]ef|[Tt]el|Mar|Apr|Ju[nl]|pp?)\.$")
 # The last two are a comma and a space that are not beside a digit: "March 3, 2027" and "$5 million" stay whole.
 _WEAKER_BREAKS = [
@@ -34,7 +35,7 @@ _WEAKER_BREAKS = [
 ]
 _OPEN_TAG = r"<spell>[^<>]{0,250}(?:</?[a-z]{0,5})?$|</?[a-z][^<>]{0,100}$"
 _TAGS = re.compile(rf"<spell>[^<>]{{0,250}}</spell>|{_OPEN_TAG}|</?[a-z][^<>]{{0,100}}>", re.I)
-_UNFINISHED = re.compile(rf"{_OPEN_TAG}|<$|(?:\d[,:/)-]?|[$£€]) ?$", re.I)
+_UNFINISHED = re.compile(rf"{_OPEN_TAG}|<$|(?<!\S)[-−]$|\d\.$|(?:\d[,:/)-]?|[$£€]) ?$", re.I)
 _NO_BREAKS = str.maketrans(dict.fromkeys(" \n.!?,;:", "_"))
 _BLANK_LINE = re.compile(r"\n[^\S\n]*\n\s*")
 
@@ -60,6 +61,7 @@ def _first_cut(text: str) -> int | None:
         following = stop[1] or stop[2]
         goes_on = bool(stop[1]) and following.islower()
         goes_on |= following.isdigit() and bool(_BEFORE_A_NUMBER.search(text[: stop.end()]))
+        goes_on |= following in "–-" and bool(_WEEKDAY.search(text[: stop.end()]))
         fits = stop.end() <= room and _size(text[: stop.end()]) >= SHORTEST
         if fits and not goes_on and not _is_abbreviation(text, stop):
             return stop.end()
@@ -86,10 +88,15 @@ class SentenceBuffer:
 
     @property
     def seems_complete(self) -> bool:
-        """A reason to wait less, and not to cut. Only what follows can tell "3." from "3.5"."""
+        """Only what follows can tell, so this is a reason to wait less, not to cut."""
         text = " ".join(self._held.split())
         stop = _ENDS_LIKE_A_SENTENCE.search(text)
-        return stop is not None and not _is_abbreviation(text, stop) and not re.search(r"\d\.$", self._held)
+        return stop is not None and not _is_abbreviation(text, stop)
+
+    @property
+    def ends_in_a_point(self) -> bool:
+        """After a digit, so that it may be a full stop or a decimal point."""
+        return self._held[-2:-1].isdecimal() and self._held.endswith(".")
 
     def is_unfinished(self, more: str = "") -> bool:
         """Whether the text, with `more` after it, breaks off in what may be the middle of a number or a tag."""

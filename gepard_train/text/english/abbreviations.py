@@ -27,7 +27,7 @@ _WITH_A_STOP = table(
 _SLASHED = table("w/o=without; w/=with; n/a=not applicable; c/o=care of; b/c=because; a/c=A C; and/or=and or")
 _SIGNS = table("&=and; +=plus; @=at; %=percent; ×=times; ÷=divided by; ±=plus or minus; §=section; °=degrees; →=to")
 _SIGNS |= {"=": "equals", "≈": "about", "≤": "at most", "≥": "at least", "$": "dollars", "£": "pounds", "€": "euros"}
-_SIGNS |= {"<": "less than", ">": "more than", "~": "about", "−": "minus"}
+_SIGNS |= {"<": "less than", ">": "more than", "~": "about", "−": "minus", "^": "to the power of"}
 
 
 def _cased(written: str, said: str) -> str:
@@ -39,7 +39,7 @@ def _title(found: Match) -> str:
     return _TITLES[found[1]]
 
 
-@rule(rf"(?<![\w.])({any_of(_LINKS)})\b\.?", re.I)
+@rule(rf"(?<![\w.])({any_of(_LINKS)})\b\.?", re.I | re.ASCII)
 def _link(found: Match) -> str | None:
     return None if found[1].isupper() and "." not in found[0] else _cased(found[1], _LINKS[found[1].lower()])
 

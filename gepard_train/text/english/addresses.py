@@ -10,6 +10,7 @@ _STREETS = table(
     "Hwy=Highway; Sq=Square; Ter|Terr=Terrace; Cir=Circle; Trl=Trail; Cres=Crescent; Expy=Expressway; Fwy=Freeway; "
     "Gdns=Gardens; Plz=Plaza; Tpke=Turnpike"
 )
+_NO_WORDS = ("Ave", "Blvd", "Rd", "Hwy", "Pkwy")
 _DIRECTIONS = table("N=North; S=South; E=East; W=West; NE=Northeast; NW=Northwest; SE=Southeast; SW=Southwest")
 _PARTS = table("Apt|apt=Apartment; Ste=Suite; Rm=Room; Fl|Flr=Floor; Bldg=Building; Rte|Rt=Route; Hwy=Highway")
 _STATES = table(
@@ -30,7 +31,8 @@ _DIRECTION = any_of(_DIRECTIONS)
 _AFTER_A_NAME = re.compile(r"(?:[\w,] [A-Z][A-Za-z'’]+|\d(?:st|nd|rd|th)|\b[NSEW]\. [A-Z][a-z]+) $")
 _AFTER_A_HOUSE = re.compile(rf"(?:\b\d+[A-Za-z]? (?![AP] M)(?:{_NAME} ){{1,4}}|\d(?:st|nd|rd|th) )$")
 _BEFORE_A_NAME = re.compile(
-    r" (?!(?:Apt|Ste|Suite|Unit|The|This|That|There|It|I|We|You|Your|Is|Are|Do|Does|Can|Would|Please|If)\b)[A-Z]"
+    r" (?!(?:Apt|Ste|Suite|Unit|The|This|That|There|It|I|We|You|Your|He|She|They|"
+    r"Is|Are|Do|Does|Can|Would|Please|If)\b)[A-Z]"
 )
 
 
@@ -55,7 +57,7 @@ def _street(found: Match) -> str | None:
     if found[1] in ("St", "Dr"):
         if _BEFORE_A_NAME.match(after(found)) and not _AFTER_A_HOUSE.search(before(found)):
             return "Saint" if found[1] == "St" else "Doctor"
-    elif not _AFTER_A_NAME.search(before(found)) and found[1] not in ("Ave", "Blvd", "Rd", "Hwy", "Pkwy"):
+    elif not _AFTER_A_NAME.search(before(found)) and (found[1] not in _NO_WORDS or found[0] == "Ave"):
         return None
     if not _AFTER_A_NAME.search(before(found)) and found[1] == "Dr":
         return "doctor" + stop(found)
@@ -74,7 +76,11 @@ def _state(found: Match) -> str | None:
     gap, state, postcode, route = found.groups()
     if postcode:
         return f"{gap}{_STATES.get(state, state)} {digits(postcode)}" + (f", {digits(route)}" if route else "")
-    is_place = r"(?:\b(?:in|to|from|near|at|for|of)|,) " if state in _ALSO_WORDS else ""
+    is_place = (
+        r"(?:\b(?:in|to|from|near|at|for|of)|(?:Street|Avenue|Road|Drive|Lane|Boulevard),) "
+        if state in _ALSO_WORDS
+        else ""
+    )
     is_after_a_town = gap == ", " and re.search(rf"{is_place}(?:[A-Z][a-z]+ )?[A-Z][a-z]+$", before(found))
     is_question = state == "OK" and after(found).startswith("?")
     return gap + _STATES[state] if state in _STATES and is_after_a_town and not is_question else None

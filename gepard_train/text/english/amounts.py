@@ -49,6 +49,8 @@ _UNITS = table(
 _PERIODS = "second|minute|hour|day|night|week|month|year|person|user|seat|item|unit|mile|gallon|pound|share|visit|line"
 _FRACTIONS = table("½=1/2; ⅓=1/3; ⅔=2/3; ¼=1/4; ¾=3/4; ⅛=1/8; ⅜=3/8; ⅝=5/8; ⅞=7/8")
 _CURRENCY, _SCALE, _UNIT = any_of(_CURRENCIES), any_of(_SCALES), any_of(_UNITS)
+# A letter is a scale only if it touches the number: "$15 T-shirt" is no trillions.
+_AND_SCALE = rf"(?:(?: (?=[a-z]{{2}}))?({_SCALE})\b(?!&))?"
 _CODE = any_of(name for name in _CURRENCIES if name.isalpha())
 _FRACTION = r"(?:\d{1,3} )?\d\d?/(?:16|32|10|[2-8])"
 _QUANTITY = rf"(?:{_FRACTION}|{NUMBER})"
@@ -81,8 +83,8 @@ def _money(amount: str, scale: str | None, currency: str, is_adjective: bool) ->
 
 
 @rule(
-    rf"(?<![A-Za-z])({_CURRENCY}) ?(-?)({NUMBER})(?: ?({_SCALE})\b)?"
-    rf"(?:(?:[-–—]{_CURRENCY}?|{DASH}{_CURRENCY})({NUMBER})(?: ?({_SCALE})\b)?)?(?: ({_CODE})\b)?(?!\d)"
+    rf"(?<![A-Za-z])({_CURRENCY}) ?(-?)({NUMBER}){_AND_SCALE}"
+    rf"(?:(?:[-–—]{_CURRENCY}?|{DASH}{_CURRENCY})({NUMBER}){_AND_SCALE})?(?: ({_CODE})\b)?(?!\d)"
 )
 def _sign_first(found: Match) -> str:
     sign, minus, low, low_scale, high, high_scale, code = found.groups()
@@ -171,9 +173,18 @@ def _unit_alone(found: Match) -> str:
     return _unit(found[1], False) + stop(found)
 
 
+@rule(rf"{START}(?:\d\d?(?:,\d\d){{1,4}},\d{{3}}(?!\d)|(\d{{1,3}}(?:\.\d{{3}}){{1,4}}|(?<=€)\d{{1,9}}),(\d\d){END})")
+def _other_grouping(found: Match) -> str:
+    """India's 1,50,000 and Europe's 1.234,56, in the form that the other rules read."""
+    return f"{found[1].replace('.', '')}.{found[2]}" if found[1] else f"{int(found[0].replace(',', '')):,}"
+
+
 RULES = (
     _fraction_sign,
-    replacing(r"(?<![^\s(])[-−](?=[$£€]?\.?\d)(?<!\d [-−])", "minus "),
+    replacing(r"(?<![^\s(\"“])[-−–](?=[$£€]?\.?\d)(?<!\d [-−–])", "minus "),
+    replacing(r"(?<=[:=])[-−–](?=[$£€]?\.?\d)", " minus "),
+    replacing(rf"{START}(\d{{1,3}})-(?=[1357]/(?:16|[2348]){END})", r"\1 "),  # 1-1/2
+    _other_grouping,
     replacing(r"\b401 ?\(?[kK]\)?(?!\w)", "four oh one K"),
     replacing(rf"{START}(\d\d?) ?h ?(\d\d?) ?m(?:in)?\b", r"\1 hr \2 min"),
     replacing(rf"(?<=\d) ?[x×] ?(?={NUMBER} ?[x×] ?\d)", " by "),

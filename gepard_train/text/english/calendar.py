@@ -19,16 +19,22 @@ _MONTH, _WEEKDAY = rf"\b({any_of(_MONTHS)})\b", rf"\b({any_of(_DAYS)})\b"
 _DAY = r"(3[01]|[12]\d|0?[1-9])(?:st|nd|rd|th)?"
 _YEAR = r"(1[0-9]\d\d|2[01]\d\d)"
 _HALF_OF_DAY = r"[AaPp](?:\. ?[Mm]\b\.?|[Mm]\b)"
+_COUNTED = r"(?:people|(?!was|has|this|works|is|as)[a-z]{2,20}s)\b"
 _CLOCK = r"\d{1,2}(?:[:.]\d\d)?"
 _BEFORE_A_DATE = re.compile(
     r"(?:\b(?:on|by|due|from|until|till|through|since|before|after|dated?|starting|starts|ends|for)|day,?) $", re.I
+)
+_BY_AN_AMOUNT = re.compile(
+    r"\b(?:cut|reduc|increas|lower|rais|drop|f[ae]ll|r[io]se|gr[eo]w|up|down|shr[iau]nk).* by $", re.I
 )
 _EXPIRY = re.compile(r"\b(?:expir\w+|exp\b|valid)[^\d]*$", re.I)
 
 
 def _year(written: str) -> str:
-    """Of two digits, up to 49 is in this century."""
-    return year(written if len(written) == 4 else int(written) + (2000 if int(written) < 50 else 1900))
+    """Two digits that could be in either century, as in a date of birth, are said as they stand."""
+    if len(written) == 2 and int(written) >= 35:
+        return pair(written)
+    return year(written if len(written) == 4 else 2000 + int(written))
 
 
 def _date(month: str, day: str, in_year: str | None = None) -> str | None:
@@ -56,7 +62,8 @@ def _date_of_two_parts(found: Match) -> str | None:
     if len(second) == 4 or (len(second) == 2 and int(second) > 20 and _EXPIRY.search(before(found))):
         return f"{_IN_ORDER[int(first) - 1]} {_year(second)}"
     is_fraction = int(first) < int(second) and second in ("2", "3", "4", "8")
-    is_dated = _BEFORE_A_DATE.search(before(found)) and not (is_fraction and re.match(" (?!at |and )", after(found)))
+    is_an_amount = re.match(" (?!at |and )", after(found)) or _BY_AN_AMOUNT.search(before(found))
+    is_dated = _BEFORE_A_DATE.search(before(found)) and not (is_fraction and is_an_amount)
     follows_a_date = re.search(r"\d/\d\d? (?:to|and) $", before(found))
     return _date(first, second) if is_dated or follows_a_date or first[0] == "0" else None
 
@@ -93,7 +100,10 @@ def _day_first(found: Match) -> str:
     return f"{article}{days} of {_MONTHS[found[3]]}" + (f", {year(found[4])}" if found[4] else "")
 
 
-@rule(rf"{_MONTH}\.? {_DAY}(?:({DASH}| to | and | or | through ){_DAY}(?! ?{_HALF_OF_DAY}))?(?:,? {_YEAR})?{END}")
+@rule(
+    rf"{_MONTH}\.? {_DAY}(?:({DASH}| to | and | or | through ){_DAY}(?! ?{_HALF_OF_DAY}| {_COUNTED}))?"
+    rf"(?:,? {_YEAR})?{END}(?! ?%| percent)"
+)
 def _month_first(found: Match) -> str:
     month, day, link, last, in_year = found.groups()
     until = f" {link.strip(' -–—') or 'to'} {ordinal(last)}" if last else ""
@@ -111,7 +121,10 @@ def _month(found: Match) -> str:
 
 
 @rule(rf"{START}['’]?(\d0|1\d\d0|20\d0)['’]?s\b")
-def _decade(found: Match) -> str:
+def _decade(found: Match) -> str | None:
+    is_a_wait = re.search(r"\b(?:in|for|after|every|within|about|wait|takes?|of|than|to) $", before(found), re.I)
+    if is_a_wait and len(found[0]) == 3:  # "In 30s" is seconds, and "in the 30s" is not.
+        return None
     said = cardinal(found[1]) if len(found[1]) == 2 else year(found[1])
     return re.sub("y$", "ie", said) + "s"
 
@@ -144,6 +157,10 @@ def _time(found: Match) -> str:
 
 RULES = (
     replacing(r"\b24/7(?!\d|/\d{1,2}\b)", "twenty-four seven"),
+    replacing(r"(?<=\d{4}-\d\d-\d\d)T(\d\d:\d\d)(?::\d\d)?(?:\.\d{1,6})?", r" at \1"),
+    replacing(r"(?<=at \d\d:\d\d)Z\b", " UTC"),
+    replacing(rf"{START}(\d\d?:\d\d):\d\d(?= ?{_HALF_OF_DAY})|(?<=\bat )(\d\d?:\d\d):\d\d\b", r"\1\2"),
+    replacing(rf"{START}(\d\d?/\d\d?(?:/\d{{2,4}})?){DASH}(?=\d\d?/\d)", r"\1 to "),
     _iso_date,
     _numeric_date,
     _date_of_two_parts,

@@ -73,7 +73,9 @@ def _number(found: Match) -> str:
         said = cardinal(written) if counts_something(found) else year(written)
     elif len(written) == 4 and 1900 <= int(written) < 2100 and not counts_something(found):
         said = year(written)
-    elif len(written) > 4 and not written.endswith("000") and not counts_something(found):
+    elif len(written) > 4 and not (
+        written.endswith("00") or counts_something(found) or after(found).startswith(" per ")
+    ):
         said = digits(written)  # An amount of this size would have had commas.
     else:
         said = cardinal(written)
