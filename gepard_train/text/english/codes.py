@@ -59,7 +59,7 @@ def _groups(written: str) -> str:
     r"|(?:\+?1[ .-]?)?(?:\(\d{3}\) ?|\d{3}[ .-])\d{3}[ .-]\d{4}"  # North American.
     r"|\(?0\d{2,4}\)? (?:\d{3,4} ?\d{3,4}|\d{4})"  # British.
     r"|(?:1-)?8\d\d(?:-\d{3})?(?=-[A-Z]{2})"  # The rest is a word.
-    r"|(?:555-\d{4}|\d{3}-\d\d(?!00|50)\d\d(?! ?[A-Z]?[A-Zk][BbWw]\b))(?!-)"  # Local, where round numbers would be a range.
+    r"|(?:555-\d{4}|\d{3}-\d\d(?!00|50)\d\d(?! ?[A-Z]?[A-Zk][BbWw]\b))(?!-)"  # Local, unless it is like a range.
     r")(?!\d|[.,]\d)(-(?=[A-Z])| ?x(?=\d))?"
 )
 def _phone(found: Match) -> str | None:
