@@ -53,7 +53,7 @@ def _streamed_table(name: str, config: ReaderConfig) -> Reading:
     split = config.split or "train"
     with hub.download_errors(name):
         try:
-            splits = datasets.load_dataset(repo, config.subset, revision=revision, streaming=True)
+            builder = datasets.load_dataset_builder(repo, config.subset, revision=revision)
         except ValueError as error:
             if not re.search("BuilderConfig|Config name", str(error)):
                 raise
@@ -61,8 +61,10 @@ def _streamed_table(name: str, config: ReaderConfig) -> Reading:
             raise GepardError(
                 f"{name}: {first_line(error)}. Choose one of {some(subsets, 12)} with subset=."
             ) from error
-    require(split in splits, f"{name} has no split '{split}'. Choose one of {some(splits, 12)} with split=.")
-    stream = splits[split]
+        # The builder has only listed the files. Opening a stream reads from them.
+        splits = [str(one) for one in builder.config.data_files]
+        require(split in splits, f"{name} has no split '{split}'. Choose one of {some(splits, 12)} with split=.")
+        stream = builder.as_streaming_dataset(split)
     stated = (stream.info.splits or {}).get(split)
 
     def batches() -> Iterator[pa.RecordBatch]:
