@@ -98,7 +98,7 @@ def test_it_measures_our_server_and_names_what_goes_wrong(pretrained, capsys):
         cli("loadtest", keys, concurrency="1,3")
         assert "overwrite=true" in refusal("loadtest", keys)
         assert "HTTP 401" in refusal("loadtest", url=server.url)
-        assert "no voice 'alloy'" in refusal("loadtest", keys, voice="alloy", overwrite=True)
+        assert "no voice 'nobody'" in refusal("loadtest", keys, voice="nobody", overwrite=True)
         requests = sum(server.service.metrics.streams.labels(name)._value.get() for name in ("stopped", "capped"))
     assert [level["load"] for level in levels()] == ["concurrency=1", "concurrency=3"]
     assert (

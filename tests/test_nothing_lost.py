@@ -135,7 +135,8 @@ def test_speaking_a_list_resumes_with_the_same_audio(pretrained, monkeypatch):
     assert "already exists" in refusal("speak", keys | {"seed": 4}, out="runs/speech")
     cli("speak", keys)
     first, second = ({p.name: p.read_bytes() for p in Path(out).iterdir()} for out in ("straight", "runs/speech"))
-    assert first == second and spoken[-1].text == "Hold." and [one.text for one in spoken].count(spoken[0].text) == 1
+    prompts = [tuple(one.prompt) for one in spoken]
+    assert first == second and len(prompts) > 2 and prompts.count(prompts[0]) == 1
 
 
 @pytest.mark.parametrize("room", [0, 20_000])

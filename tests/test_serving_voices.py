@@ -39,7 +39,7 @@ def tuned(tmp_path_factory, pretrained, corpus):
     (voices := folder / "voices").mkdir()
     shapes = ({"lora.rank": 2}, {"lora.layers": 1, "repetition.enabled": True}, {"lora.targets": "up_proj,q_proj"})
     for seed, (out, shape) in enumerate(zip((voices / "anna", folder / "b", folder / "c"), shapes, strict=True)):
-        keys = shape | {"trainer.steps": 4, "trainer.learning_rate": 0.03, "trainer.seed": seed}
+        keys = shape | {"trainer.steps": 4, "trainer.learning_rate": 0.01, "trainer.seed": seed}
         clip = write_audio(folder / f"{seed}.wav", vowel(seed, 2))
         cli("finetune", keys, checkpoint=pretrained, corpus=corpus, voice=clip, out=out)
     (voices / "ben").symlink_to(folder / "b/final")
