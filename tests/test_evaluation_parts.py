@@ -16,7 +16,7 @@ from gepard_train.audio import levels
 from gepard_train.corpus.split import text_key
 from gepard_train.evaluation.bootstrap import paired_interval
 from gepard_train.evaluation.cases import Case
-from gepard_train.evaluation.comparisons import Check, compare_all, sensitivity, verdict
+from gepard_train.evaluation.comparisons import Check, Comparison, compare_all, sensitivity, verdict
 from gepard_train.evaluation.lengths import LengthBin, suggested_repetition
 from gepard_train.evaluation.terms import MISSED_TERMS
 from gepard_train.scoring import measures
@@ -213,3 +213,9 @@ def test_the_real_judges_tell_speakers_noise_and_languages(speech):
     assert quality.rate(clips[0]) > quality.rate(clips[0] + noise) + 0.5
     with pytest.raises(GepardError, match="knows only English"):
         Recogniser("facebook/wav2vec2-base-960h", "pt-BR")
+
+
+@pytest.mark.parametrize(("interval", "hides"), [((-0.2, 0.0), False), ((-0.1, 0.1), True)])
+def test_a_wide_interval_is_doubted_only_if_it_allows_a_rise(interval, hides):
+    one = Comparison("against cloning", measures.WER, 50, 0.1, 0.15, interval=interval, detectable=0.14)
+    assert one.is_blunt and one.may_hide_a_rise == hides

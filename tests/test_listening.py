@@ -14,6 +14,7 @@ from toy_speech import spoken, toy_corpus, use_toy_judges
 
 import gepard_train
 from gepard_train.scoring import table
+from gepard_train.stages.hand_over import _was_chance
 from gepard_train.training.history import History, StepFigures, read_history
 from gepard_train.training.listening import Listener
 
@@ -206,3 +207,12 @@ def test_a_larger_evaluation_overrules_only_a_small_rise_in_listening(recipe, mo
     for out, skip, expected in (("job", "report", handed_over), ("unevaluated", "report,eval", "base")):
         cli("run", recipe | {"skip": skip, "out": out})
         assert json.loads(Path(out, ".final.stage.json").read_text())["figures"]["handed_over"] == expected
+
+
+@pytest.mark.parametrize(("on_few", "on_many", "overrules"), [(0.15, 0.11, True), (0.1, 0.15, False)])
+def test_only_the_evaluations_largest_set_can_overrule_listening(on_few, on_many, overrules):
+    sets = ((54, on_few), (454, on_many))
+    found = {"comparisons": [{"measure": "WER", "count": n, "baseline": 0.1, "candidate": wer} for n, wer in sets]}
+    start, chosen = StepFigures(0, wer=0.08), StepFigures(10, wer=0.11)
+    history = History(texts=["One."] * 48, margin=0.02, steps=[start, chosen])
+    assert _was_chance(chosen, history, found) == overrules

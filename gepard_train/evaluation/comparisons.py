@@ -61,6 +61,11 @@ class Comparison:
         """Whether it could have missed a change in WER that matters."""
         return self.measure is WER and (self.detectable or 0) > _WER_THAT_MATTERS
 
+    @property
+    def may_hide_a_rise(self) -> bool:
+        """A wide interval hides none if it lies below the smallest notable rise."""
+        return self.is_blunt and self.interval is not None and self.interval[1] > self.measure.notable
+
     def __str__(self) -> str:
         values = [self.measure.shown(value) for value in (self.baseline, self.candidate) if value is not None]
         return f"{self.measure.name} {' to '.join(values)} ({self.check})"

@@ -87,7 +87,7 @@ def _cloning_sentence(comparisons: Sequence[Comparison]) -> str | None:
         return None
     if WORSE in outcomes:
         return f"Zero-shot cloning with the base model beats the fine-tune in some respect: {figures}."
-    if BETTER in outcomes and any(one.is_blunt and one.outcome != BETTER for one in own):
+    if BETTER in outcomes and any(one.may_hide_a_rise for one in own):
         return f"The fine-tune is closer to the voice than zero-shot cloning, but its WER is uncertain: {figures}."
     if BETTER in outcomes:
         return f"The fine-tune beats zero-shot cloning: {figures}."

@@ -42,8 +42,11 @@ def _was_chance(chosen: StepFigures, history: History, evaluation: dict[str, Any
     if evaluation is None or not is_no_harder(chosen, history.yardstick, history.margin + _CHANCE_IN_LISTENING):
         return False
     compared = [one for one in evaluation["comparisons"] if one["measure"] == "WER" and one["baseline"] is not None]
-    larger = [one for one in compared if one["count"] > len(history.texts)]
-    return bool(larger) and all(one["candidate"] <= one["baseline"] + history.margin for one in larger)
+    # A small set is as open to chance as listening was. If one is clearly worse, the verdict says so.
+    largest = max(compared, key=lambda one: one["count"], default=None)
+    if largest is None or largest["count"] <= len(history.texts):
+        return False
+    return bool(largest["candidate"] <= largest["baseline"] + history.margin)
 
 
 def _objection(config: Config, tuned: Source) -> str | None:
