@@ -33,6 +33,18 @@ def test_conversion_takes_the_speakers_levels_and_keeps_the_sounds():
         assert (Converter([source], [target]).convert(source, pull) == source + 2).mean() > 0.99
 
 
+def test_each_kind_of_sound_moves_in_its_own_way():
+    rng = np.random.default_rng(0)
+    # One linear map cannot move the middle sound and leave the two around it.
+    kinds = rng.integers(0, 3, 9_000)
+    sounds = np.ones((3, fsq.CHANNELS), np.uint8) * np.array([[0], [2], [4]], np.uint8)
+    source = sounds[kinds] + rng.integers(0, 2, (len(kinds), fsq.CHANNELS), np.uint8)
+    wanted = source.copy()
+    wanted[kinds == 1, :8] += 1
+    converted = Converter([source], [rng.permutation(wanted)]).convert(source[:600], 0)
+    assert (converted == wanted[:600])[:, :8].mean() > 0.95
+
+
 @pytest.fixture
 def keys(toy, tmp_path):
     corpus = toy_corpus(tmp_path / "theirs", 60, speakers=[5])
