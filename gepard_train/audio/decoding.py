@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
-from gepard_train.audio.headers import Part, parts_of
+from gepard_train.audio.headers import Part, is_wav, parts_of
 from gepard_train.errors import GepardError, first_line
 
 if TYPE_CHECKING:
@@ -30,9 +30,10 @@ _OPTIONS = {
     "protocol_whitelist": "none",
     # FFmpeg decodes a picture to probe a video, which nothing here needs.
     "max_pixels": "1",
-    # Fewer and larger packets of a WAV, since each costs a turn of a Python loop.
-    "max_size": str(1 << 17),
 }
+# FFmpeg searches a WAV's first packets for a compressed stream in disguise, which takes four times as long as decoding
+# a clip. One small packet is enough to find one.
+_WAV_OPTIONS = {"max_probe_packets": "1", "max_size": str(1 << 14)}
 _EXPORT_AGAIN = "export it again as WAV or FLAC"
 
 
@@ -67,8 +68,10 @@ class _Nameless:
 def _open(file: BinaryIO, part: Part) -> "InputContainer":
     import av
 
-    file.seek(0)
     own = {"skip_initial_bytes": str(part.offset), "ignore_length": str(int(part.runs_to_the_end))}
+    if is_wav(file):
+        own |= _WAV_OPTIONS
+    file.seek(0)
     container = av.open(_Nameless(file), "r", options=_OPTIONS | own, metadata_errors="ignore")
     sound = container.streams.audio[0].codec_context if container.streams.audio else None
     if sound is None or not sound.channels:

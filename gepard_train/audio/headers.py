@@ -81,10 +81,15 @@ def _mp3_is_cut_off(file: BinaryIO, size: int) -> bool:
     return stated is not None and size - tag < 0.98 * int.from_bytes(stated[1])
 
 
+def is_wav(file: BinaryIO) -> bool:
+    head = _read(file, 0, 12)
+    return head[:4] == b"RIFF" and head[8:] == b"WAVE"
+
+
 def parts_of(file: BinaryIO) -> list[Part]:
     size = file.seek(0, 2)
     head = _read(file, 0, 12)
-    if head[:4] == b"RIFF" and head[8:] == b"WAVE":
+    if is_wav(file):
         return _wav_parts(file, size)
     if head[:4] == b"FORM" and (chunk := _samples_chunk(file, 0, b"SSND", ">")):
         return [Part(is_cut_off=sum(chunk) > size + _SLACK_BYTES and chunk[1] < _UNKNOWN_SIZE)]
