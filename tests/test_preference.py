@@ -38,7 +38,7 @@ from gepard_train.preference.config import DpoConfig, PairConfig, Reward, Sample
 from gepard_train.preference.objective import PairLikelihoods, dpo_losses, margins, pair_weight
 from gepard_train.preference.planning import Material, plan_groups
 from gepard_train.preference.reward import pair_up, rewarded
-from gepard_train.preference.rounds import held_out
+from gepard_train.preference.rounds import best_round, held_out
 from gepard_train.preference.workspace import Workspace
 from gepard_train.scoring.config import Duration
 from gepard_train.scoring.panel import Score
@@ -254,7 +254,9 @@ def test_rounds_chain_hold_out_prompts_and_voices_and_keep_the_best(keys, monkey
     with monkeypatch.context() as patch:
         # Round 1 has the fewest failures. By WER, or in the held-out voices alone, another would win.
         rates = {("failures", 4): [0.6, 0.2, 0.4], ("failures", 2): [0.0, 0.5, 0.5], ("WER", 4): [0.3, 0.9, 0.1]}
-        patch.setattr("gepard_train.preference.rounds.total", lambda m, scored: rates[m.name, len(scored)].pop(0))
+        patch.setattr(
+            "gepard_train.preference.rounds.total", lambda m, scored: rates.get((m.name, len(scored)), [None]).pop(0)
+        )
         cli("dpo", keys, rounds=2)
     record, (first, second) = (
         json.loads(Path("run/rounds.json").read_text()),
@@ -279,6 +281,40 @@ def test_rounds_chain_hold_out_prompts_and_voices_and_keep_the_best(keys, monkey
     assert held_out(Material(["yes.", "Hold!"], [], Duration()), config)[0].prompts == ["yes.", "Hold!"]
     assert "holds several rounds" in refusal("dpo", keys)
     assert "chains all four" in refusal("dpo-sample", keys, rounds=2)
+
+
+def test_rounds_from_a_bf16_model_are_cast_once_at_the_end(keys, monkeypatch):
+    cli("merge", checkpoint=keys["checkpoint"], dtype="bfloat16", out="half")
+    Path("prompts.txt").write_text("yes.\nYes, yes!\nhold.\nHold!\n")
+    Path("validation.txt").write_text("hold\n")
+    keys |= {"checkpoint": "half", "validation.prompts": "validation.txt", "trainer.steps": 2, "out": "run"}
+    monkeypatch.setattr("gepard_train.preference.rounds.best_round", lambda rounds, by_reward: 2)
+    for _ in range(2):
+        cli("dpo", keys, rounds=2)
+    types = [find_checkpoint(f"run/{name}").config.dtype for name in ("round-1/final", "round-2/final", "final")]
+    assert types == ["float32", "float32", "bfloat16"] and not list(Path("run").glob("final-earlier*"))
+    cli("merge", checkpoint="run/round-2/final", dtype="bfloat16", out="cast")
+    assert largest_difference("run/final", "cast") == 0
+
+
+def test_a_round_that_loses_the_voice_is_passed_over():
+    figures = [(0.3, 0.8), (0.2, 0.79), (0.1, 0.7)]
+    rounds = [{"round": n, "failures": f, "wer": 0, "similarity": s, "reward": n} for n, (f, s) in enumerate(figures)]
+    assert best_round(rounds, by_reward=False) == best_round(rounds, by_reward=True) == 1
+    del rounds[0]["similarity"]
+    assert best_round(rounds, by_reward=False) == 2
+
+
+@pytest.mark.parametrize(
+    ("written", "said"),
+    [
+        ("Call 5550123456.", "Call five five five zero one two three four five six."),
+        ("It costs $12.50.", "It costs twelve dollars and fifty cents."),
+        ("1,000,000", "one million"),
+    ],
+)
+def test_a_number_is_given_the_time_that_it_takes_to_say(written, said):
+    assert Duration().expected(written) == Duration().expected(said)
 
 
 @pytest.fixture

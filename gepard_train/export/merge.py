@@ -132,7 +132,7 @@ def write_adapter(step: Source, out: Path) -> None:
         write_tensors({name: t for name, t in tensors.items() if name not in adapters}, folder / TRAINED_FILE)
 
 
-def finish_run(run: Path, chosen: Path) -> Path:
+def finish_run(run: Path, chosen: Path, dtype: str | None = None) -> Path:
     """Exports that step as `final/`, and as `adapter/` if it is one. Does nothing if that is done already."""
     step, final = Source(str(chosen), chosen), run / "final"
     earlier, voice = read_metadata(final), voice_of(step)
@@ -147,5 +147,5 @@ def finish_run(run: Path, chosen: Path) -> Path:
     if (chosen / BASE_FILE).is_file():
         write_adapter(step, run / "adapter")
     # A run's result is kept even if vLLM cannot serve it: `speak` and `serve` still can.
-    merge(step, final, Options(voice=voice), must_pass=False)
+    merge(step, final, Options(voice=voice, dtype=dtype), must_pass=False)
     return final

@@ -31,6 +31,8 @@ _MOST_PROMPTS = 200
 _SEED_STREAM = (2**32 - 1,) * 4
 # With a user's rewards, a round may fail or err this much more than the start did, and still be chosen.
 _MARGIN = 0.02
+# A round may lose this much speaker similarity, and still be chosen.
+_SIMILARITY_MARGIN = 0.02
 _FIXED = {"validation", "sample", "judges", "reward", "pairs"}
 
 
@@ -55,11 +57,18 @@ def held_out(material: Material, config: DpoConfig) -> tuple[Material, Material]
     return replace(material, prompts=kept, voices=seen), replace(material, prompts=prompts, voices=unseen)
 
 
+def _keeps_the_voice(one: dict[str, Any], start: dict[str, Any]) -> bool:
+    """Similarity is not measured without voices or a speaker judge, and older records lack it."""
+    now, before = one.get("similarity"), start.get("similarity")
+    return now is None or before is None or now >= before - _SIMILARITY_MARGIN
+
+
 def best_round(rounds: list[dict[str, Any]], by_reward: bool) -> int:
-    """The fewest failures, then the lowest WER, then the earliest.
+    """Of the rounds that keep the voice: the fewest failures, then the lowest WER, then the earliest.
 
     A user's reward says what they want, so with one it is the highest reward among the rounds that are no worse.
     """
+    rounds = [one for one in rounds if _keeps_the_voice(one, rounds[0])]
     if not by_reward:
         return min(rounds, key=lambda one: (one["failures"], one["wer"]))["round"]
     no_worse = [one for one in rounds if all(one[name] <= rounds[0][name] + _MARGIN for name in ("failures", "wer"))]
@@ -131,7 +140,7 @@ class Rounds:
         config, rounds = self._config, self._record["rounds"]
         if number >= len(rounds) or rounds[number]["fingerprint"] != source.fingerprint:
             device = str(choose_device(config.device))
-            panel = load_panel(config, source, device, compares_voices=bool(config.rewards and self.training.voices))
+            panel = load_panel(config, source, device, compares_voices=bool(self.training.voices))
             model = load(source.folder, device)
             scored = generate_and_score(
                 f"round {number}", model, self._prompts(), panel, self.training.duration, config.batch_size
@@ -145,6 +154,7 @@ class Rounds:
                     "failures": total(measures.FAILURES, scored),
                     "failures_in_held_out_voices": total(measures.FAILURES, unseen),
                     "wer": total(measures.WER, scored),
+                    "similarity": total(measures.SIMILARITY, scored),
                     "reward": fmean(sum(one.score.custom.values()) for one in scored),
                 }
             ]
@@ -152,24 +162,19 @@ class Rounds:
         found = rounds[number]
         unseen_share = found["failures_in_held_out_voices"]
         apart = "" if unseen_share is None else f" ({unseen_share:.1%} in held-out voices)"
+        likeness = "" if found.get("similarity") is None else f"; similarity {found['similarity']:.3f}"
         console.say(
             f"{f'After round {number}' if number else 'Before DPO'}, {found['failures']:.1%} of {found['clips']:,} "
-            f"validation clips fail{apart}; WER {found['wer']:.1%}."
+            f"validation clips fail{apart}; WER {found['wer']:.1%}{likeness}."
             + (f" Your rewards average {found['reward']:.3g}." if config.rewards else "")
         )
 
     def figures(self, number: int) -> dict[str, Any]:
         return {name: self._record["rounds"][number][name] for name in ("round", "failures", "wer")}
 
-    def keep_best(self, models: Sequence[Source]) -> int:
-        """Copies the best one to `final/`."""
-        final = self._config.out / "final"
-        best = best_round(self._record["rounds"][: len(models)], by_reward=bool(self._config.rewards))
-        if Source(str(final), final).fingerprint != models[best].fingerprint:
-            if final.exists():  # Adapters may have been trained on it, and they find it again under such a name.
-                kept = final.rename(files.unused_path(final.with_name("final-earlier")))
-                console.say(f"The earlier result is now {kept}.")
-            with files.atomic_folder(final) as folder:
-                files.carry_over(models[best].folder, folder, lambda name: name.startswith("."))
-        files.write_json(self._path, self._record | {"best": best})
-        return best
+    def best(self, count: int) -> int:
+        """Of the first `count`. The record may hold more, from a command that asked for more rounds."""
+        return best_round(self._record["rounds"][:count], by_reward=bool(self._config.rewards))
+
+    def record_best(self, number: int) -> None:
+        files.write_json(self._path, self._record | {"best": number})

@@ -9,6 +9,7 @@ from gepard_train.audio.judge_files import check_recogniser, is_named_english_on
 from gepard_train.errors import missing_extra, require
 from gepard_train.prompt import primary_language
 from gepard_train.settings import Settings
+from gepard_train.text.english import spoken_english
 
 RESEMBLYZER = "resemblyzer"
 _LETTERS_PER_WORD = 5
@@ -16,6 +17,9 @@ _LETTERS_PER_WORD = 5
 
 def spoken_words(text: str) -> int:
     """Without spaces to count, as in Chinese, a very long "word" stands for several."""
+    if any(map(str.isdigit, text)):
+        # A phone number is one word to write and ten to say. Other languages take about as many as English.
+        text = spoken_english(text)
     return sum(max(len(word.encode()) // (2 * _LETTERS_PER_WORD), 1) for word in text.split())
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from gepard_train import console, files
 from gepard_train.errors import require
+from gepard_train.model.config import read_metadata
 from gepard_train.model.sources import PLAN_FILE, ROUNDS_FILE, Source, find_checkpoint
 from gepard_train.preference.config import DpoConfig as Config
 from gepard_train.stages import small_judges
@@ -80,7 +81,9 @@ def _starting_point(config: Config, markers: tuple[str, ...]) -> Source:
     return source
 
 
-def _one_round(config: Config, stages: Collection[str], material: "Material | None" = None) -> Result:
+def _one_round(
+    config: Config, stages: Collection[str], material: "Material | None" = None, dtype: str | None = None
+) -> Result:
     from gepard_train.preference.workspace import Workspace
 
     # 1. Find the model. Once it has been sampled from, the folder records which one that was.
@@ -105,7 +108,22 @@ def _one_round(config: Config, stages: Collection[str], material: "Material | No
     workspace.check_pairs_are_of(config)
     # The ranks never call the rewards, and could not load one that was written in a notebook.
     config = config.model_copy(update={"rewards": [FunctionName(one.name, one.identity) for one in config.rewards]})
-    return train_and_export(partial(_job, config, source), config.trainer, config.out)
+    return train_and_export(partial(_job, config, source), config.trainer, config.out, dtype=dtype)
+
+
+def _keep(best: Source, final: Path, dtype: str) -> None:
+    from gepard_train.export.merge import Options, merge
+
+    if best.fingerprint in (Source(str(final), final).fingerprint, read_metadata(final).get("exported_from")):
+        return
+    if final.exists():  # Adapters may have been trained on it, and they find it again under such a name.
+        kept = final.rename(files.unused_path(final.with_name("final-earlier")))
+        console.say(f"The earlier result is now {kept}.")
+    if best.config.dtype != dtype:
+        merge(best, final, Options(dtype=dtype), must_pass=False)
+        return
+    with files.atomic_folder(final) as folder:
+        files.carry_over(best.folder, folder, lambda name: name.startswith("."))
 
 
 def _several_rounds(config: Config, count: int) -> Result:
@@ -120,7 +138,9 @@ def _several_rounds(config: Config, count: int) -> Result:
         for number in range(1, count + 1):
             console.say(f"Round {number} of {count}")
             try:
-                console.result(_one_round(rounds.config(number, models[-1]), STAGES, rounds.training).summary)
+                # A round's update is near the precision of bf16, so rounding after each one would lose much of it.
+                done = _one_round(rounds.config(number, models[-1]), STAGES, rounds.training, dtype="float32")
+                console.result(done.summary)
             except NoPairs as ending:
                 if number == 1:
                     raise
@@ -128,7 +148,9 @@ def _several_rounds(config: Config, count: int) -> Result:
                 break
             models.append(find_checkpoint(rounds.folder(number) / "final"))
             rounds.evaluate(number, models[-1])
-        best = rounds.keep_best(models)
+        best = rounds.best(len(models))
+        _keep(models[best], config.out / "final", models[0].config.dtype)
+        rounds.record_best(best)
     kept = f"Round {best} was the best, and" if best else "No round did better than the starting model, so that"
     return Result(config.out, f"{kept} is in {config.out / 'final'}.", rounds.figures(best))
 

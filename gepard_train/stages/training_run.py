@@ -71,7 +71,7 @@ def _account(history: History, best: StepFigures) -> str:
     )
 
 
-def _export(out: Path, listened: bool) -> Result:
+def _export(out: Path, listened: bool, dtype: str | None) -> Result:
     from gepard_train.export.merge import finish_run
     from gepard_train.model.shards import read_state
     from gepard_train.training.checkpoints import best_step
@@ -80,7 +80,7 @@ def _export(out: Path, listened: bool) -> Result:
     history = read_history(out) if listened else History()
     best = history.best(steps)
     chosen = steps[best.step if best else max(steps)]
-    final = finish_run(out, chosen)
+    final = finish_run(out, chosen, dtype)
     lines = [f"The model is in {final}; its curves are in {out / 'report.html'}."]
     figures: dict[str, Any] = {"step": step_of(chosen), "validation_loss": read_state(chosen)["validation_loss"]}
     if best:
@@ -98,6 +98,7 @@ def train_and_export(
     voice: DefaultVoice | None = None,
     listens: bool = False,
     prepare: Callable[[], None] = lambda: None,
+    dtype: str | None = None,
 ) -> Result:
     """`make_job` is called on every rank, so it must be picklable. `prepare` is called once, before them."""
     if trainer.wandb:
@@ -113,4 +114,4 @@ def train_and_export(
         if not launch.is_first_rank():
             return Result(out)
         record_voice(out, voice)
-        return _export(out, listens)
+        return _export(out, listens, dtype)
