@@ -187,3 +187,14 @@ def test_stopping_after_skipping_redoing_and_moving(capsys):
     printed = capsys.readouterr().out
     assert "new place/final" in printed and "new place/pretrain/report.html" in printed and " job/" not in printed
     assert "Did you mean 'export'" in refusal("run", recipe="mine.yaml", source="rows.parquet", skip="exprot")
+
+
+def test_a_callback_speaks_in_a_bf16_run(corpus, pretrained):
+    frames = []
+
+    def speak(validation):
+        frames.append(len(validation.model.generate("One.", seed=0, max_frames=3).codes))
+
+    trainer = {"steps": 1, "precision": "bf16", "previews": 0}
+    gepard_train.finetune(corpus, checkpoint=pretrained, trainer=trainer, callbacks=[speak], out="a")
+    assert frames and all(frames)

@@ -28,9 +28,9 @@ ON_THE_CPU = {
     "gpu_memory_utilization": 0.1,
     "compilation_config": {"custom_ops": ["none"]},
 }
-# Pure Python, and not in that environment. They are lent from this one, which changes no version there.
+# Not in that environment. They are lent from this one, which changes no version there.
 LENT = ("hydra-core", "omegaconf", "antlr4-python3-runtime", "peft", "accelerate", "threadpoolctl")
-LENT += ("pytest", "pluggy", "iniconfig", "pyarrow")
+LENT += ("pytest", "pluggy", "iniconfig", "pyarrow", "rapidfuzz", "emoji", "unicode-rbnf", "chardet", "ftfy")
 
 
 def test_a_handle_has_one_owner():

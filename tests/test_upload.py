@@ -78,7 +78,7 @@ def test_a_repo_is_replaced_or_made_public_only_on_request_and_keeps_its_revisio
     assert hub.sent < (CHECKPOINT / "model.safetensors").stat().st_size / 4
     run("merge", checkpoint=f"someone/voice@{first}", out="first")
     assert largest_difference("first", CHECKPOINT) == 0
-    assert "someone/voice@v9" in run("verify", 1, checkpoint="someone/voice@v9")
+    assert "someone/voice has no revision 'v9'" in run("verify", 1, checkpoint="someone/voice@v9")
     repo.files["extra.safetensors"] = repo.files["model.safetensors"]
     assert "[no-unknown-tensors]" in run("verify", 1, checkpoint="someone/voice")
 

@@ -71,8 +71,10 @@ class Speech:
 class Synthesiser:
     """A loaded checkpoint. Make one with `load`; `generate` is its public method."""
 
-    def __init__(self, model: Gepard) -> None:
+    def __init__(self, model: Gepard, bf16: bool = False) -> None:
+        """`bf16` is for a model that is being trained in it, whose frozen matrices are held in it."""
         self.model = model
+        self._bf16 = bf16
 
     @cached_property
     def codec(self) -> Codec:
@@ -136,7 +138,8 @@ class Synthesiser:
     def decode_loop(self, batch_size: int = BATCH_SIZE) -> DecodeLoop:
         # A CPU keeps fp32, where results can be compared exactly. So does a model saved in it, to keep a small update.
         device, is_halved = self.model.device, self.model.config.dtype != "float32"
-        return DecodeLoop(self.model, batch_size, bf16=is_halved and device.type == "cuda" and uses_bf16(device))
+        bf16 = self._bf16 or (is_halved and device.type == "cuda" and uses_bf16(device))
+        return DecodeLoop(self.model, batch_size, bf16)
 
     @overload
     def generate(self, text: str, *args: Any, **kwargs: Any) -> Speech: ...
