@@ -213,7 +213,7 @@ def test_previews_the_page_and_wandb_offline(corpus, capsys):
     said = capsys.readouterr().err
     assert all(
         part in said
-        for part in ("clips", "hours", "Steps:    6, with a batch of", "parameters", "GB of memory", "GB of disk")
+        for part in ("clips", "hours", "Steps:    6, with a batch of", "parameters", "MB of memory", "MB of disk")
     )
 
 

@@ -2,17 +2,19 @@
 
 import copy
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import NonNegativeInt, PositiveInt, ValidationError
 
-from gepard_train import files, fsq
+from gepard_train import console, files, fsq
 from gepard_train.errors import GepardError, first_line, require
 from gepard_train.prompt import Repetition, SpecialTokens
 from gepard_train.scrubbing import scrubbed
 from gepard_train.settings import Settings, Share, overlaid
 
+_LIBRARY_ROTARY_FACTOR = 0.25
 FORMAT_VERSION = 1
 BACKBONE_FILE, GEPARD_FILE = "config.json", "gepard_config.json"
 WEIGHTS_FILE, METADATA_FILE = "model.safetensors", "training_metadata.json"
@@ -60,12 +62,20 @@ class GepardConfig:
         return self.compressor.num_queries
 
 
+@cache  # A command reads a checkpoint's config several times.
+def _warn_of_missing_rotary_factor(folder: Path) -> None:
+    console.say(
+        f"Warning: {folder / BACKBONE_FILE} has no partial_rotary_factor, so transformers' {_LIBRARY_ROTARY_FACTOR} is "
+        "used. Gepard is trained with 1.0. If the speech is garbled, add that key with the value it was trained with."
+    )
+
+
 def servable_backbone(backbone: dict[str, Any]) -> dict[str, Any]:
     """The backbone's config, put so that transformers and vLLM read the same model from it."""
     backbone = copy.deepcopy(backbone)
     rope = backbone.setdefault("rope_parameters", {"rope_type": "default", "rope_theta": 10_000.0})
     # transformers, and so training, reads the nested value; vLLM reads the one at the top.
-    factor = rope.get("partial_rotary_factor", backbone.get("partial_rotary_factor", 0.25))
+    factor = rope.get("partial_rotary_factor", backbone.get("partial_rotary_factor", _LIBRARY_ROTARY_FACTOR))
     backbone["partial_rotary_factor"] = rope["partial_rotary_factor"] = factor
     for key in ("mrope_section", "mrope_interleaved"):  # They change nothing for text, and vLLM dies of them.
         rope.pop(key, None)
@@ -89,6 +99,8 @@ def _parse(raw: dict[str, Any], backbone: dict[str, Any], path: Path) -> GepardC
         backbone.get("model_type") == "qwen3_5_text" and set(backbone["layer_types"]) == {"full_attention"},
         f"{path.with_name(BACKBONE_FILE)} must describe a qwen3_5_text model with full_attention in every layer.",
     )
+    if "partial_rotary_factor" not in backbone | (backbone.get("rope_parameters") or {}):
+        _warn_of_missing_rotary_factor(path.parent)
     ours = files.check_version(raw.get("gepard_train", {"format_version": 1}), path, FORMAT_VERSION)
     cloning = raw.get("voice_cloning") or {}
     compressor = cloning["compressor"] if cloning.get("enabled") else {"num_queries": 0}

@@ -55,7 +55,7 @@ class ModelConfig(Settings):
 
 
 class LoraConfig(Settings):
-    rank: PositiveInt = 16
+    rank: int = Field(default=16, ge=1, le=4_096)
     """The adapters' rank."""
     alpha: PositiveFloat = 32.0
     """An adapter's output is scaled by alpha / rank."""

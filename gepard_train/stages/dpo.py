@@ -158,7 +158,7 @@ def _several_rounds(config: Config, count: int) -> Result:
 def run(config: Config, stages: Collection[str] = STAGES) -> Result:
     # 1. Check the command. A new job has its judges checked before its checkpoint is downloaded.
     require(
-        launch.world_size() == 1 or _only_trains(stages),
+        not launch.is_under_launcher() or _only_trains(stages),
         "Only dpo-train runs under a launcher. Run the other stages without one.",
     )
     config = resolve(config)

@@ -61,7 +61,7 @@ def _prepare_replay(config: Config, source: Source, corpus: Corpus, voice: Defau
     if not config.replay.clips or (folder.is_dir() and saved_steps(config.out)):
         return
     require(
-        voice and can_replay(config, source, corpus) and launch.world_size() == 1,
+        voice and can_replay(config, source, corpus) and not launch.is_under_launcher(),
         "Replay needs a corpus of one named speaker, a default voice, and a command that is not under a launcher. "
         "Add replay.clips=0.",
     )

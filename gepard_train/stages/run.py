@@ -111,7 +111,8 @@ def run(config: Config) -> Result:
     # 1. Validate every stage, and choose those that run this time.
     everything, controls = _plan(config)
     require(
-        launch.world_size() == 1, "A recipe starts its own ranks. Under a launcher, give the training command itself."
+        not launch.is_under_launcher(),
+        "A recipe starts its own ranks. Under a launcher, give the training command itself.",
     )
     _check_inputs_exist(everything)
     last = max((n for n, stage in enumerate(everything, 1) if stage.name in controls["stop_after"]), default=None)

@@ -18,7 +18,9 @@ STORE_VARIABLE = "GEPARD_RANK_STORE"
 def adopt_slurm() -> None:
     """Describes the tasks of an `srun` in the variables that torchrun and accelerate set."""
     environment = os.environ
-    if "RANK" in environment or int(environment.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+    # Under `srun --pty`, only the first task has a terminal. The others never run the command.
+    is_shell = "SLURM_PTY_PORT" in environment
+    if "RANK" in environment or is_shell or int(environment.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
         return
     from lightning.fabric.plugins.environments import SLURMEnvironment
 
@@ -40,6 +42,12 @@ def adopt_slurm() -> None:
 def world_size() -> int:
     """Above 1 only inside a rank."""
     return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+def is_under_launcher() -> bool:
+    """Whether other processes were started with the same command."""
+    adopt_slurm()
+    return world_size() > 1
 
 
 def is_first_rank() -> bool:
@@ -117,7 +125,9 @@ def on_every_rank(work: Callable[[], Any], config: TrainerConfig) -> None:
     """`work` must be picklable. It is called here, unless this process has to start the ranks."""
     if world_size() > 1:
         _check_launcher(config)
-    count = 1 if "RANK" in os.environ else _local_ranks(config)
+    # Some job systems set RANK=0 and WORLD_SIZE=1 for any job, which must not overrule a number that the user gave.
+    is_started = world_size() > 1 or ("RANK" in os.environ and not config.devices)
+    count = 1 if is_started else _local_ranks(config)
     total = max(count, world_size())
     require(
         total % (config.shard_size or total) == 0,

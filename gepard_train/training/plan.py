@@ -1,5 +1,6 @@
 """What a run will cost, worked out before its first step."""
 
+import math
 import shutil
 import time
 from dataclasses import dataclass
@@ -25,6 +26,10 @@ class Plan:
     flops_per_position: float
     compiled: bool
     description: str
+
+
+def _size(count: float) -> str:
+    return f"{count / GIGABYTE:.1f} GB" if count >= GIGABYTE else f"{math.ceil(count / 1e6)} MB"
 
 
 def _activation_bytes(job: Job, ranks: Ranks) -> float:
@@ -65,7 +70,7 @@ def make_plan(job: Job, objective: Objective, ranks: Ranks, done: int) -> Plan:
     free = shutil.disk_usage(job.out).free
     require(
         free > (disk if done == 0 else checkpoint) or done == steps,
-        f"The run needs {disk / GIGABYTE:.1f} GB in {job.out}, and {free / GIGABYTE:.1f} GB is free. Free some, lower "
+        f"The run needs {_size(disk)} in {job.out}, and {_size(free)} is free. Free some, lower "
         "trainer.keep, or choose another out=.",
     )
     multiplied = [p for name, p in parameters.items() if name.startswith("decoder.") and "embed_tokens" not in name]
@@ -83,7 +88,7 @@ def make_plan(job: Job, objective: Objective, ranks: Ranks, done: int) -> Plan:
             f"Steps:    {steps:,}, with a batch of {trainer.batch_size:,} ({epochs:.2f} epochs), on "
             f"{ranks.count} x {ranks.device.type} in {'bf16' if ranks.bf16 else 'fp32'}{', compiled' * compiled}\n"
             f"Training: {trained:,} of {total:,} parameters\n"
-            f"Needs:    about {memory / GIGABYTE:.1f} GB of memory a device, and {disk / GIGABYTE:.2f} GB of disk"
+            f"Needs:    about {_size(memory)} of memory a device, and {_size(disk)} of disk"
         ),
     )
 
