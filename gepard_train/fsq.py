@@ -39,6 +39,18 @@ def values(codes: np.ndarray) -> np.ndarray:
     return (codes.astype(np.float32) - _HALVES) / _HALVES
 
 
+def to_digits(codes: np.ndarray) -> list[str]:
+    """A string of 32 digits for each frame, which is how JSON files hold codes."""
+    return ["".join(map(str, frame)) for frame in codes.tolist()]
+
+
+def from_digits(frames: list[str]) -> np.ndarray:
+    codes = np.array([[int(digit) for digit in frame] for frame in frames])
+    if not are_codes(codes):
+        raise ValueError("these are not codes")
+    return codes.astype(np.uint8)
+
+
 def are_codes(codes: np.ndarray) -> bool:
     is_shaped = codes.ndim == 2 and codes.shape[1] == CHANNELS and len(codes) > 0 and codes.dtype.kind in "iu"
     return is_shaped and bool(((codes >= 0) & (codes < LEVELS)).all())

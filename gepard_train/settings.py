@@ -7,10 +7,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Speed = Annotated[float, Field(ge=0.5, le=2)]
+LANGUAGE_TAG = r"^[A-Za-z]{2,3}([-_][A-Za-z0-9]{2,8})?$"
 # Whether to write numbers and the like in words, or the language to do that in.
-Normalise = Annotated[
-    bool | Annotated[str, Field(pattern=r"^[A-Za-z]{2,3}([-_][A-Za-z0-9]{2,8})?$")], Field(union_mode="left_to_right")
-]
+Normalise = Annotated[bool | Annotated[str, Field(pattern=LANGUAGE_TAG)], Field(union_mode="left_to_right")]
 Precision = Literal["auto", "bf16", "fp32"]
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from gepard_train.fsq import SAMPLE_RATE
 
-SLOWEST, FASTEST = 0.5, 2.0
 # The filter drops what is left in its window at the end, so silence pushes that out.
 _FLUSH = np.zeros(SAMPLE_RATE // 4, np.float32)
 # It holds back as much as it was last given, so small blocks keep its delay short, and the same for any chunks.

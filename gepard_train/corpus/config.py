@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from gepard_train.settings import Normalise, Settings, Share
+from gepard_train.settings import LANGUAGE_TAG, Normalise, Settings, Share
 from gepard_train.user_functions import Function
 
 Layout = Literal["auto", "manifest", "sidecar", "librispeech", "vctk", "kaldi", "an4", "huggingface", "untranscribed"]
@@ -34,7 +34,7 @@ class ReaderConfig(Settings):
     """Read only the first rows."""
     speaker: str | None = None
     """Give every clip this speaker."""
-    language: str | None = Field(default=None, pattern=r"^[A-Za-z]{2,3}([-_][A-Za-z0-9]{2,8})?$")
+    language: str | None = Field(default=None, pattern=LANGUAGE_TAG)
     """A tag such as ar, put before each text in training and at synthesis."""
     normalise: Normalise = False
     """Write numbers, dates and the like in words: true, or a language such as es. What is trained on it remembers."""

@@ -37,7 +37,7 @@ def record_voice(folder: Path, voice: DefaultVoice | None) -> None:
     if voice is None:
         (folder / VOICE_FILE).unlink(missing_ok=True)
         return
-    frames = ["".join(map(str, frame)) for frame in voice.codes.tolist()]
+    frames = fsq.to_digits(voice.codes)
     files.write_json(folder / VOICE_FILE, {"format_version": FORMAT_VERSION, "name": voice.name, "frames": frames})
 
 
@@ -69,9 +69,6 @@ def voice_of(source: Source) -> DefaultVoice | None:
 def _read(path: Path) -> DefaultVoice:
     record = files.read_stamped(path, FORMAT_VERSION)
     try:
-        codes = np.array([[int(digit) for digit in frame] for frame in record["frames"]])
-        if not fsq.are_codes(codes):
-            raise ValueError
-        return DefaultVoice(str(record["name"]), codes.astype(np.uint8))
+        return DefaultVoice(str(record["name"]), fsq.from_digits(record["frames"]))
     except (KeyError, TypeError, ValueError) as error:
         raise GepardError(f"{path} is damaged. Restore it, or merge with voice= naming a recording.") from error

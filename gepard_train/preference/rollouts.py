@@ -9,7 +9,7 @@ from gepard_train.model.sources import Source
 from gepard_train.preference.config import DpoConfig
 from gepard_train.preference.shards import shard_devices, spread
 from gepard_train.preference.workspace import Workspace
-from gepard_train.synthesis.api import load
+from gepard_train.synthesis.api import Synthesiser, load
 from gepard_train.synthesis.samples import generate
 
 
@@ -23,7 +23,7 @@ def _sample_chunks(
     if bf16:
         halve_frozen_matrices(model.model.decoder.requires_grad_(False))
     prompts = (prompt for chunk in chunks for _, prompt in workspace.prompts_in(chunk))
-    stream = generate(model, prompts, config.batch_size, bf16)
+    stream = generate(Synthesiser(model.model, bf16), prompts, config.batch_size)
     for chunk in chunks:
         samples = []
         for _ in workspace.prompts_in(chunk):

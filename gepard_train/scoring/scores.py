@@ -63,10 +63,9 @@ def generate_and_score(
     panel: Panel,
     duration: Duration = Duration(),
     batch_size: int = BATCH_SIZE,
-    bf16: bool | None = None,
 ) -> list[Scored]:
     """Both calls, under one progress bar that is gone afterwards."""
-    samples = list(generate(model, prompts, batch_size, bf16))
+    samples = list(generate(model, prompts, batch_size))
     with console.progress(name, len(samples), "clips") as bar:
         bar.leave = False
         return score(samples, panel, duration, advance=bar.update)

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from gepard_train.errors import first_line, suggestion
 from gepard_train.serving.formats import HIGHEST_RATE, LOWEST_RATE
 from gepard_train.serving.refusals import Refusal
+from gepard_train.settings import Speed
 
 
 def only(*neutral: object) -> Any:
@@ -34,7 +35,6 @@ def _voice_id(value: object) -> object:
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 VoiceId = Annotated[Name, BeforeValidator(_voice_id)]
 Rate = Annotated[int, Field(ge=LOWEST_RATE, le=HIGHEST_RATE)]
-Speed = Annotated[float, Field(ge=0.5, le=2)]
 Language = Annotated[str, Field(pattern=r"^[A-Za-z]{2,8}([-_][A-Za-z0-9]{2,8}){0,2}$")]
 
 

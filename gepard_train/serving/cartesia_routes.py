@@ -9,12 +9,13 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator
 
-from gepard_train.serving.bodies import Body, Language, Name, Rate, Speaking, Speed, json_object, only, parse
+from gepard_train.serving.bodies import Body, Language, Name, Rate, Speaking, json_object, only, parse
 from gepard_train.serving.formats import Encoding, Format
 from gepard_train.serving.refusals import Refusal
 from gepard_train.serving.responses import SpeechResponse
 from gepard_train.serving.service import Service
 from gepard_train.serving.stream import Chunk, Done, Event, Order, Timestamps, Words
+from gepard_train.settings import Speed
 
 _NAMED_SPEEDS = {"slowest": 0.6, "slow": 0.8, "normal": 1.0, "fast": 1.2, "fastest": 1.5}
 

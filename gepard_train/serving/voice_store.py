@@ -33,16 +33,14 @@ class VoiceStore:
     def _read(self, path: Path) -> Upload:
         record = files.read_stamped(path, FORMAT_VERSION)
         try:
-            codes = np.array([[int(digit) for digit in frame] for frame in record["frames"]])
-            if not fsq.are_codes(codes):
-                raise ValueError
+            codes = fsq.from_digits(record["frames"])
             require(
                 record["codec_id"] == self._codec_id,
                 f"{path} holds codes of {record['codec_id']}, and this checkpoint speaks {self._codec_id}. Give it a "
                 "voice_store= of its own.",
             )
             described = (str(record["name"]), str(record["description"]), record["language"])
-            return Upload(path.stem, *described, float(record["created_at"]), codes.astype(np.uint8))
+            return Upload(path.stem, *described, float(record["created_at"]), codes)
         except (KeyError, TypeError, ValueError) as error:
             raise GepardError(f"{path} is damaged. Restore it, or remove it and upload the voice again.") from error
 
@@ -55,7 +53,7 @@ class VoiceStore:
             "format_version": FORMAT_VERSION,
             "codec_id": self._codec_id,
             **{key: getattr(upload, key) for key in ("name", "description", "language", "created_at")},
-            "frames": ["".join(map(str, frame)) for frame in upload.codes.tolist()],
+            "frames": fsq.to_digits(upload.codes),
         }
         files.write_json(self._folder / f"{upload.id}.json", record)
         files.sync(self._folder)

@@ -71,8 +71,8 @@ class Speech:
 class Synthesiser:
     """A loaded checkpoint. Make one with `load`; `generate` is its public method."""
 
-    def __init__(self, model: Gepard, bf16: bool = False) -> None:
-        """`bf16` is for a model that is being trained in it, whose frozen matrices are held in it."""
+    def __init__(self, model: Gepard, bf16: bool | None = None) -> None:
+        """Training and DPO's sampling set `bf16`, since they may hold the frozen matrices in it."""
         self.model = model
         self._bf16 = bf16
 
@@ -138,7 +138,7 @@ class Synthesiser:
     def decode_loop(self, batch_size: int = BATCH_SIZE) -> DecodeLoop:
         # A CPU keeps fp32, where results can be compared exactly. So does a model saved in it, to keep a small update.
         device, is_halved = self.model.device, self.model.config.dtype != "float32"
-        bf16 = self._bf16 or (is_halved and device.type == "cuda" and uses_bf16(device))
+        bf16 = (is_halved and device.type == "cuda" and uses_bf16(device)) if self._bf16 is None else self._bf16
         return DecodeLoop(self.model, batch_size, bf16)
 
     @overload

@@ -6,12 +6,10 @@ import os
 import re
 from pathlib import Path
 
-from pydantic import Field
-
 from gepard_train.corpus.readers.text_files import read_lines
 from gepard_train.errors import GepardError, first_line, require
 from gepard_train.model.config import GepardConfig
-from gepard_train.settings import Normalise, Settings
+from gepard_train.settings import Normalise, Settings, Speed
 from gepard_train.text.lexicon import LONGEST_ENTRY, tokens
 from gepard_train.text.normalising import Reader
 
@@ -29,7 +27,7 @@ class Reading(Settings):
     """Say numbers, dates and the like in words. true, false, or a language such as es. Unset: as it was trained."""
     lexicon: Path | None = None
     """A file of respellings, with lines like `Nguyen = win`. They are added to any that the checkpoint carries."""
-    speed: float = Field(default=1.0, ge=0.5, le=2)
+    speed: Speed = 1.0
     """From 0.5 to 2. The pitch stays as it is."""
 
 

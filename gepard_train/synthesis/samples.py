@@ -11,7 +11,7 @@ import numpy as np
 from gepard_train import fsq
 from gepard_train.synthesis.api import BATCH_SIZE, Synthesiser
 from gepard_train.synthesis.config import Sampling
-from gepard_train.synthesis.decoding import DecodeLoop, Request
+from gepard_train.synthesis.decoding import Request
 from gepard_train.synthesis.voices import ReferenceVoice
 
 
@@ -44,9 +44,7 @@ class Sample:
         return len(self.codes) / fsq.FRAME_RATE
 
 
-def generate(
-    model: Synthesiser, prompts: Iterable[Prompt], batch_size: int = BATCH_SIZE, bf16: bool | None = None
-) -> Iterator[Sample]:
+def generate(model: Synthesiser, prompts: Iterable[Prompt], batch_size: int = BATCH_SIZE) -> Iterator[Sample]:
     """Yields a sample for each prompt, in their order. Prompts are read as room comes free in the batch."""
     end_of_text = model.model.config.special_tokens.end_of_text
     # Prompts with the same text and voice share these two objects, and so one prefill.
@@ -61,7 +59,7 @@ def generate(
             started.append((prompt, request))
             yield request
 
-    loop = model.decode_loop(batch_size) if bf16 is None else DecodeLoop(model.model, batch_size, bf16)
+    loop = model.decode_loop(batch_size)
     for _ in loop.run(requests()):
         while started and started[0][1].is_finished:
             prompt, request = started.popleft()

@@ -9,6 +9,7 @@ from gepard_train.prompt import primary_language
 from gepard_train.text import markup
 from gepard_train.text.english import spoken_english
 from gepard_train.text.lexicon import Lexicon
+from gepard_train.text.numbers import engine
 from gepard_train.text.other_languages import spoken_numbers
 
 _ODD_SPACE = re.compile("[\u00a0\u2009\u202f\t]")
@@ -35,7 +36,8 @@ class Reader:
 
     def in_language(self, tag: str | None) -> "Reader":
         reader = replace(self, language=primary_language(tag)) if tag and not self.keeps_language else self
-        reader.spoken("")  # A language without rules for numbers is refused now.
+        if reader.normalises:
+            engine(reader.language)  # A language without rules for numbers is refused now, and not at its first number.
         return reader
 
     def _without_breaks(self, text: str) -> str:

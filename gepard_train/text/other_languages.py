@@ -2,7 +2,7 @@
 
 import re
 
-from gepard_train.text.numbers import cardinal, digits, engine
+from gepard_train.text.numbers import cardinal, digits
 
 # The decimal mark, percent, minus, and what joins the cents.
 _WORDS = {
@@ -63,5 +63,4 @@ def _said(found: re.Match[str], language: str) -> str:
 
 
 def spoken_numbers(text: str, language: str) -> str:
-    engine(language)  # An unknown language is refused at once, and not at its first number.
     return _NUMBER.sub(lambda found: _said(found, language), text)

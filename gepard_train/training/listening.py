@@ -30,7 +30,6 @@ class Listener:
     def __init__(self, job: Job, listening: Listening, ranks: Ranks, resumed_step: int) -> None:
         self._run = job.out
         self._listening = listening
-        self._bf16 = ranks.bf16
         config = listening.config
         device = ranks.device if config.device == "auto" else choose_device(config.device)
         codec = load_codec(job.model.config.codec_id, str(device))
@@ -61,7 +60,7 @@ class Listener:
 
     def listen(self, model: Synthesiser, step: int) -> dict[str, Any]:
         started = time.perf_counter()
-        scored = generate_and_score("listening", model, self._listening.prompts, self._panel, bf16=self._bf16)
+        scored = generate_and_score("listening", model, self._listening.prompts, self._panel)
         table.write(map(table.scored_row, scored), self._run / FOLDER / f"step-{step}.parquet")
         found: dict[str, Any] = measures.figures(scored)
         figures = StepFigures(step, **found, seconds=time.perf_counter() - started)

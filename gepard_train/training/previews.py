@@ -16,10 +16,9 @@ PROMPTS_FILE = "prompts.json"
 
 
 class Previews:
-    def __init__(self, run: Path, prompts: list[Prompt], codec_id: str, bf16: bool) -> None:
+    def __init__(self, run: Path, prompts: list[Prompt], codec_id: str) -> None:
         self._folder = run / FOLDER
         self._prompts = prompts
-        self._bf16 = bf16
         self._codec: Codec | None = None
         files.write_json(self._folder / PROMPTS_FILE, {"texts": [prompt.text for prompt in prompts]})
         try:
@@ -29,7 +28,7 @@ class Previews:
 
     def speak(self, model: Synthesiser, step: int) -> dict[str, float]:
         try:
-            samples = list(generate(model, self._prompts, len(self._prompts), self._bf16))
+            samples = list(generate(model, self._prompts, len(self._prompts)))
             for number, sample in enumerate(samples):
                 if self._codec:
                     write_wav(self._folder / f"step-{step}-{number}.wav", self._codec.decode(sample.codes))

@@ -49,6 +49,7 @@ _UNITS = table(
 _PERIODS = "second|minute|hour|day|night|week|month|year|person|user|seat|item|unit|mile|gallon|pound|share|visit|line"
 _FRACTIONS = table("½=1/2; ⅓=1/3; ⅔=2/3; ¼=1/4; ¾=3/4; ⅛=1/8; ⅜=3/8; ⅝=5/8; ⅞=7/8")
 _CURRENCY, _SCALE, _UNIT = any_of(_CURRENCIES), any_of(_SCALES), any_of(_UNITS)
+_SPOKEN_UNIT = "|".join(unit.split("*")[0] for unit in _UNITS.values() if "*" in unit)
 # A letter is a scale only if it touches the number: "$15 T-shirt" is no trillions.
 _AND_SCALE = rf"(?:(?: (?=[a-z]{{2}}))?({_SCALE})\b(?!&))?"
 _CODE = any_of(name for name in _CURRENCIES if name.isalpha())
@@ -131,8 +132,7 @@ def _measurement(found: Match) -> str | None:
 
 @rule(rf"(?<=[a-z]) ?/ ?(?:({_PERIODS})|({_UNIT}))(?![\w/])(\.(?= [a-z]))?")
 def _per(found: Match) -> str | None:
-    units = "|".join(unit.split("*")[0] for unit in _UNITS.values() if "*" in unit)
-    is_after_a_unit = re.search(rf"(?:{units}|dollar|euro|pence|yen|feet|percent|\d [a-z]+)e?s?$", before(found))
+    is_after_a_unit = re.search(rf"(?:{_SPOKEN_UNIT}|dollar|euro|pence|yen|feet|percent|\d [a-z]+)e?s?$", before(found))
     return f" per {found[1] or _unit(found[2], False)}" if is_after_a_unit else None
 
 

@@ -69,6 +69,10 @@ def _phone(found: Match) -> str | None:
     return "plus " * is_international + _groups(found[0]) + {"": "", "-": " "}.get(found[1] or "", ", extension ")
 
 
+def _digit_groups(written: str) -> str:
+    return ", ".join(map(digits, re.findall(r"\d+", written)))
+
+
 def _code(written: str) -> str:
     parts = re.findall(r"[A-Za-z]+|\d+", written)
     # Seat 14C and vitamin B12 hold a number, and X7K92 only digits.
@@ -89,7 +93,7 @@ def _letters_and_digits(found: Match) -> str | None:
 
 @rule(rf"{START}(?:\d{{1,6}}(?:-\d{{1,8}}){{2,6}}|\d{{4}}(?: \d{{4}}){{2,4}}){END}")
 def _grouped_digits(found: Match) -> str:
-    return ", ".join(map(digits, re.findall(r"\d+", found[0])))
+    return _digit_groups(found[0])
 
 
 @rule(rf"{START}\d{{3,15}}(?:[- ]\d{{3,8}}){{0,3}}{END}")
@@ -100,7 +104,7 @@ def _named_number(found: Match) -> str | None:
     if counts_something(found) and not before(found).endswith("#"):
         return None
     is_code = _NAMES_A_CODE.search(before(found)) or before(found).endswith("#")
-    return ", ".join(map(digits, re.findall(r"\d+", found[0]))) if is_code else None
+    return _digit_groups(found[0]) if is_code else None
 
 
 @rule(r"(?<![\w*])([*#])(\d{2,3})\b")
