@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from gepard_train.errors import GepardError
 
 if TYPE_CHECKING:
-    from gepard_train.stages.api import dataset, dpo, evaluate, finetune, merge, pretrain, run
+    from gepard_train.stages.api import dataset, dpo, evaluate, finetune, grpo, merge, pretrain, run
     from gepard_train.stages.result import Result
     from gepard_train.synthesis.api import Speech, Synthesiser, load
     from gepard_train.text.normalising import normalise
@@ -24,6 +24,7 @@ __all__ = [
     "dpo",
     "evaluate",
     "finetune",
+    "grpo",
     "load",
     "merge",
     "normalise",

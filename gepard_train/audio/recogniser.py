@@ -1,5 +1,7 @@
 """Speech recognition through transformers: Whisper and its relatives, or a CTC model such as wav2vec2."""
 
+import math
+import re
 from collections.abc import Sequence
 from itertools import groupby
 
@@ -97,8 +99,42 @@ class Recogniser:
         tokens = self._model.generate(**inputs, max_new_tokens=limit, **self._options)
         return self._processor.batch_decode(tokens, skip_special_tokens=True)
 
-    def _ctc(self, batch: list[np.ndarray]) -> list[str]:
+    def _ctc_logits(self, batch: list[np.ndarray]) -> torch.Tensor:
         inputs = self._processor(batch, sampling_rate=_RATE, return_tensors="pt")
-        return self._processor.batch_decode(
-            self._model(**inputs.to(self._model.device, self._model.dtype)).logits.argmax(-1)
+        return self._model(**inputs.to(self._model.device, self._model.dtype)).logits
+
+    def _ctc(self, batch: list[np.ndarray]) -> list[str]:
+        return self._processor.batch_decode(self._ctc_logits(batch).argmax(-1))
+
+    @property
+    def is_ctc(self) -> bool:
+        return not self._is_whisper
+
+    def _letters(self, text: str) -> list[int]:
+        """As a CTC model would write it, in whichever case it has, and without the marks that it lacks."""
+        tokenizer = self._processor.tokenizer
+        known = tokenizer.get_vocab()
+        ids: list[int] = []
+        for word in re.split(r"[\s-]+", text.replace("’", "'")):
+            found = (known.get(letter.lower(), known.get(letter.upper())) for letter in word)
+            if letters := [number for number in found if number is not None]:
+                ids += [*letters, tokenizer.word_delimiter_token_id]
+        return ids
+
+    @torch.inference_mode()
+    def compare(self, clip: np.ndarray, text: str) -> tuple[str, float]:
+        """What a CTC model hears, and its log-probability of `text` over the number of letters."""
+        audio = soxr.resample(clip, SAMPLE_RATE, _RATE)
+        letters = self._letters(text)
+        if len(audio) < _SHORTEST or not letters:
+            return "", -math.inf
+        logits = self._ctc_logits([audio])[0].float().cpu()
+        # The loss is infinite for a clip that is too short to hold its text.
+        loss = torch.nn.functional.ctc_loss(
+            logits.log_softmax(-1),
+            torch.tensor(letters),
+            (len(logits),),
+            (len(letters),),
+            blank=self._model.config.pad_token_id,
         )
+        return self._processor.decode(logits.argmax(-1)).strip(), -loss.item()

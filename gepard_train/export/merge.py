@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from peft.tuners.lora import Linear
 from torch import Tensor
 
 from gepard_train import console, files
@@ -15,7 +14,6 @@ from gepard_train.model import lora, tokenizer
 from gepard_train.model.checkpoint import write_checkpoint, write_tensors
 from gepard_train.model.config import METADATA_FILE, read_metadata
 from gepard_train.model.default_voice import DefaultVoice, record_voice, voice_of
-from gepard_train.model.gepard import Gepard
 from gepard_train.model.loading import TRAINED_FILE, bake, load_adapted, load_model, stored_tensors
 from gepard_train.model.sequence import Row
 from gepard_train.model.sources import BASE_FILE, STATE_FILE, Source
@@ -38,16 +36,6 @@ class Options:
     lexicon: dict[str, str] = field(default_factory=dict)
 
 
-def _without_adapters(model: Gepard, rows: list[Row]) -> Tensor:
-    layers = [module for module in model.modules() if isinstance(module, Linear)]
-    for layer in layers:
-        layer.enable_adapters(False)
-    logits = agreement.logits_on(model, rows)
-    for layer in layers:
-        layer.enable_adapters(True)
-    return logits
-
-
 def _write(source: Source, folder: Path, options: Options) -> tuple[list[Row], Tensor, dict[str, Any]]:
     """Returns some speech, the adapted model's logits on it, and what there is to record."""
     model = load_adapted(source, options.base)
@@ -60,7 +48,8 @@ def _write(source: Source, folder: Path, options: Options) -> tuple[list[Row], T
     rows = agreement.sampled_rows(model)
     logits, record = agreement.logits_on(model, rows), dict[str, Any](dtype=dtype)
     if lora.attached_config(model):
-        record["adapter_effect"] = (logits - _without_adapters(model, rows)).abs().max().item()
+        with lora.switched_off(model):
+            record["adapter_effect"] = (logits - agreement.logits_on(model, rows)).abs().max().item()
         if (error := lora.rounding_error(model, dtype)) > _NOTABLE_ROUNDING:
             console.say(
                 f"Saving in {dtype} distorts what the adapter learnt by {error:.0%}: its changes are near the weights' "

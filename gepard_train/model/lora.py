@@ -1,6 +1,7 @@
 """LoRA adapters on the backbone, through peft."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,19 @@ def attach(model: Gepard, config: peft.LoraConfig) -> None:
 
 def attached_config(model: Gepard) -> peft.LoraConfig | None:
     return getattr(model.decoder.backbone, "peft_config", {}).get("default")
+
+
+@contextmanager
+def switched_off(model: Gepard) -> Iterator[None]:
+    """Inside it, the model is the one that its adapters were attached to."""
+    layers = [module for module in model.decoder.backbone.modules() if isinstance(module, Linear)]
+    for layer in layers:
+        layer.enable_adapters(False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.enable_adapters(True)
 
 
 def scale(model: Gepard, strength: float) -> None:

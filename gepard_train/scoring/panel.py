@@ -18,10 +18,12 @@ from gepard_train.audio.recogniser import Recogniser
 from gepard_train.audio.similarity import speaker_encoder
 from gepard_train.errors import require
 from gepard_train.fsq import SAMPLE_RATE
+from gepard_train.prompt import primary_language
 from gepard_train.scoring.config import Judges
 from gepard_train.settings import Precision
 from gepard_train.synthesis.samples import Sample
 from gepard_train.synthesis.voices import ReferenceVoice
+from gepard_train.text.english import spoken_english
 from gepard_train.user_functions import UserFunction
 
 # Two batches are in memory at a time: one is being decoded while the other is heard.
@@ -40,6 +42,7 @@ class Score:
     similarity: float | None = None
     quality: float | None = None
     custom: dict[str, float] = field(default_factory=dict)  # By the name of the user's function.
+    text_log_probability: float | None = None  # By the recogniser, for each letter of the text.
 
 
 @dataclass(frozen=True)
@@ -80,12 +83,19 @@ class Panel:
         quality: bool = False,
         precision: Precision = "auto",
         functions: Sequence[UserFunction] = (),
+        likelihood: bool = False,
     ) -> None:
         self.codec = codec
         self.language = language
         self._functions = functions
         self._quality = Dnsmos() if quality else None
         self._recogniser = Recogniser(judges.recogniser, language, device, precision)
+        self._measures_likelihood = likelihood
+        require(
+            not likelihood or self._recogniser.is_ctc,
+            f"reward.likelihood needs a CTC recogniser, and {judges.recogniser} is a Whisper. Set it to 0, or use "
+            "judges.recogniser=facebook/wav2vec2-base-960h.",
+        )
         self._speakers = speaker_encoder(judges.speaker, device) if judges.speaker else None
         self._voice_embedding = cache(self._embed_voice)
 
@@ -110,6 +120,14 @@ class Panel:
         clip = JudgedClip(sample.prompt.text, audio, SAMPLE_RATE, seconds, sample.stopped, heard, score.similarity)
         return replace(score, custom={function.label: _value(function, clip) for function in self._functions})
 
+    def _heard(self, samples: Sequence[Sample], clips: list[np.ndarray]) -> Sequence[tuple[str, float | None]]:
+        if not self._measures_likelihood:
+            return [(text, None) for text in self._recogniser.transcribe(clips, BATCH)]
+        texts = (sample.prompt.text for sample in samples)
+        # A CTC model writes numbers as words.
+        spoken = map(spoken_english, texts) if primary_language(self.language) == "en" else texts
+        return list(map(self._recogniser.compare, clips, spoken))
+
     def hear(self, samples: Sequence[Sample], rate_quality: bool = False) -> Iterator[tuple[int, Score]]:
         """Yields each sample's index with its score, the shortest first."""
         # Whisper decodes a batch for as long as its longest clip takes.
@@ -124,5 +142,7 @@ class Panel:
             for batch, following in zip(batches, [*batches[1:], []], strict=False):
                 clips = upcoming.result()
                 upcoming = decoder.submit(decoded, following)
-                for number, audio, heard in zip(batch, clips, self._recogniser.transcribe(clips, BATCH), strict=True):
-                    yield number, self._score(samples[number], audio, heard, rate_quality)
+                heard = self._heard([samples[number] for number in batch], clips)
+                for number, audio, (text, log_probability) in zip(batch, clips, heard, strict=True):
+                    score = self._score(samples[number], audio, text, rate_quality)
+                    yield number, replace(score, text_log_probability=log_probability)

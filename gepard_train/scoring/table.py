@@ -44,6 +44,7 @@ def sample_row(sample: Sample) -> Row:
 
 def scored_row(scored: Scored) -> Row:
     found = asdict(scored.score)
+    del found["text_log_probability"]  # Only GRPO has it, which stores no rollouts.
     custom = {_CUSTOM + name: value for name, value in found.pop("custom").items()}
     return sample_row(scored.sample) | found | custom | {"wer": scored.errors.rate, "outcome": scored.outcome}
 

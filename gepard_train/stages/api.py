@@ -61,6 +61,13 @@ def dpo(
     return _call("dpo", {"checkpoint": checkpoint, "out": out, "rewards": rewards}, keys)
 
 
+def grpo(
+    checkpoint: Place | None = None, *, out: Place | None = None, rewards: Functions | None = None, **keys: Any
+) -> Result:
+    """Improves a checkpoint by online RL on its own speech. Each of `rewards` is a function from a clip to a number."""
+    return _call("grpo", {"checkpoint": checkpoint, "out": out, "rewards": rewards}, keys)
+
+
 def evaluate(
     checkpoint: Place | None = None, *, out: Place | None = None, measures: Functions | None = None, **keys: Any
 ) -> Result:

@@ -18,6 +18,7 @@ COMMANDS = {
     "dpo-score": "DPO 2: have the judges listen to the rollouts.",
     "dpo-pairs": "DPO 3: choose pairs of a good and a bad rollout.",
     "dpo-train": "DPO 4: train on the pairs.",
+    "grpo": "Improve a checkpoint by reinforcement learning on its own speech. It needs no transcripts.",
     "eval": "Say whether a checkpoint is better or worse than another, with the evidence.",
     "merge": "Write any checkpoint or adapter as one servable folder.",
     "verify": "Check that vLLM will serve a checkpoint correctly.",

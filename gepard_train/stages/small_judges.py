@@ -14,6 +14,8 @@ RECOGNISER = "openai/whisper-base"
 # For hearing many clips. It takes a quarter of Whisper's time, since Whisper pads every clip to 30 seconds. It also
 # keeps the judge that chooses apart from the one that gives the verdict.
 QUICK_RECOGNISER = "facebook/wav2vec2-base-960h"
+# For choosing a step where the quick one gives the reward, so that the verdict's judge does neither.
+THIRD_RECOGNISER = "openai/whisper-tiny"
 # For writing transcripts, which need punctuation and few errors.
 TRANSCRIBER = "openai/whisper-small"
 

@@ -1,11 +1,11 @@
-"""What the three training stages do around the loop: start the ranks, then export the step that is the result."""
+"""What the training stages do around the loop: start the ranks, then export the step that is the result."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from gepard_train import console, files
 from gepard_train.corpus.store import Corpus
@@ -15,11 +15,16 @@ from gepard_train.model.sources import REPLAY_FOLDER, RUN_FILE, saved_steps, ste
 from gepard_train.stages.result import Result
 from gepard_train.synthesis.texts import read_prompts
 from gepard_train.training import launch
-from gepard_train.training.config import SupervisedConfig, TrainerConfig
+from gepard_train.training.config import ListenConfig, TrainerConfig
 from gepard_train.training.history import History, StepFigures, read_history
 
 if TYPE_CHECKING:
     from gepard_train.training.objective import Job
+
+
+class Listens(Protocol):
+    @property
+    def listen(self) -> ListenConfig: ...
 
 
 def trainable_corpus(name: str) -> Corpus:
@@ -37,19 +42,19 @@ def check_run_folder(out: Path, markers: Sequence[str] = (RUN_FILE,)) -> None:
     files.check_output_folder(out, "such a run", is_unstarted or any((out / marker).is_file() for marker in markers))
 
 
-def check_listening(config: SupervisedConfig) -> None:
+def check_listening(config: Listens) -> None:
     if config.listen.enabled:
         config.listen.judges.check("listen.judges")
         if config.listen.texts and Path(config.listen.texts).expanduser().exists():
             read_prompts(config.listen.texts, "listen.texts")
 
 
-def look_up_judges(config: SupervisedConfig) -> None:
+def look_up_judges(config: Listens) -> None:
     if config.listen.enabled:
         config.listen.judges.look_up("listen.judges")
 
 
-def fetch_judges(config: SupervisedConfig) -> None:
+def fetch_judges(config: Listens) -> None:
     if config.listen.enabled:
         config.listen.judges.fetch()
 
@@ -65,9 +70,11 @@ def _account(history: History, best: StepFigures) -> str:
         return f"Step {best.step:,} was the best: {best}."
     if history.is_good(best):
         return f"Step {best.step:,} was the best: {best}. At the start: {history.steps[0]}."
+    fault = "harder to understand than the start"
+    if history.worth is not None:
+        fault += ", or lost its voice or its pace"
     return (
-        f"Warning: every step was harder to understand than the start ({history.steps[0]}). Step {best.step:,} was the "
-        f"least bad: {best}."
+        f"Warning: every step was {fault} ({history.steps[0]}). Step {best.step:,} was the least bad: {best}."
     )
 
 

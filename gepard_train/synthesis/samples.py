@@ -3,10 +3,10 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
 from gepard_train import fsq
 from gepard_train.synthesis.api import BATCH_SIZE, Synthesiser
@@ -44,18 +44,24 @@ class Sample:
         return len(self.codes) / fsq.FRAME_RATE
 
 
+def prefix_for(model: Synthesiser, prompt: Prompt) -> Tensor:
+    return model.prefix(prompt.voice.codes if prompt.voice and prompt.clones else None)
+
+
 def generate(model: Synthesiser, prompts: Iterable[Prompt], batch_size: int = BATCH_SIZE) -> Iterator[Sample]:
     """Yields a sample for each prompt, in their order. Prompts are read as room comes free in the batch."""
     end_of_text = model.model.config.special_tokens.end_of_text
     # Prompts with the same text and voice share these two objects, and so one prefill.
-    prefix_of = cache(lambda voice: model.prefix(voice and voice.codes))
+    prefixes: dict[ReferenceVoice | None, Tensor] = {}
     started: deque[tuple[Prompt, Request]] = deque()
 
     def requests() -> Iterator[Request]:
         for prompt in prompts:
             spoken = model.spoken(prompt.text, prompt.language)
-            prefix = prefix_of(prompt.voice if prompt.clones else None)
-            request = model.request(spoken, prefix, prompt.sampling, prompt.seed, prompt.language)
+            cloned = prompt.voice if prompt.clones else None
+            if cloned not in prefixes:
+                prefixes[cloned] = prefix_for(model, prompt)
+            request = model.request(spoken, prefixes[cloned], prompt.sampling, prompt.seed, prompt.language)
             started.append((prompt, request))
             yield request
 

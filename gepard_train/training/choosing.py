@@ -1,7 +1,7 @@
 """What a run says in order to choose its best step: the texts, and the voices that they are said in."""
 
+from collections.abc import Sequence
 from itertools import cycle
-from pathlib import Path
 
 import numpy as np
 
@@ -28,14 +28,25 @@ def spoken_language(config: ListenConfig, corpus: Corpus) -> str:
     return config.judges.language or corpus.sources[0]["language"] or "en"
 
 
+def given_or_shipped_texts(config: ListenConfig) -> list[str]:
+    return read_prompts(config.texts or shipped("data", "eval", "choosing.txt"), "listen.texts")[: config.limit]
+
+
+def prompts_in_turn(texts: Sequence[str], voices: Sequence[ReferenceVoice | None], clones: bool) -> list[Prompt]:
+    return [
+        Prompt(text, voice, (*_SEED_STREAM, number), clones=clones)
+        for number, (text, voice) in enumerate(zip(texts, cycle(voices)))
+    ]
+
+
 def choosing_texts(config: ListenConfig, corpus: Corpus) -> list[str]:
     if config.texts:
-        return read_prompts(Path(config.texts), "listen.texts")[: config.limit]
+        return given_or_shipped_texts(config)
     if not (config.judges.language or corpus.sources[0]["language"]):
         own = corpus.training_rows[:_TEXTS_TO_TELL_THE_LANGUAGE]
         check_english([corpus.value(row, "text") for row in own], "listen.judges.language")
     if primary_language(spoken_language(config, corpus)) == "en":
-        return read_prompts(shipped("data", "eval", "choosing.txt"), "listen.texts")[: config.limit]
+        return given_or_shipped_texts(config)
     # Half of the first source's held-out texts. `eval` leaves these out, and gives its verdict on the rest.
     rows = corpus.validation_rows[corpus.index["source"][corpus.validation_rows] == 0]
     texts = dict.fromkeys(corpus.value(row, "text") for row in np.random.default_rng(0).permutation(rows))
@@ -51,7 +62,4 @@ def choosing_prompts(
     voices = [ReferenceVoice(default.name, default.codes)] if default else corpus_voices(corpus, _MOST_VOICES, 0)
     # A corpus without speakers trains the default voice itself.
     clones = model.slots > 0 and bool(default or corpus.description["speakers"])
-    return [
-        Prompt(text, voice, (*_SEED_STREAM, number), clones=clones)
-        for number, (text, voice) in enumerate(zip(choosing_texts(config, corpus), cycle(voices)))
-    ]
+    return prompts_in_turn(choosing_texts(config, corpus), voices, clones)

@@ -12,6 +12,9 @@ FORMAT_VERSION = 1
 HISTORY_FILE = "listening.json"
 # A recogniser hears no error in a clip that says its text and then never stops, so WER alone would let that through.
 _RUN_ON_MARGIN = 0.1
+# What a run that is rewarded may lose or change, and still be good.
+_SIMILARITY_MARGIN = 0.02
+_PACE_MARGIN = 0.1
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,15 @@ def is_no_harder(one: StepFigures, yardstick: StepFigures, margin: float) -> boo
     return one.wer <= yardstick.wer + margin and one.run_on <= yardstick.run_on + _RUN_ON_MARGIN
 
 
+def _keeps_voice_and_pace(one: StepFigures, start: StepFigures) -> bool:
+    """A figure that was not measured does not count against it."""
+    if one.similarity is not None and start.similarity and one.similarity < start.similarity - _SIMILARITY_MARGIN:
+        return False
+    return not (one.speaking_rate and start.speaking_rate) or (
+        abs(one.speaking_rate / start.speaking_rate - 1) <= _PACE_MARGIN
+    )
+
+
 @dataclass
 class History:
     # Figures can be compared only if the texts, and the judges and voices that `settings` names, were the same.
@@ -50,6 +62,8 @@ class History:
     margin: float = 0.0
     from_nothing: bool = False
     steps: list[StepFigures] = field(default_factory=list)  # Step 0 comes first.
+    # For a run that is rewarded: the weights of "wer" and "similarity" in the choice among its good steps.
+    worth: dict[str, float] | None = None
 
     @property
     def yardstick(self) -> StepFigures:
@@ -57,13 +71,18 @@ class History:
         return min(self.steps, key=lambda one: (one.wer, one.run_on)) if self.from_nothing else self.steps[0]
 
     def is_good(self, one: StepFigures) -> bool:
-        return is_no_harder(one, self.yardstick, self.margin)
+        has_cheated = self.worth is not None and not _keeps_voice_and_pace(one, self.yardstick)
+        return is_no_harder(one, self.yardstick, self.margin) and not has_cheated
+
+    def _merit(self, one: StepFigures) -> tuple[float, int]:
+        assert self.worth is not None
+        return self.worth["similarity"] * (one.similarity or 0) - self.worth["wer"] * one.wer, one.step
 
     def best(self, saved: Collection[int]) -> StepFigures | None:
-        """The most similar of the saved steps that are no harder to understand. If none is, the most intelligible."""
+        """Of the saved steps that are good, the most similar or the one of most worth. Else the most intelligible."""
         trained = [one for one in self.steps if one.step in saved]
         if good := [one for one in trained if self.is_good(one)]:
-            return most_similar(good)
+            return most_similar(good) if self.worth is None else max(good, key=self._merit)
         return min(trained, key=lambda one: (one.wer, -one.step), default=None)
 
     def keeps_getting_worse(self, patience: int | None) -> bool:
@@ -83,4 +102,4 @@ def read_history(run: Path) -> History:
         return History()
     stored = files.read_stamped(run / HISTORY_FILE, FORMAT_VERSION)
     steps = [StepFigures(**one) for one in stored["steps"]]
-    return History(stored["texts"], stored["settings"], stored["margin"], stored["from_nothing"], steps)
+    return History(stored["texts"], stored["settings"], stored["margin"], stored["from_nothing"], steps, stored.get("worth"))

@@ -37,6 +37,7 @@ class Listener:
 
         texts = [prompt.text for prompt in listening.prompts]
         self.history = History(texts, _settings(listening), config.margin, from_nothing=job.parent is None)
+        self.history.worth = listening.worth
         earlier = read_history(job.out)
         if resumed_step and (earlier.texts, earlier.settings) == (texts, self.history.settings):
             # Steps after the checkpoint are about to be taken again.

@@ -63,11 +63,12 @@ class Listening:
     config: ListenConfig
     prompts: list[Prompt]
     language: str
+    worth: dict[str, float] | None = None  # See `History.worth`.
 
 
 @dataclass(frozen=True)
 class Job:
-    stage: str  # As training_metadata.json has it: pretrain, sft or dpo.
+    stage: str  # As training_metadata.json has it: pretrain, sft, dpo or grpo.
     out: Path
     trainer: TrainerConfig
     model: Gepard

@@ -22,7 +22,7 @@ from gepard_train.training.objective import Job
 FORMAT_VERSION = 1
 # The starts of the keys that resuming may change, and that decide what a step does to the weights.
 _SHAPE_THE_UPDATES = (
-    *("data.", "loss.", "lora.", "beta "),
+    *("data.", "loss.", "lora.", "beta ", "kl.", "reward.", "rewards ", "sample."),
     *(
         f"trainer.{key}"
         for key in ("learning_rate", "rates", "warmup", "weight_decay", "beta2", "epsilon", "clip_norm")
@@ -102,8 +102,8 @@ def training_metadata(job: Job, step: int, epoch: float, validation_loss: float 
         # `eval` leaves these texts out, wherever the model has been copied to.
         "listened_to": sorted({*earlier.get("listened_to", ()), *map(text_hash, listened_to)}),
         "lineage": [*lineage_of(earlier), this | {"finetuned_from": parent}],
-        # DPO trains the default voice on its own rollouts. Fine-tuning trains it on other people's speech.
-        "voice": earlier.get("voice") if job.stage == "dpo" else None,
+        # DPO and GRPO train the default voice on its own rollouts. Fine-tuning trains it on other people's speech.
+        "voice": earlier.get("voice") if job.stage in ("dpo", "grpo") else None,
         "environment": {"python": platform.python_version(), "gepard_train": gepard_train.__version__}
         | {package: version(package) for package in ("torch", "transformers", "peft")},
         "config": config,

@@ -12,16 +12,16 @@ from gepard_train.training.ranks import Ranks, whole
 
 
 class WholeModel:
-    """Sharded ranks would have to decode in lockstep, so the first one speaks alone, with a whole copy.
+    """Sharded ranks would have to decode in lockstep, so a rank that speaks does it alone, with a whole copy.
 
     Make it before the model is sharded.
     """
 
-    def __init__(self, model: Gepard, ranks: Ranks) -> None:
+    def __init__(self, model: Gepard, ranks: Ranks, on_every_rank: bool = False) -> None:
         self._trained = model
         self._ranks = ranks
         self._speaker: Synthesiser | None = None
-        if ranks.is_first:
+        if ranks.is_first or on_every_rank:
             self._speaker = Synthesiser(model if ranks.count == 1 else copy.deepcopy(model), ranks.bf16)
 
     @torch.no_grad()
@@ -35,7 +35,7 @@ class WholeModel:
 
     @contextmanager
     def speaking(self) -> Iterator[Synthesiser | None]:
-        """Every rank must enter it. All but the first get None."""
+        """Every rank must enter it. Those that do not speak get None."""
         if self._ranks.count > 1:
             self._gather()
         if self._speaker:
