@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from gepard_train.errors import GepardError
 
 if TYPE_CHECKING:
-    from gepard_train.stages.api import dataset, dpo, evaluate, finetune, grpo, merge, pretrain, run
+    from gepard_train.stages.api import dataset, dpo, enrol, evaluate, finetune, grpo, merge, pretrain, run
     from gepard_train.stages.result import Result
     from gepard_train.synthesis.api import Speech, Synthesiser, load
     from gepard_train.text.normalising import normalise
@@ -22,6 +22,7 @@ __all__ = [
     "Synthesiser",
     "dataset",
     "dpo",
+    "enrol",
     "evaluate",
     "finetune",
     "grpo",

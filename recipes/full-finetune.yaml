@@ -5,6 +5,7 @@ inputs:
   speaker: null
 
 stages:
+  enrol: null
   finetune:
     method: full
     # A few speakers would teach it to forget all the others.

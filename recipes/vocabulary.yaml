@@ -7,5 +7,6 @@ inputs:
   voice: none # The default voice stays as it was.
 
 stages:
+  enrol: null
   eval:
     terms: $terms

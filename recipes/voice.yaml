@@ -8,6 +8,7 @@ inputs:
   voice: auto # The recording that becomes the default voice. auto chooses one.
   language: null # A tag, if the checkpoint was trained with one.
   spoken: $language # What the judges listen for, such as es. null: English.
+  polish: false # true improves the fine-tune with GRPO, which takes several times as long as all the rest.
 
 stages:
   corpus:
@@ -24,6 +25,15 @@ stages:
     corpus: $out/corpus
     out: $out/corpus.html
 
+  enrol:
+    command: enrol
+    checkpoint: $checkpoint
+    source: $out/corpus
+    listen: {judges: {language: $spoken}}
+    # With several speakers there is no one voice to fit.
+    required: false
+    out: $out/enrolled.voice
+
   finetune:
     command: finetune
     checkpoint: $checkpoint
@@ -33,9 +43,16 @@ stages:
     trainer: {min_steps: 300}
     listen: {enabled: true, judges: {language: $spoken}}
 
+  polish:
+    when: $polish
+    command: grpo
+    checkpoint: $out/finetune/final
+    judges: {language: $spoken}
+    out: $out/polish
+
   eval:
     command: eval
-    checkpoint: $out/finetune/final
+    checkpoint: $out/polish/final
     baseline: $checkpoint
     corpus: $out/corpus
     judges: {language: $spoken}
@@ -43,8 +60,8 @@ stages:
 
   export:
     command: hand-over
-    checkpoint: $out/finetune/final
-    # If the fine-tune is worse, the result is this model with the voice cloned.
+    checkpoint: $out/polish/final
+    # If the fine-tune is worse, or no better, the result is this model with the voice cloned or enrolled.
     fallback: $checkpoint
     corpus: $out/corpus
     out: $out/final
@@ -55,14 +72,17 @@ stages:
 
   samples:
     command: before-and-after
-    checkpoint: $out/finetune/final
+    checkpoint: $out/polish/final
     baseline: $checkpoint
     corpus: $out/corpus
     out: $out/samples
 
 follows:
   export.evaluation: eval.out
+  export.enrolment: enrol.out
   # Judges that you name for the evaluation serve the earlier stages too, so they need naming only once.
   corpus.check.recogniser: eval.judges.recogniser
+  enrol.listen.judges.recogniser: eval.judges.recogniser
+  enrol.listen.judges.speaker: eval.judges.speaker
   finetune.listen.judges.recogniser: eval.judges.recogniser
   finetune.listen.judges.speaker: eval.judges.speaker

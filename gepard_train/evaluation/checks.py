@@ -16,7 +16,7 @@ from gepard_train.evaluation.comparisons import Check
 from gepard_train.evaluation.config import NONE, EvalConfig
 from gepard_train.evaluation.journal import Journal
 from gepard_train.evaluation.models import Models
-from gepard_train.evaluation.session import BySet, Session
+from gepard_train.evaluation.session import CANDIDATE, BySet, Session
 from gepard_train.evaluation.terms import MISSED_TERMS
 from gepard_train.model.config import read_metadata
 from gepard_train.model.default_voice import DefaultVoice, voice_of
@@ -105,6 +105,9 @@ def _against_cloning(
     """The fine-tune as it will be served, against what the base model does with a reference and no training."""
     base = models.base
     voices = [case.voice for one in sets for case in one.cases]
+    if voices and all(voice and voice.enrolled for voice in voices):
+        theirs = session.speak("cloning", models.candidate, config.sampling, sets)
+        return Check(CLONING, _MEASURES[CLONING], _sentences(ours), _sentences(theirs))
     if not base or not base.config.slots or not voices or not all(voices):
         return None
     if base.fingerprint == models.candidate.fingerprint:
@@ -131,7 +134,7 @@ def gather(config: EvalConfig, models: Models, journal: Journal) -> Evidence:
         console.say(note)
 
     # 2. The candidate and the baseline say everything.
-    ours = session.speak("candidate", candidate, config.sampling, sets)
+    ours = session.speak(CANDIDATE, candidate, config.sampling, sets)
     theirs: BySet = {}
     if models.baseline:
         scale = config.sampling.cfg_scale if config.baseline_cfg_scale is None else config.baseline_cfg_scale

@@ -26,6 +26,7 @@ from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.samples import Prompt, Sample, generate
 
 BySet = dict[str, list[Scored]]
+CANDIDATE = "candidate"
 
 
 def _english_tag(source: Source) -> str:
@@ -92,11 +93,13 @@ class Session:
         """One model at a time is in memory."""
         model = load(source.folder, self._config.device)
         clones = clones and source.config.slots > 0
+        # An enrolled voice is the candidate's. What it is measured against is cloning.
+        options = {"sampling": sampling, "clones": clones, "uses_enrolment": role == CANDIDATE}
         found = {}
         for one in sets:
             name = f"{role}, {one.name}"
             tag = _english_tag(source) if one.is_shipped else None
-            prompts = [replace(case, sampling=sampling, language=tag, clones=clones) for case in one.cases]
+            prompts = [replace(case, language=tag, **options) for case in one.cases]  # type: ignore[arg-type]
             samples = self._generate(name, model, prompts)
             if one.name == SHORT:
                 self.entropies |= onset_entropies(model, samples)

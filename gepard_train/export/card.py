@@ -18,7 +18,7 @@ from gepard_train.prompt import primary_language
 from gepard_train.scrubbing import scrubbed_text
 
 CARD_FILE = "README.md"
-_STAGES = {"pretrain": "Pretraining", "sft": "Fine-tuning", "dpo": "DPO"}
+_STAGES = {"pretrain": "Pretraining", "sft": "Fine-tuning", "dpo": "DPO", "grpo": "GRPO"}
 
 
 class _Raw(str):

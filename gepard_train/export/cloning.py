@@ -23,12 +23,14 @@ _RIVALS = 5
 _TEXTS = 16
 
 
-def best_reference(source: Source, first: DefaultVoice, corpus_name: str, listen: ListenConfig) -> DefaultVoice:
+def best_reference(
+    source: Source, first: DefaultVoice, corpus_name: str, listen: ListenConfig, texts: int = _TEXTS
+) -> DefaultVoice:
     """By the rule that chooses a step: the most similar among those no harder to understand than `first`."""
     corpus = Corpus(corpus_name)
     model = load(source.folder, listen.device)
     panel = Panel(listen.judges, spoken_language(listen, corpus), model.codec, model.model.device)
-    prompts = choosing_prompts(listen, corpus, source.config, first)[:_TEXTS]
+    prompts = choosing_prompts(listen, corpus, source.config, first)[:texts]
 
     rows = corpus.training_rows
     nearest_in_length = rows[np.argsort(np.abs(corpus.index["frames"][rows].astype(int) - len(first.codes)))]

@@ -14,7 +14,7 @@ from gepard_train.model import lora, tokenizer
 from gepard_train.model.checkpoint import write_checkpoint, write_tensors
 from gepard_train.model.config import METADATA_FILE, read_metadata
 from gepard_train.model.default_voice import DefaultVoice, record_voice, voice_of
-from gepard_train.model.loading import TRAINED_FILE, bake, load_adapted, load_model, stored_tensors
+from gepard_train.model.loading import TRAINED_FILE, bake, decoder_fingerprint, load_adapted, load_model, stored_tensors
 from gepard_train.model.sequence import Row
 from gepard_train.model.sources import BASE_FILE, STATE_FILE, Source
 from gepard_train.scrubbing import scrubbed
@@ -44,6 +44,9 @@ def _write(source: Source, folder: Path, options: Options) -> tuple[list[Row], T
     model.config = replace(model.config, lexicon=model.config.lexicon | options.lexicon)
     dtype = options.dtype or model.config.dtype
     if options.voice:
+        if options.voice.enrolled:
+            fitted_to = load_model(source, options.base, options.strength) if source.is_adapter else model
+            options.voice.enrolled.check_fits(decoder_fingerprint(fitted_to))
         bake(model, options.voice)
     rows = agreement.sampled_rows(model)
     logits, record = agreement.logits_on(model, rows), dict[str, Any](dtype=dtype)

@@ -12,6 +12,7 @@ from gepard_train.corpus.store import NO_SPEAKER, Corpus
 from gepard_train.errors import require
 from gepard_train.model.config import GepardConfig, read_metadata
 from gepard_train.model.default_voice import DefaultVoice, voice_of
+from gepard_train.model.enrolled_voice import CANNOT_BE_TRAINED_WITH, is_voice_file, read_voice
 from gepard_train.model.sources import RUN_FILE, Source, saved_steps
 from gepard_train.synthesis.inputs import reference_audio
 
@@ -22,22 +23,31 @@ def is_none(key: str) -> bool:
 
 def from_recording(path: str, config: GepardConfig) -> DefaultVoice:
     require(config.slots, f"voice={path} cannot be used: the checkpoint was trained without cloning. Leave voice= out.")
+    if is_voice_file(Path(path).expanduser()):
+        enrolled = read_voice(Path(path).expanduser())
+        return DefaultVoice(enrolled.name, enrolled.reference, enrolled)
     audio = reference_audio(path)
     name = Path(path).name.encode(errors="replace").decode()
     return DefaultVoice(name, load_codec(config.codec_id).encode(audio))
 
 
-def _only_speaker(corpus: Corpus, settings: ExampleConfig) -> DefaultVoice | None:
-    """From the clip nearest in length to the longest reference that training takes."""
+def typical_clip(corpus: Corpus, seconds: float, name: str) -> DefaultVoice:
+    """The one nearest to that length, and cut to it."""
     rows = corpus.training_rows
-    speakers, frames = (corpus.index[column][rows].astype(int) for column in ("speaker", "frames"))
+    longest = max(round(seconds * fsq.FRAME_RATE), 1)
+    row = rows[np.argmin(np.abs(corpus.index["frames"][rows].astype(int) - longest))]
+    return DefaultVoice(name, corpus.codes(row)[:longest])
+
+
+def _only_speaker(corpus: Corpus, settings: ExampleConfig) -> DefaultVoice | None:
+    """From a clip as long as the longest reference that training takes."""
+    rows = corpus.training_rows
+    speakers = corpus.index["speaker"][rows].astype(int)
     # Rows that never get a reference train the null prefix itself, and that is then the voice to keep.
     trains_references = speakers[0] != NO_SPEAKER and len(rows) >= FEWEST_CLIPS and settings.null_share < 1
     if not trains_references or (speakers != speakers[0]).any():
         return None
-    longest = max(round(settings.reference_max_seconds * fsq.FRAME_RATE), 1)
-    row = rows[np.argmin(np.abs(frames - longest))]
-    return DefaultVoice(corpus.value(row, "speaker"), corpus.codes(row)[:longest])
+    return typical_clip(corpus, settings.reference_max_seconds, corpus.value(rows[0], "speaker"))
 
 
 def _has_chosen(run: Path) -> bool:
@@ -50,6 +60,7 @@ def _has_chosen(run: Path) -> bool:
 def for_finetuning(key: str, corpus: Corpus, source: Source, settings: ExampleConfig, run: Path) -> DefaultVoice | None:
     if key != "auto":
         voice = None if is_none(key) else from_recording(key, source.config)
+        require(not (voice and voice.enrolled), f"voice={key} {CANNOT_BE_TRAINED_WITH}")
     elif _has_chosen(run):
         voice = voice_of(Source(str(run), saved_steps(run)[-1]))
     else:

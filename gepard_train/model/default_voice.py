@@ -13,6 +13,7 @@ import numpy as np
 from gepard_train import files, fsq
 from gepard_train.errors import GepardError
 from gepard_train.model.config import read_metadata
+from gepard_train.model.enrolled_voice import EnrolledVoice
 from gepard_train.model.sources import RUN_FILE, STATE_FILE, Source
 
 FORMAT_VERSION = 1
@@ -23,9 +24,13 @@ VOICE_FILE = "voice.json"
 class DefaultVoice:
     name: str
     codes: np.ndarray  # [T, 32]
+    # If it has one, that prefix is the voice. Only an export takes such a voice: training would change its model.
+    enrolled: EnrolledVoice | None = None
 
     def description(self) -> dict[str, Any]:
         """What an export's metadata records. The codes would give the recording away."""
+        if self.enrolled:
+            return {"name": self.name, "enrolled": True, "fingerprint": self.enrolled.fingerprint}
         return {
             "name": self.name,
             "seconds": round(len(self.codes) / fsq.FRAME_RATE, 1),

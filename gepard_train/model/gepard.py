@@ -90,6 +90,10 @@ class Voice(nn.Module):
         self.ref_compressor = Compressor(config.width, config.compressor) if config.slots else None
         self.supcon_head: nn.Module | None = None
 
+    @property
+    def trains_compressor(self) -> bool:
+        return self.ref_compressor is not None and self.ref_compressor.queries.requires_grad
+
     def add_contrast_head(self, hidden: int = CONTRAST_WIDTH, out: int = CONTRAST_WIDTH) -> None:
         first, second = nn.Linear(self.null_prefix.shape[1], hidden), nn.Linear(hidden, out, bias=False)
         self.supcon_head = nn.Sequential(OrderedDict(fc1=first, relu=nn.ReLU(), fc2=second))
@@ -118,6 +122,8 @@ class Gepard(nn.Module):
         super().__init__()
         self.config, self.tokenizer = config, tokenizer
         self.decoder, self.voice = Decoder(config), Voice(config)
+        # What an enrolled voice is fitted to. Only a model that was loaded, and is not being trained, has one.
+        self.decoder_fingerprint: str | None = None
 
     @classmethod
     def without_weights(cls, config: GepardConfig, tokenizer: TextTokenizer) -> "Gepard":

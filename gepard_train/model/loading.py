@@ -1,5 +1,6 @@
 """From a checkpoint of any kind to a model in memory."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from gepard_train.model.tokenizer import TextTokenizer
 
 # Beside an adapter: whole tensors that were trained with it, such as DPO's stop head.
 TRAINED_FILE = "trained.safetensors"
+_FINGERPRINTED_ROWS = 16
 
 
 def stored_tensors(source: Source) -> dict[str, Tensor]:
@@ -85,7 +87,19 @@ def load_adapted(source: Source, base: str | None = None) -> Gepard:
 @torch.no_grad()
 def bake(model: Gepard, voice: DefaultVoice) -> None:
     """Makes it the voice that speaks when no reference is given."""
-    model.voice.null_prefix.copy_(model.voice([voice.codes]).prefixes[0])
+    prefix = torch.from_numpy(voice.enrolled.prefix) if voice.enrolled else model.voice([voice.codes]).prefixes[0]
+    model.voice.null_prefix.copy_(prefix)
+
+
+def decoder_fingerprint(model: Gepard) -> str:
+    """It outlasts an export in another type, or with another default voice, and changes with any training.
+
+    Training changes every row of a matrix that it changes at all, so a few rows of each tell enough.
+    """
+    digest = hashlib.sha256()
+    for _, tensor in sorted(model.decoder.state_dict().items()):
+        digest.update(tensor[:_FINGERPRINTED_ROWS].bfloat16().float().numpy().tobytes())
+    return digest.hexdigest()[:32]
 
 
 def load_model(source: Source, base: str | None = None, strength: float = 1.0) -> Gepard:
@@ -96,4 +110,5 @@ def load_model(source: Source, base: str | None = None, strength: float = 1.0) -
         bake(model, voice)
     if lora.attached_config(model):
         lora.fold_in(model)
+    model.decoder_fingerprint = decoder_fingerprint(model)
     return model

@@ -49,6 +49,7 @@ def attach(model: Gepard, config: peft.LoraConfig) -> None:
         max(wanted) < count, f"lora.layers names layer {max(wanted)}, and the model has 0 to {count - 1}. Lower it."
     )
     model.requires_grad_(False)
+    model.decoder_fingerprint = None
     peft.inject_adapter_in_model(config, model.decoder.backbone)
 
 

@@ -17,7 +17,7 @@ from gepard_train.resources import shipped
 from gepard_train.scoring.config import Duration, spoken_words
 from gepard_train.settings import differences
 from gepard_train.synthesis.texts import read_prompts
-from gepard_train.synthesis.voices import ReferenceVoice, read_voices
+from gepard_train.synthesis.voices import ReferenceVoice, check_trainable, read_voices
 
 _FITTED_CLIPS = 20_000
 # A corpus of long sentences says little about a single word, which still takes a moment to start and end.
@@ -48,6 +48,7 @@ def read_material(config: DpoConfig, source: Source) -> Material:
     prompts = read_prompts(config.prompts or shipped("data", "dpo_prompts.txt"), "prompts")
     codec, duration = cache(partial(load_codec, source.config.codec_id)), config.duration
     voices = read_voices(config.voices, source, codec, config.sample.max_voices, config.sample.seed)
+    check_trainable(voices)
     if config.fit_duration:
         duration = fitted_duration(Corpus(config.fit_duration))
         console.say(f"A text is expected to take {duration.base_seconds} s, and {duration.seconds_per_word} s a word.")

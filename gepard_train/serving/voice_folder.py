@@ -1,4 +1,4 @@
-"""What `voices=` holds: recordings to clone, and fine-tunes of the checkpoint that is served."""
+"""What `voices=` holds: recordings to clone, enrolled voices, and fine-tunes of the checkpoint that is served."""
 
 import unicodedata
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ from gepard_train.audio.reading import EXTENSIONS
 from gepard_train.errors import require, some
 from gepard_train.fsq import SAMPLE_RATE
 from gepard_train.model.config import GEPARD_FILE
+from gepard_train.model.enrolled_voice import EnrolledVoice, is_voice_file, read_voice
 from gepard_train.model.sources import BASE_FILE, FORMAT_VERSION, ROUNDS_FILE, RUN_FILE, Source, within_run
 from gepard_train.synthesis.inputs import reference_samples
 
@@ -34,6 +35,7 @@ def checked_reference(audio: Path | bytes, name: object) -> np.ndarray:
 class VoiceFolder:
     recordings: dict[str, np.ndarray] = field(default_factory=dict)
     adapters: dict[str, Source] = field(default_factory=dict)
+    enrolled: dict[str, EnrolledVoice] = field(default_factory=dict)
 
     def check_engine(self, engine: str) -> None:
         require(
@@ -73,23 +75,27 @@ def read_folder(folder: Path) -> VoiceFolder:
     found = VoiceFolder()
     for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
         require(path.exists(), f"{path} is a link to something that is gone. Mend or remove it.")
-        require(path.suffix != ".safetensors", f"{path} is only the weights of a model. {_ADD_A_RUN}")
+        require(
+            path.suffix != ".safetensors" or is_voice_file(path), f"{path} is only the weights of a model. {_ADD_A_RUN}"
+        )
         is_model = _holds_a_model(path)
         if path.is_dir() and not is_model:
             require(not _holds_a_model(path / "finetune"), f"{path} is a recipe's folder. Link to its finetune/.")
             console.say(f"{path} is neither a recording nor a fine-tune, and is left out.")
-        elif is_model or path.suffix.lower() in EXTENSIONS:
+        elif is_model or is_voice_file(path) or path.suffix.lower() in EXTENSIONS:
             name = path.name if is_model else path.stem
             name = unicodedata.normalize("NFC", name.encode(errors="replace").decode())  # macOS stores NFD.
             require(name != DEFAULT, f"{path}: '{DEFAULT}' is the checkpoint's own voice. Rename it.")
-            is_new = name not in found.recordings and name not in found.adapters
+            is_new = name not in {*found.recordings, *found.adapters, *found.enrolled}
             require(is_new, f"{folder} has two voices named {name}. Rename or remove one.")
             if is_model:
                 found.adapters[name] = _adapter(path)
+            elif is_voice_file(path):
+                found.enrolled[name] = read_voice(path)
             else:
                 found.recordings[name] = checked_reference(path, path)
     require(
-        found.recordings or found.adapters,
+        found.recordings or found.adapters or found.enrolled,
         f"voices={folder} holds no audio files. Put a WAV, FLAC or MP3 there for each voice, or a LoRA run.",
     )
     return found

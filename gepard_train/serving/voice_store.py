@@ -1,4 +1,4 @@
-"""Uploaded voices on disk, one file each. A file holds the recording's codes, so it outlives a change of model."""
+"""Uploaded voices on disk, one file each. A recording is kept as codes, so it outlives a change of model."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,8 +8,10 @@ import numpy as np
 
 from gepard_train import files, fsq
 from gepard_train.errors import GepardError, require
+from gepard_train.model.enrolled_voice import EnrolledVoice, from_record
 
-FORMAT_VERSION = 1
+# Version 2 adds "enrolled".
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +22,7 @@ class Upload:
     language: str | None
     created_at: float
     codes: np.ndarray  # [T, 32]
+    enrolled: EnrolledVoice | None = None
 
 
 class VoiceStore:
@@ -39,9 +42,10 @@ class VoiceStore:
                 f"{path} holds codes of {record['codec_id']}, and this checkpoint speaks {self._codec_id}. Give it a "
                 "voice_store= of its own.",
             )
+            enrolled = from_record(record["enrolled"], path) if record.get("enrolled") else None
             described = (str(record["name"]), str(record["description"]), record["language"])
-            return Upload(path.stem, *described, float(record["created_at"]), codes)
-        except (KeyError, TypeError, ValueError) as error:
+            return Upload(path.stem, *described, float(record["created_at"]), codes, enrolled)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise GepardError(f"{path} is damaged. Restore it, or remove it and upload the voice again.") from error
 
     def __iter__(self) -> Iterator[Upload]:
@@ -54,6 +58,7 @@ class VoiceStore:
             "codec_id": self._codec_id,
             **{key: getattr(upload, key) for key in ("name", "description", "language", "created_at")},
             "frames": fsq.to_digits(upload.codes),
+            "enrolled": upload.enrolled and upload.enrolled.record(),
         }
         files.write_json(self._folder / f"{upload.id}.json", record)
         files.sync(self._folder)

@@ -12,6 +12,7 @@ from gepard_train.errors import require, some, suggestion
 from gepard_train.model.adapters import Adapter, load_adapter
 from gepard_train.model.config import GepardConfig
 from gepard_train.model.default_voice import voice_of
+from gepard_train.model.enrolled_voice import is_voice_file, read_voice
 from gepard_train.serving.config import ServerConfig
 from gepard_train.serving.refusals import Refusal
 from gepard_train.serving.voice_folder import DEFAULT, VoiceFolder, checked_reference
@@ -54,6 +55,8 @@ class Voices:
         for name, samples in folder.recordings.items():
             prefix = synthesiser.prefix(synthesiser.codec.encode(samples))
             self._known[name] = replace(default, id=name, name=name, prefix=prefix)
+        for name, enrolled in folder.enrolled.items():
+            self._known[name] = replace(default, id=name, name=name, prefix=synthesiser.enrolled_prefix(enrolled))
         for name, source in folder.adapters.items():
             reference = voice_of(source)
             prefix = synthesiser.prefix(reference.codes if reference else None)
@@ -70,9 +73,14 @@ class Voices:
     def _check_clones(self) -> None:
         require(self._synthesiser.model.config.slots, "This checkpoint was trained without cloning.")
 
+    def _prefix(self, upload: Upload) -> Tensor:
+        if upload.enrolled:
+            return self._synthesiser.enrolled_prefix(upload.enrolled)
+        return self._synthesiser.prefix(upload.codes)
+
     def _add(self, upload: Upload) -> Voice:
         same = self._known.get(upload.id)
-        prefix = same.prefix if same else self._synthesiser.prefix(upload.codes)
+        prefix = same.prefix if same else self._prefix(upload)
         own = {"id": upload.id, "name": upload.name, "created_at": upload.created_at}
         voice = self._known[upload.id] = replace(self._known[DEFAULT], prefix=prefix, upload=upload, **own)  # type: ignore[arg-type]
         return voice
@@ -107,7 +115,7 @@ class Voices:
         raise Refusal(404, f"There is no voice '{name}'.{hint} GET /voices lists them all.", "voice")
 
     def upload(self, audio: bytes, name: str, description: str, language: str | None) -> Voice:
-        """The id follows from the recording."""
+        """The id follows from the file, which is a recording or an enrolled voice."""
         if not self._most_uploads:
             raise Refusal(403, "This server takes no uploads (max_voices=0). Use a voice from GET /voices.")
         self._check_clones()
@@ -116,6 +124,10 @@ class Voices:
             return self._keep(replace(same.upload, name=name, description=description, language=language))
         if sum(voice.upload is not None for voice in self.all()) >= self._most_uploads:
             raise Refusal(409, "The server holds as many voices as it may (max_voices). Delete one first.")
+        if is_voice_file(audio):
+            enrolled = read_voice(audio, "The upload")
+            self._synthesiser.enrolled_prefix(enrolled)  # One that does not fit must be refused before it is stored.
+            return self._keep(Upload(identity, name, description, language, time.time(), enrolled.reference, enrolled))
         codes = self._synthesiser.codec.encode(checked_reference(audio, f"'{name}'"))
         return self._keep(Upload(identity, name, description, language, time.time(), codes))
 

@@ -54,6 +54,17 @@ def finetune(
     return _call("finetune", named, keys)
 
 
+def enrol(
+    checkpoint: Place | None = None,
+    *,
+    source: Place | Sequence[Place] | None = None,
+    out: Place | None = None,
+    **keys: Any,
+) -> Result:
+    """Fits a voice file to a little of one person's speech. Give the result's `out` wherever a reference goes."""
+    return _call("enrol", {"checkpoint": checkpoint, "source": source, "out": out}, keys)
+
+
 def dpo(
     checkpoint: Place | None = None, *, out: Place | None = None, rewards: Functions | None = None, **keys: Any
 ) -> Result:

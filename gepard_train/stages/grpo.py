@@ -36,7 +36,10 @@ WITH_BUILTIN: dict[str, Any] = {
 
 def resolve(config: Config) -> Config:
     config = small_judges.with_defaults_for([config.checkpoint], config, WITH_BUILTIN)
-    return with_defaults(config, {"listen.judges.language": config.judges.language})
+    follows: dict[str, Any] = {"listen.judges.language": config.judges.language}
+    if not config.reward.similarity and not config.rewards:  # Nothing would read it.
+        follows["judges.speaker"] = None
+    return with_defaults(config, follows)
 
 
 def check(config: Config) -> None:

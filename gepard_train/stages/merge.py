@@ -28,7 +28,7 @@ class Config(Settings):
     dtype: Literal["float32", "bfloat16"] | None = None
     """What to save in. Unset: as the base was."""
     voice: str = "auto"
-    """The default voice, the only one in vLLM-Omni: a recording, auto (the run's choice) or none (as trained)."""
+    """The default voice, the only one in vLLM-Omni: a recording, a file from `enrol`, auto (the run's) or none."""
     codec: str | None = None
     """For a model trained with a .nemo file: that same codec's Hub name, or nanocodec, which vLLM-Omni needs."""
     strength: float = Field(default=1.0, ge=0, le=2)

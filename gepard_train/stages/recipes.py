@@ -143,6 +143,12 @@ def _follow(planned: dict[str, Planned], follower: str, leader: str) -> None:
         planned[name] = replace(planned[name], config=config, followed=(*planned[name].followed, key))
 
 
+def _is_wanted(when: str, stage: dict[str, Any]) -> bool:
+    name = str(stage.get("when")).removeprefix("$")
+    require(str(when).lower() in ("true", "false"), f"{name}={when} is neither true nor false. Give one of them.")
+    return str(when).lower() == "true"
+
+
 def planned_stages(name: str, given: dict[str, Any], config_dir: Path | None = None) -> list[Planned]:
     """All are validated before the first one runs."""
     recipe = read_recipe(name, config_dir)
@@ -155,11 +161,18 @@ def planned_stages(name: str, given: dict[str, Any], config_dir: Path | None = N
         )
     inputs = _inputs(recipe.inputs, given, path)
     planned = {}
+    # Where a stage is switched off, later ones take the model that it would have started from.
+    bypassed: dict[str, Any] = {}
     for stage_name, stage in recipe.stages.items():
         command = str(stage["command"])
         require(command != "run", f"{path}: a stage cannot run another recipe. Use `extends:`.")
         prefix = f"{stage_name}."
-        pairs = [(key, _filled(value, inputs, path)) for key, value in flattened(stage).items() if key != "command"]
+        own = {key: _filled(value, inputs, path) for key, value in flattened(stage).items() if key != "command"}
+        own = {key: bypassed.get(value, value) if isinstance(value, str) else value for key, value in own.items()}
+        if not _is_wanted(own.pop("when", "true"), stage):
+            bypassed[f"{own.get('out')}/final"] = own.get("checkpoint")
+            continue
+        pairs = list(own.items())
         pairs += [(key.removeprefix(prefix), value) for key, value in given.items() if key.startswith(prefix)]
         kind = find_stage(command, in_recipe=True)
         planned[stage_name] = Planned(stage_name, kind, composing.build(command, kind.config_class, pairs, config_dir))

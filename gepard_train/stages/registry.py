@@ -13,6 +13,7 @@ COMMANDS = {
     "inspect": "Write an HTML page on whether a corpus is fit to train on.",
     "pretrain": "Train a new model on a corpus.",
     "finetune": "Adapt a checkpoint to a corpus, with LoRA or in full.",
+    "enrol": "Fit a small voice file to a minute of speech. The model does not change.",
     "dpo": "Run the four stages of DPO.",
     "dpo-sample": "DPO 1: sample rollouts from a checkpoint.",
     "dpo-score": "DPO 2: have the judges listen to the rollouts.",

@@ -27,8 +27,8 @@ class Config(Settings):
     model_config = ConfigDict(extra="allow")
 
     recipe: str
-    """voice, vocabulary, short-phrases, new-language, full-finetune, pretrain, builtin, demo, or a YAML file. Its
-    inputs are further keys, and STAGE.KEY= sets a key of a stage. `run recipe=NAME --help` shows them."""
+    """voice, vocabulary, polish, short-phrases, new-language, full-finetune, pretrain, builtin, demo, or a YAML
+    file. Its inputs are further keys, and STAGE.KEY= sets a key of a stage. `run recipe=NAME --help` shows them."""
     stop_after: str | None = None
     """The last stage to run this time."""
     skip: str | None = None

@@ -6,6 +6,7 @@ from typing import Any
 from gepard_train import console, files
 from gepard_train.audio.codecs import check_available
 from gepard_train.errors import require
+from gepard_train.model.enrolled_voice import is_voice_file, read_voice
 from gepard_train.model.sources import find_checkpoint
 from gepard_train.settings import CHANGE_NO_RESULT, Seed
 from gepard_train.stages.fingerprints import by_content
@@ -43,7 +44,7 @@ class Config(Reading, Sampling):
     out: Path | None = None
     """The WAV file to write, or the folder for texts. Unset: the first free name like runs/speech.wav."""
     reference: str | None = None
-    """3 to 15 seconds of the voice to clone. Unset: the checkpoint's default voice."""
+    """3 to 15 seconds of the voice to clone, or a file from `enrol`. Unset: the checkpoint's default voice."""
     language: str | None = None
     """The tag to put before the text, or none. Unset: the checkpoint's."""
     split: bool = True
@@ -106,7 +107,8 @@ def run(config: Config) -> Result:
     for text in planned.values():
         check_breaks(text if config.split else checked_text(text))
     if config.reference:
-        reference_audio(config.reference)
+        reference = Path(config.reference).expanduser()
+        (read_voice if is_voice_file(reference) else reference_audio)(reference)
     model = find_checkpoint(config.checkpoint).for_strength(config.strength).config
     check_available(model.codec_id)
     language = "" if config.language == "none" else config.language

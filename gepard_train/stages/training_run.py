@@ -59,7 +59,7 @@ def fetch_judges(config: Listens) -> None:
         config.listen.judges.fetch()
 
 
-def _train(make_job: Callable[[], "Job"]) -> None:
+def train_job(make_job: Callable[[], "Job"]) -> None:
     from gepard_train.training.loop import train
 
     train(make_job())
@@ -73,9 +73,7 @@ def _account(history: History, best: StepFigures) -> str:
     fault = "harder to understand than the start"
     if history.worth is not None:
         fault += ", or lost its voice or its pace"
-    return (
-        f"Warning: every step was {fault} ({history.steps[0]}). Step {best.step:,} was the least bad: {best}."
-    )
+    return f"Warning: every step was {fault} ({history.steps[0]}). Step {best.step:,} was the least bad: {best}."
 
 
 def _export(out: Path, listened: bool, dtype: str | None) -> Result:
@@ -117,7 +115,7 @@ def train_and_export(
         if launch.is_first_rank() and not saved_steps(out) and not (out / "final").exists():
             record_voice(out, voice)
         prepare()
-        launch.on_every_rank(partial(_train, make_job), trainer)
+        launch.on_every_rank(partial(train_job, make_job), trainer)
         if not launch.is_first_rank():
             return Result(out)
         record_voice(out, voice)

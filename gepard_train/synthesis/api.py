@@ -15,9 +15,10 @@ from torch import Tensor
 from gepard_train import fsq
 from gepard_train.audio.codecs import Codec, load_codec
 from gepard_train.audio.writing import mp3_bytes, write_wav
-from gepard_train.devices import choose_device, uses_bf16
+from gepard_train.devices import choose_device, to_device, uses_bf16
 from gepard_train.errors import GepardError, require
 from gepard_train.model.config import GepardConfig
+from gepard_train.model.enrolled_voice import EnrolledVoice, is_voice_file, read_voice
 from gepard_train.model.gepard import Gepard
 from gepard_train.model.loading import load_model
 from gepard_train.model.sources import find_checkpoint
@@ -99,6 +100,19 @@ class Synthesiser:
     def prefix(self, codes: np.ndarray | None) -> Tensor:
         return self.model.voice([codes]).prefixes[0]
 
+    def enrolled_prefix(self, voice: EnrolledVoice) -> Tensor:
+        voice.check_fits(self.model.decoder_fingerprint)
+        require(
+            voice.prefix.shape == self.model.voice.null_prefix.shape,
+            f"The voice '{voice.name}' is damaged. Copy its file again, or run `gepard-train enrol` again.",
+        )
+        return to_device(voice.prefix, self.model.device)
+
+    def reference_prefix(self, reference: Reference) -> Tensor:
+        if isinstance(reference, str | os.PathLike) and is_voice_file(path := Path(reference).expanduser()):
+            return self.enrolled_prefix(read_voice(path))
+        return self.prefix(self.reference_codes(reference))
+
     @cached_property
     def reader(self) -> Reader:
         """With the normalising and the lexicon that the checkpoint remembers."""
@@ -167,7 +181,7 @@ class Synthesiser:
     ) -> Speech | list[Speech]:
         """Speaks a text, or a list of texts in one batch.
 
-        `reference` is an audio file or codes [T, 32]; without it the checkpoint's default voice speaks.
+        `reference` is an audio file, a file from `enrol`, or codes [T, 32]; without it the default voice speaks.
         Temperature 0 is greedy. With a seed, text number i of a list sounds as it would alone with `seed + i`.
         `language` replaces the checkpoint's own tag; "" leaves it out.
         `normalise` says numbers and the like in words; None does as the checkpoint was trained. `lexicon` is a file of
@@ -196,7 +210,7 @@ class Synthesiser:
         )
         scripts = [checked_script(one, reader.in_language(language), splits=False) for one in texts]
 
-        prefix = self.prefix(self.reference_codes(reference))
+        prefix = self.reference_prefix(reference)
         requests: list[list[Request]] = []
         for number, lines in enumerate(scripts):
             # NumPy's seed (n, 0) is the seed n, so a text without a <break> has just its own.

@@ -35,7 +35,7 @@ def speak_in_order(
     language: str | None,
 ) -> Iterator[Request]:
     """Utterance number i sounds as it would alone with `seed + i`."""
-    prefix = voice.prefix(voice.reference_codes(reference))
+    prefix = voice.reference_prefix(reference)
     for start in range(0, len(utterances), WINDOW):
         if len(utterances) > BATCH_SIZE:
             console.say(f"Speaking: {start:,} of {len(utterances):,} utterances are done.")

@@ -27,6 +27,8 @@ class Prompt:
     language: str | None = None
     # If false, the default voice speaks, and `voice` is only compared with it.
     clones: bool = True
+    # If false, an enrolled voice is cloned from the clip that it holds, as any other model would have to.
+    uses_enrolment: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,20 +47,23 @@ class Sample:
 
 
 def prefix_for(model: Synthesiser, prompt: Prompt) -> Tensor:
-    return model.prefix(prompt.voice.codes if prompt.voice and prompt.clones else None)
+    voice = prompt.voice if prompt.clones else None
+    if voice and voice.enrolled and prompt.uses_enrolment:
+        return model.enrolled_prefix(voice.enrolled)
+    return model.prefix(voice.codes if voice else None)
 
 
 def generate(model: Synthesiser, prompts: Iterable[Prompt], batch_size: int = BATCH_SIZE) -> Iterator[Sample]:
     """Yields a sample for each prompt, in their order. Prompts are read as room comes free in the batch."""
     end_of_text = model.model.config.special_tokens.end_of_text
     # Prompts with the same text and voice share these two objects, and so one prefill.
-    prefixes: dict[ReferenceVoice | None, Tensor] = {}
+    prefixes: dict[tuple[ReferenceVoice | None, bool], Tensor] = {}
     started: deque[tuple[Prompt, Request]] = deque()
 
     def requests() -> Iterator[Request]:
         for prompt in prompts:
             spoken = model.spoken(prompt.text, prompt.language)
-            cloned = prompt.voice if prompt.clones else None
+            cloned = (prompt.voice if prompt.clones else None, prompt.uses_enrolment)
             if cloned not in prefixes:
                 prefixes[cloned] = prefix_for(model, prompt)
             request = model.request(spoken, prefixes[cloned], prompt.sampling, prompt.seed, prompt.language)

@@ -11,6 +11,7 @@ from gepard_train.audio.codecs import Codec
 from gepard_train.corpus.readers.folder import Folder
 from gepard_train.corpus.store import CORPUS_FILE, NO_SPEAKER, Corpus
 from gepard_train.errors import require
+from gepard_train.model.enrolled_voice import CANNOT_BE_TRAINED_WITH, SUFFIX, EnrolledVoice, is_voice_file, read_voice
 from gepard_train.model.sources import Source
 from gepard_train.synthesis.inputs import REFERENCE_SECONDS, reference_audio
 
@@ -22,12 +23,22 @@ class ReferenceVoice:
     name: str  # Shared by the references of one speaker.
     codes: np.ndarray
     file: Path | None = None
+    enrolled: EnrolledVoice | None = None  # With one, `codes` is the clip that its fit started from.
+
+    @classmethod
+    def of_enrolled(cls, voice: EnrolledVoice) -> "ReferenceVoice":
+        return cls(voice.name, voice.reference, enrolled=voice)
 
     def audio(self, codec: Codec) -> np.ndarray:
+        """What the judges compare speech with."""
+        if self.enrolled:
+            return codec.decode(self.enrolled.speech)
         return reference_audio(self.file) if self.file else codec.decode(self.codes)
 
 
 def voice_of_file(path: Path, codec: Codec, name: str | None = None) -> ReferenceVoice:
+    if is_voice_file(path):
+        return ReferenceVoice.of_enrolled(read_voice(path))
     return ReferenceVoice(name or f"{path.parent.name}/{path.stem}", codec.encode(reference_audio(path)), path)
 
 
@@ -62,7 +73,7 @@ def read_voices(
             corpus.check_codec(source.config.codec_id, source.name)
             voices += corpus_voices(corpus, most, seed)
             continue
-        recordings = Folder(path).audio if path.is_dir() else [path]
+        recordings = [*Folder(path).audio, *sorted(path.rglob(f"*{SUFFIX}"))] if path.is_dir() else [path]
         require(
             0 < len(recordings) <= MAX_VOICE_FILES,
             f"voices={name} holds {len(recordings):,} recordings. Give from 1 to {MAX_VOICE_FILES:,}, or a corpus.",
@@ -71,3 +82,8 @@ def read_voices(
             parts = recording.relative_to(path).parts
             voices.append(voice_of_file(recording, codec(), parts[0] if len(parts) > 1 else None))
     return voices
+
+
+def check_trainable(voices: Sequence[ReferenceVoice]) -> None:
+    for voice in voices:
+        require(not voice.enrolled, f"'{voice.name}' in voices= {CANNOT_BE_TRAINED_WITH}")

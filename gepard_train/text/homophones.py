@@ -33,4 +33,6 @@ def spelt_as_in(text: str, heard: str, language: str = "en") -> str:
     written = _WORD.findall(text)
     known = {word.lower() for word in written}
     spellings = {_sound(word): word for word in written if _sound(word) is not None}
-    return _WORD.sub(lambda word: word[0] if word[0].lower() in known else spellings.get(_sound(word[0]), word[0]), heard)
+    return _WORD.sub(
+        lambda word: word[0] if word[0].lower() in known else spellings.get(_sound(word[0]), word[0]), heard
+    )

@@ -33,8 +33,7 @@ class Progress:
 
 
 def _tensors(job: Job, optimiser: Optimiser) -> dict[str, Tensor]:
-    """An adapter's base is not saved again."""
-    weights = optimiser.parameters if lora.attached_config(job.model) else job.model.state_dict()
+    weights = job.model.state_dict() if job.saves_every_weight else optimiser.parameters
     if isinstance(table := job.model.decoder.backbone.embed_tokens, text_rows.UsedRows):
         weights = {**weights, text_rows.WHOLE: table.whole}
     return {shards.WEIGHTS + name: tensor for name, tensor in weights.items()} | optimiser.moments()

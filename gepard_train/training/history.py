@@ -102,4 +102,6 @@ def read_history(run: Path) -> History:
         return History()
     stored = files.read_stamped(run / HISTORY_FILE, FORMAT_VERSION)
     steps = [StepFigures(**one) for one in stored["steps"]]
-    return History(stored["texts"], stored["settings"], stored["margin"], stored["from_nothing"], steps, stored.get("worth"))
+    return History(
+        stored["texts"], stored["settings"], stored["margin"], stored["from_nothing"], steps, stored.get("worth")
+    )

@@ -24,7 +24,7 @@ from gepard_train.training.sizing import sized
 from gepard_train.training.supervised import Supervised
 
 
-def _job(
+def supervised_job(
     stage: str,
     config: SupervisedConfig,
     corpus: Corpus,
@@ -35,7 +35,7 @@ def _job(
     replay: Corpus | None = None,
 ) -> Job:
     """`replay` holds the corpus's rows and replayed ones, and is trained on in its place."""
-    learns_voice = model.voice.null_prefix.requires_grad and model.config.slots and "voice" not in config.freeze
+    learns_voice = model.voice.trains_compressor and "voice" not in config.freeze
     if learns_voice and model.voice.supcon_head is None:
         model.voice.add_contrast_head()
     freeze(model, config.freeze)
@@ -79,7 +79,7 @@ def pretraining_job(config: PretrainConfig) -> Job:
     identity = config.model.model_dump() | {
         "pronunciations": path and f"a file with fingerprint {files.digest([path])}"
     }
-    return _job("pretrain", config, corpus, model, {"model": identity})
+    return supervised_job("pretrain", config, corpus, model, {"model": identity})
 
 
 def finetuning_job(config: FinetuneConfig, source: Source, voice: DefaultVoice | None = None) -> Job:
@@ -92,4 +92,4 @@ def finetuning_job(config: FinetuneConfig, source: Source, voice: DefaultVoice |
         identity["lora"] = config.lora.model_dump(exclude={"dropout"})
     identity["replay"] = config.replay.model_dump() if config.replay.clips else {"clips": 0}
     replay = Corpus(config.out / REPLAY_FOLDER) if config.replay.clips else None
-    return _job("sft", config, Corpus(config.corpus), model, identity, source, voice, replay)
+    return supervised_job("sft", config, Corpus(config.corpus), model, identity, source, voice, replay)

@@ -162,7 +162,7 @@ class Training:
         torch.manual_seed(int(np.random.SeedSequence([self.job.trainer.seed, step, ranks.rank]).generate_state(1)[0]))
         self.job.model.train()
         # A frozen Q-Former gives the prefixes that serving will see, without dropout.
-        self.job.model.voice.train(self.job.model.voice.null_prefix.requires_grad)
+        self.job.model.voice.train(self.job.model.voice.trains_compressor)
         sums = self._summed(self.objective.micro_batches(step))
         squares = {f"gradient_norm/{group}": square for group, square in self.optimiser.squared_norms().items()}
         record = ranks.totals(sums | squares | {"stop": torch.tensor(float(asked_to_stop.is_set()))})

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from gepard_train.model import lora
 from gepard_train.model.gepard import Gepard
 from gepard_train.model.sources import Source
 from gepard_train.synthesis.samples import Prompt
@@ -68,7 +69,7 @@ class Listening:
 
 @dataclass(frozen=True)
 class Job:
-    stage: str  # As training_metadata.json has it: pretrain, sft, dpo or grpo.
+    stage: str  # As training_metadata.json has it: pretrain, sft, dpo, grpo or enrol.
     out: Path
     trainer: TrainerConfig
     model: Gepard
@@ -81,3 +82,9 @@ class Job:
     automatic: Sequence[str] = ()  # The keys of `config` whose values were chosen for the user.
     listening: Listening | None = None
     callbacks: Sequence[UserFunction] = ()
+    saves_only_what_trains: bool = False  # Its steps are then no checkpoints, and only its own stage reads them.
+
+    @property
+    def saves_every_weight(self) -> bool:
+        """An adapter's base is not saved again."""
+        return not (self.saves_only_what_trains or lora.attached_config(self.model))

@@ -9,7 +9,6 @@ import torch
 
 from gepard_train.errors import require
 from gepard_train.fsq import FRAME_RATE
-from gepard_train.model import lora
 from gepard_train.model.text_rows import UsedRows
 from gepard_train.training.objective import Job, Objective, pass_size
 from gepard_train.training.ranks import Ranks
@@ -46,7 +45,7 @@ def _activation_bytes(job: Job, ranks: Ranks) -> float:
 def _voice_bytes(job: Job, ranks: Ranks) -> float:
     """The Q-Former takes a rank's references for the whole step at once, each of up to 15 s."""
     config = job.model.config
-    copies = 2 + 2 * config.compressor.num_layers if job.model.voice.null_prefix.requires_grad else 4
+    copies = 2 + 2 * config.compressor.num_layers if job.model.voice.trains_compressor else 4
     return job.trainer.batch_size / ranks.count * 15 * FRAME_RATE * config.width * copies * (2 if ranks.bf16 else 4)
 
 
@@ -63,7 +62,7 @@ def make_plan(job: Job, objective: Objective, ranks: Ranks, done: int) -> Plan:
         memory += 8 * job.model.decoder.backbone.embed_tokens.weight.numel() + 4 * total * speaks
     if isinstance(table := job.model.decoder.backbone.embed_tokens, UsedRows):  # The rest is saved, and never placed.
         total += table.whole.numel() - table.weight.numel()
-    checkpoint = 4 * (trained if lora.attached_config(job.model) else total) + 8 * trained
+    checkpoint = 4 * (total if job.saves_every_weight else trained) + 8 * trained
     # The kept ones, the lowest in loss, the one being written, and the one that listening chose.
     kept = trainer.keep + 3 if job.listening else min(-(-steps // trainer.save_every), trainer.keep + 2)
     disk = checkpoint * kept + total * 4

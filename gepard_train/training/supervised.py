@@ -128,8 +128,9 @@ class Supervised:
             loss = torch.zeros(())
             if learns_voice:
                 assert prefixes.grad is not None
-                referenced = {p: e.speaker for p, e in zip(places, examples, strict=False) if e.reference is not None}
-                loss = self._regularise(voices, referenced, len(rows), step, metrics)
+                if self._model.voice.trains_compressor:
+                    speakers = {p: e.speaker for p, e in zip(places, examples, strict=False) if e.reference is not None}
+                    loss = self._regularise(voices, speakers, len(rows), step, metrics)
                 # Worth nothing, but it hands the passes' gradient on. `Ranks.backward` had scaled that already.
                 loss = loss + ((voices.prefixes - prefixes.detach()) * prefixes.grad).sum() / ranks.count
             yield MicroBatch(loss, metrics)

@@ -20,7 +20,7 @@ from gepard_train.preference.online.rollouts import Material
 from gepard_train.prompt import primary_language
 from gepard_train.resources import shipped
 from gepard_train.synthesis.texts import read_prompts
-from gepard_train.synthesis.voices import ReferenceVoice, read_voices
+from gepard_train.synthesis.voices import ReferenceVoice, check_trainable, read_voices
 from gepard_train.text.languages import check_english
 from gepard_train.training.choosing import given_or_shipped_texts, prompts_in_turn
 from gepard_train.training.objective import Job, Listening
@@ -37,7 +37,7 @@ def read_material(config: GrpoConfig, source: Source, voice: DefaultVoice | None
         config.prompts or is_english,
         f"The prompts that ship are English, and the language is '{stated}'. Give your own with prompts=.",
     )
-    prompts = read_prompts(config.prompts or shipped("data", "dpo_prompts.txt"), "prompts")
+    prompts = read_prompts(config.prompts or shipped("data", "grpo_prompts.txt"), "prompts")
     if not stated:
         check_english(prompts)
 
@@ -52,6 +52,7 @@ def read_material(config: GrpoConfig, source: Source, voice: DefaultVoice | None
 
     codec = cache(partial(load_codec, source.config.codec_id))
     voices = read_voices(config.voices, source, codec, config.sample.max_voices, config.trainer.seed)
+    check_trainable(voices)
     if source.config.slots and not voices:
         console.say("No voices= were given, so GRPO will improve the default voice alone.")
     default = ReferenceVoice(voice.name, voice.codes) if voice else None

@@ -59,9 +59,8 @@ class GroupRelative:
     def _load_panel(self) -> Panel:
         config = self._config
         device = self._ranks.device
-        compares_voices = config.reward.similarity or config.rewards
         return Panel(
-            config.judges if compares_voices else config.judges.model_copy(update={"speaker": None}),
+            config.judges,
             self._material.language,
             load_codec(self._model.config.codec_id, str(device)),
             device,

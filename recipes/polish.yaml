@@ -1,0 +1,33 @@
+# Makes a model that exists more reliable with GRPO, and says whether it worked. It needs no transcribed audio.
+inputs:
+  checkpoint: # The model to improve.
+  voices: "[]" # Recordings of the voices that it will clone, or a corpus. []: its default voice alone.
+  prompts: null # A file of texts like those that it will say. null: the English ones that ship.
+  out: runs/polish
+  spoken: null # What the judges listen for, such as es. null: the checkpoint's language, or English.
+
+stages:
+  grpo:
+    command: grpo
+    checkpoint: $checkpoint
+    voices: $voices
+    prompts: $prompts
+    judges: {language: $spoken}
+    out: $out/grpo
+
+  eval:
+    command: eval
+    checkpoint: $out/grpo/final
+    baseline: $checkpoint
+    voices: $voices
+    judges: {language: $spoken}
+    out: $out/eval
+
+  export:
+    command: merge
+    checkpoint: $out/grpo/final
+    out: $out/final
+
+  verify:
+    command: verify
+    checkpoint: $out/final
