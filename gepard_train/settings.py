@@ -26,7 +26,7 @@ Config = TypeVar("Config", bound=Settings)
 CHANGE_NO_RESULT = {
     *("out", "overwrite", "shrink", "device", "workers", "shards", "fail_on_regression", "listen.device", "callbacks"),
     *(f"trainer.{key}" for key in ("accelerator", "devices", "shard_size", "frame_budget", "activation_checkpointing")),
-    *(f"trainer.{key}" for key in ("compile", "save_every", "keep", "previews", "log_every", "wandb")),
+    *(f"trainer.{key}" for key in ("compile", "save_every", "keep", "previews", "log_every", "wandb", "tensorboard")),
 }
 
 # A result that was stored before one of these keys existed was made as if the key had this value.

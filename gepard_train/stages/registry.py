@@ -24,6 +24,7 @@ COMMANDS = {
     "upload": "Put a checkpoint or a corpus on the Hugging Face Hub.",
     "speak": "Say a text, into a WAV file.",
     "serve": "Stream a checkpoint's speech to OpenAI and Cartesia clients.",
+    "studio": "Open the studio in a browser: proofread, train, listen and choose.",
     "loadtest": "Measure a speech server's latency and throughput.",
     "run": "Run a recipe of several stages, such as recipe=voice or recipe=demo.",
     "doctor": "Report this machine's devices, extras, disk and reachable models.",

@@ -103,6 +103,8 @@ def train_and_export(
     """`make_job` is called on every rank, so it must be picklable. `prepare` is called once, before them."""
     if trainer.wandb:
         import_extra("wandb", "wandb")
+    if trainer.tensorboard:
+        import_extra("tensorboard", "tensorboard")
     launch.adopt_slurm()
     with files.exclusive(out) if launch.is_first_rank() else nullcontext():
         out.mkdir(parents=True, exist_ok=True)

@@ -88,6 +88,8 @@ class TrainerConfig(Settings):
     """Stop with an error if the loss climbs far above its lowest. false rides out a spike."""
     wandb: str | None = None
     """A Weights & Biases project to log to as well, as PROJECT or TEAM/PROJECT."""
+    tensorboard: bool = False
+    """Log to TensorBoard as well, with the previews, in the run's tensorboard/ folder."""
 
 
 class LossConfig(Settings):
