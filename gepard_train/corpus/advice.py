@@ -4,8 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gepard_train.corpus.edits import DROPPED
 from gepard_train.corpus.references import FEWEST_CLIPS
+from gepard_train.corpus.selection import WRONG_TRANSCRIPT
 from gepard_train.corpus.survey import Survey
+
+# With less, cloning does as well. docs/recording.md says what to expect of each amount.
+FEWEST_MINUTES = 5
+ENOUGH_MINUTES = 20
 
 
 def _spread(levels: np.ndarray) -> float:
@@ -13,24 +19,53 @@ def _spread(levels: np.ndarray) -> float:
     return float(np.ptp(np.percentile(known, [10, 90]))) if len(known) else 0.0
 
 
-def _on_amount(survey: Survey) -> Iterator[str]:
-    minutes = survey.hours * 60
-    if minutes < 20 and survey.is_tagged:
-        yield f"Too little audio: {minutes:.1f} minutes. A voice wants 20 minutes, and a new language many hours."
-    elif minutes < 20:
-        yield (
-            f"Too little audio: {minutes:.1f} minutes. Try cloning from a 10-second reference first, which needs no "
-            "training; a fine-tune wants 20 minutes or more."
+def shortfall(minutes: float, is_tagged: bool = False) -> str | None:
+    """None if that much speech is enough."""
+    if minutes >= ENOUGH_MINUTES:
+        return None
+    if is_tagged:
+        return f"Too little audio: {minutes:.1f} minutes. A voice wants 20 minutes, and a new language many hours."
+    if minutes >= FEWEST_MINUTES:
+        return (
+            f"Enough audio for a first try: {minutes:.1f} minutes can bring the timbre closer than cloning does. Pace "
+            "and habits of speech want 20 minutes or more."
         )
+    return (
+        f"Too little audio: {minutes:.1f} minutes. Try cloning from a 10-second reference first, which needs no "
+        "training; a fine-tune wants 20 minutes or more."
+    )
+
+
+def _on_rows(survey: Survey) -> Iterator[str]:
     if not survey.validation_clips:
         yield "No clip is held out, so training cannot show overfitting. Add clips, or raise validation_share."
-    rejected = survey.report.get("rejected", 0)
+    unasked = [row for row in survey.report.get("rejected_rows", ()) if row["reason"] != DROPPED]
+    rejected = len(unasked)
     if rejected > 0.05 * (rejected + survey.report.get("kept", 0)):
-        first = survey.report["rejected_rows"][0]
+        first = unasked[0]
         place = f"{first['file']}, line {first['line']}" if first["line"] else first["file"]
         yield (
             f"Many rows were rejected ({rejected:,}). The first is {place} ({first['reason']}: {first['detail']}). "
             "`dataset` lists them all in the corpus's report."
+        )
+
+
+def _on_transcripts(survey: Survey) -> Iterator[str]:
+    set_aside = survey.report.get("rejected_by_reason", {}).get(WRONG_TRANSCRIPT, 0)
+    if set_aside:
+        yield f"Wrong transcripts: the check set {set_aside:,} aside. Correct them to get those clips back."
+    if suspects := survey.suspects:
+        yield (
+            f"Doubtful transcripts: {len(suspects):,} of the {len(survey.checked):,} in the corpus differ from what "
+            f"was heard in over a quarter of their characters. The worst is {suspects[0].place}. Listen, and correct "
+            "or drop them."
+        )
+    if not survey.checked:
+        yield "The transcripts were not checked against the audio. check=true has a recogniser listen to every clip."
+    if odd := len(survey.odd_rate_rows):
+        yield (
+            f"Odd speaking rates: {odd:,} of the clips take under half or over twice the usual time for their text, "
+            "which often means a wrong transcript or long silence."
         )
 
 
@@ -44,11 +79,6 @@ def _on_texts(survey: Survey) -> Iterator[str]:
         yield "Hardly any transcript has digits, so this corpus will not teach them. Add some, or spell numbers out."
     if survey.is_capitals.mean() > 0.5:
         yield "Most transcripts are in capitals. The model learns text as written, so write it as it will be asked."
-    if odd := len(survey.odd_rate_rows):
-        yield (
-            f"{odd:,} clips are spoken at under half or over twice the usual rate, which often means a wrong "
-            "transcript or long silence. check=true ranks the likely mistakes."
-        )
 
 
 def _on_recordings(survey: Survey) -> Iterator[str]:
@@ -71,5 +101,9 @@ def _on_recordings(survey: Survey) -> Iterator[str]:
         yield f"{stuck} of the 32 channels hardly change. The audio may be mostly silence, or the codec the wrong one."
 
 
+def on_content(survey: Survey) -> list[str]:
+    return [*_on_rows(survey), *_on_transcripts(survey), *_on_texts(survey), *_on_recordings(survey)]
+
+
 def advice(survey: Survey) -> list[str]:
-    return [*_on_amount(survey), *_on_texts(survey), *_on_recordings(survey)]
+    return [*filter(None, [shortfall(survey.hours * 60, survey.is_tagged)]), *on_content(survey)]

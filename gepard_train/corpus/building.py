@@ -12,7 +12,9 @@ from typing import Any
 from gepard_train import console, files
 from gepard_train.audio import codecs
 from gepard_train.corpus import split, store, voices
+from gepard_train.corpus.clip_list import ClipLister
 from gepard_train.corpus.config import CorpusConfig, ReaderConfig, SourceConfig
+from gepard_train.corpus.edits import Edits, read_edits, storable
 from gepard_train.corpus.encoding import Encoder
 from gepard_train.corpus.readers.clip import Clip, Reading, Untranscribed
 from gepard_train.corpus.readers.detect import read_source
@@ -146,28 +148,33 @@ def _check_little_is_lost(report: Report, expected: int, out: Path) -> None:
         )
 
 
-def _entries(sources: list[_Source], outcomes: _Outcomes, share: float, report: Report, bar: Any) -> Iterator[Entry]:
+def _entries(
+    sources: list[_Source], outcomes: _Outcomes, share: float, same_speakers: bool, report: Report, lister: ClipLister
+) -> Iterator[Entry | None]:
+    """None stands for a row that was rejected."""
     for source in sources:
         report.notes += source.reading.notes
         for clip, encoded in outcomes(source, report):
-            bar.update()
             if encoded is None:
                 report.reject(clip)
+                lister.add(source.name, clip)
+                yield None
                 continue
+            lister.add(source.name, clip, report.kept, encoded.tokens.shape[1])
             held_out = split.is_held_out(clip.text, share)
             report.keep(clip, encoded.tokens.shape[1], held_out)
             # Speaker 0 of one source is not speaker 0 of another.
-            speaker = f"{source.name}/{clip.speaker}" if clip.speaker and len(sources) > 1 else clip.speaker
-            # A file's name need not be valid Unicode, and Arrow's strings must.
-            clip_id, speaker = (name and name.encode(errors="replace").decode() for name in (clip.id, speaker))
+            prefix = f"{source.name}/" if len(sources) > 1 and not same_speakers else ""
+            speaker = clip.speaker and storable(prefix + clip.speaker)
             side = "validation" if held_out else "train"
-            yield Entry(clip_id or "", clip.text, speaker, source.name, source.config.language, side, encoded)
+            yield Entry(storable(clip.id), clip.text, speaker, source.name, source.config.language, side, encoded)
 
 
 def _write(
     config: CorpusConfig,
     sources: list[_Source],
     screening: Screening,
+    edits: Edits,
     codec_id: str,
     out: Path,
     rows: int | None,
@@ -177,25 +184,29 @@ def _write(
     checker = TranscriptChecker(config.check, codec_id, out) if config.check.enabled else None
 
     def outcomes(source: _Source, report: Report) -> Iterable[Outcome]:
-        found: Iterable[Outcome] = screening.outcomes(source.reading.clips)
+        found: Iterable[Outcome] = screening.outcomes(edits.applied(source.name, source.reading.clips))
         if config.filter:
             found = filtered(found, config.filter)
         if source.is_cut_by_us or config.check.enabled or config.keep_voice:
             renames = source.is_cut_by_us and not source.config.speaker
             found = voices.told_apart(found, config.keep_voice, renames, report.notes)
-        # What a recogniser wrote is not worth checking with another.
-        if checker and not source.is_transcribed_by_us:
-            found = checker.checked(found, source.config.language, report.notes)
+        if checker:
+            # Where one recogniser wrote the text, another that disagrees may be the one in error. That only ranks it.
+            found = checker.checked(found, source.config.language, report.notes, not source.is_transcribed_by_us)
         if source.config.normalise:
             found = normalised(found, Reader.of(source.config.normalise, source.config.language))
         return found
 
     report = Report()
+    lister = ClipLister(out)
     with files.atomic_folder(out) as folder:
         writer = CorpusWriter(folder, codec_id, [source.description() for source in sources])
         with console.progress("dataset", rows, "clips") as bar:
-            for entry in _entries(sources, outcomes, share, report, bar):
-                writer.add(entry)
+            for entry in _entries(sources, outcomes, share, config.same_speakers, report, lister):
+                bar.update()
+                if entry:
+                    writer.add(entry)
+        report.notes += edits.notes(config.edits)
         if not report.kept:
             require(
                 report.rejected, f"{some(s.config.path for s in sources)} has no rows. Check that it is the right one."
@@ -218,6 +229,7 @@ def _write(
         writer.finish()
         files.write_json(folder / store.REPORT_FILE, report.as_json(screening.newly_encoded))
         files.carry_over(out, folder, lambda name: store.owns(name) or name == "rejected.json")
+    lister.write()
     return report
 
 
@@ -230,6 +242,7 @@ def build_corpus(config: CorpusConfig, out: Path, overwrite: bool = False) -> Re
         Reader.of(source.normalise, source.language)  # It refuses a language that it has no numbers for.
     if config.keep_voice:
         voices.check_available()
+    edits = Edits(read_edits(config.edits) if config.edits else [], len(named) > 1)
     with files.exclusive(out):
         previous = _previous_corpus(out, named, overwrite)
         readings = {name: read_source(source, clips_folder(out) / ".unpacked" / name) for name, source in named.items()}
@@ -255,6 +268,6 @@ def build_corpus(config: CorpusConfig, out: Path, overwrite: bool = False) -> Re
             closing(Encoder(codec_id, config.audio, config.workers, rows)) as encoder,
         ):
             screening = Screening(codec_id, config.audio, encoder, before)
-            report = _write(config, sources, screening, codec_id, out, rows, expected)
+            report = _write(config, sources, screening, edits, codec_id, out, rows, expected)
             before.discard()
     return report

@@ -1,6 +1,7 @@
 """Settings for making a corpus and for drawing examples from one."""
 
 import re
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -103,6 +104,10 @@ class CorpusConfig(ReaderConfig):
     """A folder, a manifest, a recording, or a Hub dataset's name. Repeat the key for several."""
     sources: dict[str, SourceConfig] = Field(default_factory=dict)
     """Named sources with keys of their own: sources.NAME.path=, sources.NAME.share=, sources.NAME.language=."""
+    same_speakers: bool = False
+    """With several sources, a speaker's name means the same person in all of them."""
+    edits: Path | None = None
+    """A file of corrections to lay over the sources, as the studio writes. Unset: OUT-edits.jsonl, if it exists."""
     codec: str | None = None
     """nanocodec, builtin, a Hub name or a .nemo file. Unset: what tokenised rows say made them, or nanocodec."""
     audio: AudioConfig = AudioConfig()

@@ -4,7 +4,7 @@ import hashlib
 import os
 import signal
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 from gepard_train import fsq
 from gepard_train.audio import levels
 from gepard_train.audio.codecs import BUILTIN_ID, Codec, check_available, load_codec
-from gepard_train.audio.reading import BadAudio, read_recording
+from gepard_train.audio.reading import BadAudio, Recording, read_recording
 from gepard_train.corpus.config import AudioConfig
 from gepard_train.corpus.store import Encoded
 from gepard_train.processes import Spawning, exit_with_parent, usable_cores
@@ -46,9 +46,10 @@ def _codec(identity: str, device: str) -> Codec:
     return load_codec(identity, device)
 
 
-def _check_and_encode(task: Task, codec_id: str, config: AudioConfig) -> Encoded:
+def checked_recording(audio: Path | bytes, start: float, end: float | None, config: AudioConfig) -> Recording:
+    """As it will be encoded. Raises `BadAudio` for a clip that a corpus would reject."""
     # Trimming can only shorten it, so a clip may be read somewhat past the limit first.
-    recording = read_recording(task.audio, task.start, task.end, config.max_seconds + 30 * config.trim_silence)
+    recording = read_recording(audio, start, end, config.max_seconds + 30 * config.trim_silence)
     samples = recording.samples
     if not len(samples) or levels.is_silent(samples):
         raise BadAudio("silent", f"it never rises above {levels.SILENT_DB:g} dBFS")
@@ -61,6 +62,12 @@ def _check_and_encode(task: Task, codec_id: str, config: AudioConfig) -> Encoded
         samples = levels.at_level(samples, config.loudness)
     if problem := duration_problem(len(samples) / fsq.SAMPLE_RATE, config):
         raise BadAudio(*problem)
+    return replace(recording, samples=samples)
+
+
+def _check_and_encode(task: Task, codec_id: str, config: AudioConfig) -> Encoded:
+    recording = checked_recording(task.audio, task.start, task.end, config)
+    samples = recording.samples
     tokens = fsq.pack(_codec(codec_id, _device).encode(samples))
     return Encoded(tokens, task.key, recording.original_rate, levels.speech_level(samples), levels.noise_level(samples))
 

@@ -27,7 +27,7 @@ _LOST_CHARACTERS = re.compile(r"[\ufffd\ud800-\udfff]|(?<!\S)\?{2,}[.,!]? \?{2,}
 Outcome = tuple[Clip, Encoded | None]
 
 
-def _text_problem(text: str) -> tuple[str, str] | None:
+def text_problem(text: str) -> tuple[str, str] | None:
     if not text:
         return "empty text", "write its transcript, or remove the row"
     if len(text) > MAX_TEXT_CHARACTERS:
@@ -69,7 +69,7 @@ class Screening:
         if not clip.text.isascii() and (text := clean(ftfy.fix_encoding(clip.text))) != clip.text:
             clip = replace(clip, text=text)
             self.repaired.append(replace(clip, audio=None, tokens=None))
-        if problem := clip.problem or _text_problem(clip.text):
+        if problem := clip.problem or text_problem(clip.text):
             return clip.rejected(*problem), None
         if clip.tokens is not None:
             problem = duration_problem(clip.tokens.shape[1] / fsq.FRAME_RATE, self._config)

@@ -100,8 +100,10 @@ class TranscriptChecker:
                 if (start + _BATCH) % _CLIPS_BETWEEN_SAVES == 0 or start + _BATCH >= len(keys):
                     files.write_json(self._path, {"format_version": FORMAT_VERSION, "heard": self._heard})
 
-    def checked(self, outcomes: Iterable[Outcome], tag: str | None, notes: list[str]) -> Iterator[Outcome]:
-        """One source's clips. It holds them all in memory, at about 1 MB an hour."""
+    def checked(
+        self, outcomes: Iterable[Outcome], tag: str | None, notes: list[str], sets_aside: bool = True
+    ) -> Iterator[Outcome]:
+        """One source's clips, with what was heard in each. It holds them all in memory, at about 1 MB an hour."""
         language = self._config.language or tag
         # Audio that came as bytes is no longer needed.
         rows = [
@@ -117,14 +119,16 @@ class TranscriptChecker:
         disagreements = {
             place: character_disagreement(rows[place][0].text, text, language or "en") for place, text in heard.items()
         }
-        if disagreements and median(disagreements.values()) > _MOST_TYPICAL_DISAGREEMENT:
+        if sets_aside and disagreements and median(disagreements.values()) > _MOST_TYPICAL_DISAGREEMENT:
             notes.append(
                 f"Warning: most transcripts differ from what {self._config.recogniser} hears, so none was set aside. "
                 "Check that each text belongs to its recording, and that the recogniser knows the language."
             )
-            disagreements = {}
+            sets_aside = False
         for place, (clip, encoded) in enumerate(rows):
-            if disagreements.get(place, 0) > self._config.max_disagreement:
+            clip = replace(clip, heard=heard.get(place), disagreement=disagreements.get(place))
+            # Someone who has listened to the clip outranks the recogniser.
+            if sets_aside and not clip.is_proofread and (clip.disagreement or 0) > self._config.max_disagreement:
                 detail = f"it reads '{clip.text[:80]}', and '{heard[place][:80].lower()}' was heard; correct the text"
                 yield clip.rejected(WRONG_TRANSCRIPT, detail), None
             else:

@@ -1,12 +1,14 @@
 """Finding wrong transcripts: a recogniser listens to the stored codes, and the worst disagreements come first."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gepard_train import console
 from gepard_train.audio.codecs import Codec
 from gepard_train.audio.recogniser import Recogniser
+from gepard_train.corpus.clip_list import Listed
 from gepard_train.corpus.store import Corpus
+from gepard_train.corpus.survey import Survey
 from gepard_train.text.wer import character_disagreement
 
 _BATCH = 8
@@ -34,3 +36,12 @@ def rank_transcripts(corpus: Corpus, rows: Sequence[int], codec: Codec, recognis
                 suspects.append(Suspect(row, corpus.value(row, "id"), text, heard, disagreement))
             bar.update(len(batch))
     return sorted(suspects, key=lambda suspect: -suspect.disagreement)
+
+
+def with_check(survey: Survey, ranked: Sequence[Suspect]) -> Survey:
+    """What was heard just now takes the place of what `dataset` heard."""
+    checked = []
+    for one in ranked:
+        listed = survey.listed.get(one.row) or Listed(one.id, "", one.text, None, 0.0, one.row)
+        checked.append(replace(listed, heard=one.heard, disagreement=one.disagreement))
+    return replace(survey, checked=checked)

@@ -107,6 +107,6 @@ def told_apart(outcomes: Iterable[Outcome], keep: int | None, renames: bool, not
             clip, encoded = rows[place]
             if keep and voice != keep:
                 rows[place] = clip.rejected("another voice", f"it is voice {voice}, and keep_voice={keep}"), None
-            elif renames and not keep and voices.max() > 1:
+            elif renames and not keep and voices.max() > 1 and not clip.has_edited_speaker:
                 rows[place] = replace(clip, speaker=f"{speaker}-{voice}"), encoded
     return rows

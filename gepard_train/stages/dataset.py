@@ -1,11 +1,15 @@
 """`dataset`: recordings, or a tokenised dataset, as a corpus."""
 
 from pathlib import Path
+from typing import Any
+
+from pydantic import model_validator
 
 from gepard_train import console
 from gepard_train.audio.codecs import short_name
 from gepard_train.audio.judge_files import check_recogniser
 from gepard_train.corpus.config import CorpusConfig
+from gepard_train.corpus.edits import edits_file
 from gepard_train.corpus.report import Report
 from gepard_train.corpus.selection import WRONG_TRANSCRIPT
 from gepard_train.fsq import FRAME_RATE
@@ -27,6 +31,13 @@ class Config(CorpusConfig):
     """A checkpoint whose codec to use, unless codec is given."""
     overwrite: bool = False
     """Replace a corpus that was made from other sources or with another codec. It implies shrink."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_its_own_edits(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        """Here and not in `resolve`, so that a recipe counts the file among its inputs, and sees when it changes."""
+        own = edits_file(Path(keys.get("out") or cls.model_fields["out"].default))
+        return keys | {"edits": own} if not keys.get("edits") and own.is_file() else keys
 
 
 def resolve(config: Config) -> Config:
@@ -61,6 +72,8 @@ def run(config: Config) -> Result:
     report = build_corpus(config, config.out, config.overwrite)
 
     # 3. Report what was kept and what was not.
+    if config.edits:
+        console.say(f"The edits in {config.edits} were laid over the sources.")
     for note in report.notes:
         console.say(note)
     _list_wrong_transcripts(report)

@@ -49,10 +49,10 @@ def _inspect(corpus: Corpus, config: Config, out: Path) -> Result:
     from gepard_train.corpus.page import page
     from gepard_train.corpus.survey import survey
 
-    found, suspects = survey(corpus, config.limit), []
+    found = survey(corpus, config.limit)
     if config.check:
         from gepard_train.audio.recogniser import Recogniser
-        from gepard_train.corpus.transcript_check import rank_transcripts
+        from gepard_train.corpus.transcript_check import rank_transcripts, with_check
         from gepard_train.devices import choose_device
 
         tags, device = {source["language"] for source in corpus.sources}, choose_device()
@@ -60,10 +60,13 @@ def _inspect(corpus: Corpus, config: Config, out: Path) -> Result:
         assert codec is not None
         recogniser = Recogniser(config.recogniser, config.language or (tags.pop() if len(tags) == 1 else None), device)
         suspects = rank_transcripts(corpus, range(found.clips), codec, recogniser)
-        files.write_json(out.with_suffix(".transcripts.json"), {"ranked": [vars(suspect) for suspect in suspects]})
+        found = with_check(found, suspects)
+        places = [{"file": one.file, "line": one.line} for one in found.checked]
+        ranked = [vars(suspect) | place for suspect, place in zip(suspects, places, strict=True)]
+        files.write_json(out.with_suffix(".transcripts.json"), {"ranked": ranked})
     else:
         codec = _codec_for_players(corpus, config, "cpu")
-    files.write_text(out, page(Path(config.corpus).resolve().name, corpus, found, codec, config.players, suspects))
+    files.write_text(out, page(Path(config.corpus).resolve().name, corpus, found, codec, config.players))
     for item in advice(found):
         console.say(f"- {item}")
     summary = f"{out}: {found.clips:,} clips, {found.hours:,.2f} hours, {found.speakers:,} speakers."

@@ -25,6 +25,12 @@ class Clip:
     end: float | None = None
     tokens: np.ndarray | None = None  # [8, T], for a row that comes tokenised
     problem: tuple[str, str] | None = None  # A reason to count by, and this row's details.
+    # What proofreading and the transcript check add.
+    text_as_read: str | None = None
+    is_proofread: bool = False
+    has_edited_speaker: bool = False
+    heard: str | None = None
+    disagreement: float | None = None
 
     def rejected(self, reason: str, detail: str) -> "Clip":
         return self if self.problem else replace(self, problem=(reason, detail))

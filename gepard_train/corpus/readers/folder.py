@@ -19,6 +19,8 @@ MAX_FILES = 5_000_000
 _USUAL_FOLDERS = ("", "wavs", "clips", "wav", "audio")
 # In the folder of the clips that were cut from untranscribed recordings.
 CLIPS_MARK = ".recordings.json"
+# After a corpus's name. The file lies beside the corpus, and would pass for a manifest.
+EDITS_ENDING = "-edits.jsonl"
 # The files by which a folder is known as our own output: a corpus, its clips, a run, an evaluation or a checkpoint.
 _OUTPUT_MARKS = (
     {CORPUS_FILE, "index.npy"},
@@ -78,6 +80,7 @@ class Folder:
                 folders.clear()
                 continue
             skipped = _made_by_a_recipe(names, folders) | {"__MACOSX"}
+            skipped |= {name for name in names if name.endswith(EDITS_ENDING)}
             folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in skipped)
             found += [Path(parent, name) for name in sorted(names) if not name.startswith(".") and name not in skipped]
             require(len(found) <= MAX_FILES, f"{self.root} holds over {MAX_FILES:,} files. Give its parts as sources.")

@@ -83,7 +83,8 @@ class _Reader:
     def clips(self, audio: Path, transcripts: list[Path], speaker: str) -> list[Clip]:
         name = stem_of(self._folder.relative(audio))
         if not transcripts:
-            return [Clip(str(audio), None, name).rejected("no transcript", "write one in a .txt of the same name")]
+            alone = Clip(str(audio), None, name, "", speaker, audio)
+            return [alone.rejected("no transcript", "write one in a .txt of the same name")]
         transcript = transcripts[0]
         try:
             transcript = self._chosen(audio, transcripts)

@@ -1,0 +1,124 @@
+"""`CORPUS-edits.jsonl`: a proofreader's corrections. They are laid over the sources at every build."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from gepard_train import files
+from gepard_train.corpus.readers.clip import Clip, clean
+from gepard_train.corpus.readers.folder import EDITS_ENDING
+from gepard_train.corpus.readers.text_files import numbered_lines
+from gepard_train.errors import GepardError, require, some
+
+FORMAT_VERSION = 1
+MAX_BYTES = 100 << 20
+DROPPED = "dropped"
+_EXAMPLE = '{"clip": "001", "text": "What is said."}'
+
+
+class Edit(BaseModel):
+    """One line of the file. An edit that changes nothing says that someone has listened, and the text is right."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    clip: str = Field(min_length=1)
+    source: str | None = None  # It counts only in a corpus of several sources.
+    # The text that the source had. Some ids are line numbers, and a row that has moved must not get another's edit.
+    was: str | None = None
+    text: str | None = None
+    speaker: str | None = None
+    drop: bool | None = None
+
+
+def edits_file(corpus: Path) -> Path:
+    """Beside the corpus and not in it, so that deleting the corpus loses no one's work."""
+    return Path(f"{corpus}{EDITS_ENDING}")
+
+
+def _edit_of(line: str, place: str) -> Edit | None:
+    """None for the line that holds the version."""
+    try:
+        record = json.loads(line, strict=False)
+    except (ValueError, RecursionError):
+        record = None
+    require(isinstance(record, dict), f"{place} is not a JSON object. Write one edit on each line, like {_EXAMPLE}.")
+    if "format_version" in record and "clip" not in record:
+        files.check_version(record, Path(place), FORMAT_VERSION)
+        return None
+    try:
+        return Edit.model_validate(record)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise GepardError(
+            f"{place}, key '{problem['loc'][0]}': {problem['msg']}. An edit has clip, and any of text, speaker, drop, "
+            f"source and was, like {_EXAMPLE}."
+        ) from None
+
+
+def read_edits(path: Path) -> list[Edit]:
+    require(path.is_file(), f"edits={path} does not exist. Correct the path, or leave the key out.")
+    require(path.stat().st_size <= MAX_BYTES, f"{path} is over 100 MB. Put the corrections into the source instead.")
+    return [edit for number, line in numbered_lines(path) if (edit := _edit_of(line, f"{path}, line {number}"))]
+
+
+def write_edits(path: Path, edits: Iterable[Edit]) -> None:
+    lines = [json.dumps({"format_version": FORMAT_VERSION})]
+    lines += [edit.model_dump_json(exclude_none=True) for edit in edits]
+    files.write_text(path, "\n".join(lines) + "\n")
+
+
+def storable(name: str) -> str:
+    """A file's name need not be valid Unicode, and the strings of Arrow and JSON must."""
+    return name.encode(errors="replace").decode()
+
+
+class Edits:
+    """The edits by clip. A later line wins over an earlier one, key by key."""
+
+    def __init__(self, edits: Iterable[Edit], has_several_sources: bool) -> None:
+        self._has_several_sources = has_several_sources
+        self._by_clip: dict[str, list[Edit]] = {}
+        for edit in edits:
+            self._by_clip.setdefault(clean(edit.clip), []).append(edit)
+        self._unused = {edit for own in self._by_clip.values() for edit in own}
+
+    def _is_for(self, edit: Edit, source: str, text: str) -> bool:
+        is_its_source = not self._has_several_sources or edit.source in (None, source)
+        return is_its_source and (edit.was is None or clean(edit.was) == storable(text))
+
+    def of(self, source: str, clip_id: str, text: str) -> Edit | None:
+        """All of a clip's edits as one. `text` is the source's own."""
+        own = [edit for edit in self._by_clip.get(clean(storable(clip_id)), ()) if self._is_for(edit, source, text)]
+        self._unused.difference_update(own)
+        merged = {key: value for edit in own for key, value in edit.model_dump(exclude_none=True).items()}
+        return Edit(**merged) if own else None
+
+    def applied(self, source: str, clips: Iterable[Clip]) -> Iterator[Clip]:
+        for clip in clips:
+            clip = replace(clip, text_as_read=clip.text)
+            if edit := self.of(source, clip.id, clip.text):
+                clip = _edited(clip, edit)
+            yield clip
+
+    def notes(self, path: Path | None) -> list[str]:
+        """Call it after every source was read."""
+        if not self._unused:
+            return []
+        names = sorted({edit.clip for edit in self._unused})
+        return [
+            f"Warning: the edits in {path} to {some(names)} were not applied. The source has no such clip, or its text "
+            "there has changed since."
+        ]
+
+
+def _edited(clip: Clip, edit: Edit) -> Clip:
+    clip = replace(clip, is_proofread=True)
+    if edit.speaker is not None:
+        clip = replace(clip, speaker=clean(edit.speaker) or None, has_edited_speaker=True)
+    if edit.text is not None:
+        lacked_only_this = clip.problem is not None and clip.problem[0] == "no transcript"
+        clip = replace(clip, text=clean(edit.text), problem=None if lacked_only_this else clip.problem)
+    return replace(clip, problem=(DROPPED, "it was dropped in proofreading")) if edit.drop else clip
