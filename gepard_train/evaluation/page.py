@@ -11,12 +11,45 @@ from gepard_train.evaluation.comparisons import Check, Comparison
 from gepard_train.evaluation.results import systems
 from gepard_train.fsq import SAMPLE_RATE
 from gepard_train.pages import charts, render
-from gepard_train.scoring.failures import CLEAN
+from gepard_train.scoring.failures import CAPPED, CLEAN, CUT_SHORT, NOTHING_HEARD, RUNAWAY, WRONG_WORDS
+from gepard_train.scoring.measures import SIMILARITY
 from gepard_train.scoring.panel import audio_of
 from gepard_train.scoring.scores import Scored
 from gepard_train.text.wer import marked_words
 
 _LONGEST_PLAYER_SECONDS = 40
+# What the page calls each system, in the order of its columns in every section.
+_SYSTEMS = {
+    "baseline": "Baseline",
+    "candidate": "This model",
+    "ceiling": "The speaker, through the codec",
+    "recordings": "The speaker, as recorded",
+}
+_OUTCOMES = {
+    CLEAN: "no failure",
+    CAPPED: "never stopped",
+    RUNAWAY: "ran on too long",
+    NOTHING_HEARD: "no words heard",
+    CUT_SHORT: "cut short",
+    WRONG_WORDS: "many words wrong",
+}
+# By a measure's name. The page explains those that it shows.
+_MEANINGS = {
+    "WER": "Word error rate: the share of words that a recogniser heard wrongly, missed or added. Lower is better.",
+    "WER, Whisper-normalised": "The same, counted as papers count it. It takes no part in the verdict.",
+    "CER": "Character error rate: the same by letters, so that a near miss counts for little. Lower is better.",
+    "failures": "Clips that never stopped, ran on, were cut short, or had over a fifth of their words wrong.",
+    "terms missed": "The share of your terms that the recogniser did not hear.",
+    "speaker similarity": "How like the reference a clip sounds to a speaker recognition model. Higher is closer.",
+    "DNSMOS": "A model's guess at how listeners would rate the sound, from 1 (bad) to 5 (clean). It ignores the words.",
+    "speaking rate": "The right rate is the speaker's own, or else the baseline's.",
+    "leading silence": "The wait before the first word. A listener hears it as delay.",
+}
+
+
+def _columns(check: Check) -> list[str]:
+    """The real speech has one player, since the recording and its round trip say the same."""
+    return [name for name in _SYSTEMS if name in systems(check) and name != "recordings"]
 
 
 def _badness(check: Check, number: int) -> tuple[float, ...]:
@@ -55,30 +88,34 @@ def _rows(check: Check, count: int, codec: Codec) -> list[dict[str, Any]]:
     reference = cache(lambda voice: url(voice.audio(codec)) if voice and check.name in (VOICE, CLONING) else None)
     cases = [check.candidate[number].sample.prompt for number in _worst(check, count)]
     return [
-        {"case": case, "reference": reference(case.voice)}
-        | {
-            "players": [
-                player(samples.get((case.text, case.seed))) for name, samples in by_case.items() if name != "recordings"
-            ]
+        {
+            "case": case,
+            "reference": reference(case.voice),
+            "players": [player(by_case[name].get((case.text, case.seed))) for name in _columns(check)],
         }
         for case in cases
     ]
 
 
+def _similarity(comparisons: Sequence[Comparison]) -> Comparison | None:
+    """That of the most clips."""
+    return max((one for one in comparisons if one.measure is SIMILARITY), key=lambda one: one.count, default=None)
+
+
 def _charts(short: dict[str, Any]) -> list[charts.Chart]:
     failures = {
-        system: [(one["tokens"], 100 * one["failures"] / one["clips"]) for one in found["by_length"]]
+        _SYSTEMS[system]: [(one["tokens"], 100 * one["failures"] / one["clips"]) for one in found["by_length"]]
         for system, found in short.items()
     }
     entropies = {
-        f"{system}, {kind}": list(enumerate(curve))
+        f"{_SYSTEMS[system]}, {kind} clips": list(enumerate(curve))
         for system, found in short.items()
         for kind, curve in found["entropy"].items()
         if curve
     }
     drawn = (
         ("Failures over all checks, %", "text tokens, before repetition", failures),
-        ("Entropy of the first frames, nats a channel", "frame", entropies),
+        ("Uncertainty in the first frames (entropy, nats)", "frame", entropies),
     )
     return [charts.lines(*chart) for chart in drawn if chart[2] and all(chart[2].values())]
 
@@ -88,17 +125,24 @@ def page(evidence: Evidence, comparisons: Sequence[Comparison], results: dict[st
         {
             "name": check.name,
             "covers": COVERAGE[check.name],
-            "columns": [name for name in systems(check) if name != "recordings"],
+            "columns": _columns(check),
             "rows": _rows(check, players, evidence.codec),
         }
         for check in evidence.checks
     ]
+    short = {name: results["short_phrases"][name] for name in _SYSTEMS if name in results["short_phrases"]}
+    measured = {one.measure.name for one in comparisons}
     return render.html(
         "evaluation.html",
         results=results,
         comparisons=comparisons,
         real=[name for name in ("ceiling", "recordings") if any(getattr(one, name) is not None for one in comparisons)],
         sections=sections,
-        charts=_charts(results["short_phrases"]),
+        titles=_SYSTEMS,
+        outcomes=_OUTCOMES,
+        meanings={name: meaning for name, meaning in _MEANINGS.items() if name in measured},
+        similarity=_similarity(comparisons),
+        short=short,
+        charts=_charts(short),
         repetition=evidence.models.candidate.config.repetition,
     )

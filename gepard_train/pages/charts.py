@@ -45,10 +45,20 @@ def _drawing(chart: Chart, x_label: str) -> Iterator[Any]:
     chart.svg = buffer.getvalue()
 
 
-def lines(title: str, x_label: str, curves: Mapping[str, Sequence[tuple[float, float]]]) -> Chart:
+def lines(
+    title: str,
+    x_label: str,
+    curves: Mapping[str, Sequence[tuple[float, float]]],
+    marks: Mapping[str, float | None] | None = None,
+) -> Chart:
+    """`marks` are levels to read the curves against."""
     with _drawing(chart := Chart(title), x_label) as axes:
         for name, points in curves.items():
             axes.plot(*zip(*points, strict=True), label=name, linewidth=1.1, marker="." if len(points) < 30 else "")
+        for name, level in (marks or {}).items():
+            if level is not None:
+                axes.axhline(level, color="grey", linestyle="--", linewidth=0.8)
+                axes.text(0.01, level, name, color="grey", va="bottom", transform=axes.get_yaxis_transform())
         if len(curves) > 1:
             axes.legend(frameon=False, fontsize=7)
     return chart

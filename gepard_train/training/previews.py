@@ -15,6 +15,19 @@ FOLDER = "previews"
 PROMPTS_FILE = "prompts.json"
 
 
+def saved_previews(run: Path) -> dict[int, list[tuple[str, Path]]]:
+    """By step, oldest first: each prompt's text, with its WAV file."""
+    folder = run / FOLDER
+    if not (folder / PROMPTS_FILE).is_file():
+        return {}
+    texts = files.read_json(folder / PROMPTS_FILE)["texts"]
+    steps = sorted(int(path.name.split("-")[1]) for path in folder.glob("step-[0-9]*-0.wav"))
+    return {
+        step: [(text, path) for n, text in enumerate(texts) if (path := folder / f"step-{step}-{n}.wav").is_file()]
+        for step in steps
+    }
+
+
 class Previews:
     def __init__(self, run: Path, prompts: list[Prompt], codec_id: str) -> None:
         self._folder = run / FOLDER
