@@ -13,7 +13,7 @@ from gepard_train import files, fsq
 from gepard_train.audio.decoding import seconds_of
 from gepard_train.corpus.edits import DROPPED, storable
 from gepard_train.corpus.readers.clip import Clip
-from gepard_train.corpus.store import Corpus
+from gepard_train.corpus.store import CORPUS_FILE, Corpus
 
 FORMAT_VERSION = 1
 # No one proofreads more, and a list of every row of a pretraining corpus would be larger than its codes.
@@ -110,3 +110,8 @@ def read_clip_list(corpus: Corpus) -> list[Listed]:
         Listed(clip_id, source, text, speaker, frames / fsq.FRAME_RATE, row)
         for row, (clip_id, source, text, speaker, frames) in enumerate(rows)
     ]
+
+
+def built_at(corpus: Path) -> tuple[int, ...]:
+    """It differs after every build, for those who keep what they have read."""
+    return tuple(path.stat().st_mtime_ns for path in (corpus / CORPUS_FILE, _path(corpus)) if path.is_file())

@@ -13,6 +13,7 @@ from gepard_train import files
 from gepard_train.audio.codecs import Codec, load_codec
 from gepard_train.audio.reading import BadAudio, read_recording
 from gepard_train.corpus.clip_list import Listed, read_clip_list
+from gepard_train.corpus.config import ExampleConfig
 from gepard_train.corpus.edits import DROPPED, Edit, Edits, edits_file, read_edits, write_edits
 from gepard_train.corpus.readers.clip import clean
 from gepard_train.corpus.screening import text_problem
@@ -139,6 +140,15 @@ class Proofreading:
             if wanted in f"{clips[place].listed.id} {clips[place].text} {clips[place].speaker}".casefold():
                 return place
         raise GepardError(f"No clip's name, text or speaker holds '{words}'.")
+
+    def reference(self) -> int:
+        """A clip to clone from: the main speaker's that is nearest to the longest reference that a model takes."""
+        clips = self.clips
+        speakers = totals_of(clips).speakers
+        require(speakers, "Every clip is dropped or set aside, so there is none to clone from.")
+        own = [place for place, one in enumerate(clips) if one.is_usable and one.speaker == speakers[0]]
+        wanted = ExampleConfig().reference_max_seconds
+        return min(own, key=lambda place: abs(clips[place].listed.seconds - wanted))
 
     def _add(self, place: int, **changes: Any) -> None:
         with self._lock:

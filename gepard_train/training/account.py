@@ -82,7 +82,7 @@ def account_of(run: Path, records: list[dict[str, Any]]) -> Account:
         sentence = f"So far, at step {records[-1]['step']:,}. {sentence}"
     heard = {"Before training": history.steps[0]} if history.steps else {}
     heard |= {f"Step {best.step:,}": best} if best else {}
-    marks = next((one for one in reversed(records) if "similarity_of_other_speakers" in one), {})
+    marks: dict[str, Any] = next((one for one in reversed(records) if "similarity_of_other_speakers" in one), {})
     return Account(
         tone,
         sentence,

@@ -1,0 +1,42 @@
+"""Each action is one of the command line's commands. This is how it is shown, checked and run."""
+
+import shlex
+import threading
+from collections.abc import Mapping
+
+from gepard_train.stages import composing
+from gepard_train.stages.last_command import Keys
+from gepard_train.stages.registry import find_stage
+from gepard_train.stages.result import Result
+
+# Hydra keeps its state in a global, and each request has a thread of its own.
+COMPOSING = threading.Lock()
+
+
+def words_of(keys: Mapping[str, list[str]]) -> list[str]:
+    return [f"{key}={value}" for key, values in keys.items() for value in values]
+
+
+def keys_of(words: list[str]) -> Keys:
+    keys: Keys = {}
+    for key, value in map(composing.key_and_value, words):
+        keys.setdefault(key, []).append(value)
+    return keys
+
+
+def quoted(words: list[str]) -> str:
+    """For a shell, with the quotes around the value alone, as people type them."""
+    parts = (word.partition("=") for word in words)
+    return " ".join(shlex.quote(key) + equals + (shlex.quote(value) if equals else "") for key, equals, value in parts)
+
+
+def shown(arguments: list[str]) -> str:
+    return f"gepard-train {quoted(arguments)}"
+
+
+def call(arguments: list[str]) -> Result:
+    """In this process. It suits what takes seconds; the rest are jobs."""
+    stage = find_stage(arguments[0])
+    with COMPOSING:
+        config = composing.from_arguments(stage.name, stage.config_class, arguments[1:])
+    return stage.run(config)

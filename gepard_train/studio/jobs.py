@@ -1,0 +1,138 @@
+"""Starting, watching and stopping a command that outlives the tab and the studio. Its folder holds all its state."""
+
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from filelock import FileLock
+
+from gepard_train import files
+from gepard_train.errors import require
+from gepard_train.studio import runner
+
+RUNNING, FINISHED, STOPPED, FAILED = "running", "finished", "stopped", "failed"
+LOG_FILE = "studio.log"
+_RECORD_FILE = ".job.json"
+_INTERRUPTED_STATUS = 130
+_MOST_LOG_BYTES = 1 << 20
+# As in "dataset:  40%|####      | 8/20 [00:03<00:04,  2.50 clips/s]", or "transcribing: 8 clips [00:31, ...]".
+_BAR = re.compile(r"(?P<what>.+?): +(?:\d+%\|.*\| )?(?P<count>\d+(?:/\d+| \w+)) \[[\d:]+(?:<(?P<left>[\d:]+))?.*\]")
+
+
+@dataclass(frozen=True)
+class Job:
+    state: str
+    pid: int
+    arguments: list[str]
+    log: list[str]
+
+    @property
+    def is_running(self) -> bool:
+        return self.state == RUNNING
+
+    @property
+    def only_prepares(self) -> bool:
+        return any(word.startswith("stop_after=") for word in self.arguments)
+
+    def _last(self, pattern: str) -> re.Match[str] | None:
+        return next(filter(None, (re.match(pattern, line) for line in reversed(self.log))), None)
+
+    @property
+    def stage(self) -> str | None:
+        found = self._last(r"\[(\d+)/(\d+)\] (\S+) \(")
+        return f"{found[3]}, stage {found[1]} of {found[2]}" if found else None
+
+    @property
+    def steps(self) -> int | None:
+        """From the plan that training prints."""
+        found = self._last(r"Steps: +([\d,]+),")
+        return int(found[1].replace(",", "")) if found else None
+
+    @property
+    def activity(self) -> str | None:
+        """The progress bar that is being drawn, in words."""
+        # The Hub's client leaves a bar behind for each model that it finds in its cache.
+        bar = _BAR.fullmatch(next((line for line in reversed(self.log) if not line.startswith("Fetching ")), ""))
+        if bar is None:
+            return None
+        return f"{bar['what']}: {bar['count'].replace('/', ' of ')}" + (f", {bar['left']} left" if bar["left"] else "")
+
+    @property
+    def error(self) -> str:
+        found = self._last(r"error: (.*)")
+        return (
+            found[1] if found else "It ended without saying why. The machine may have run out of memory, or restarted."
+        )
+
+    @property
+    def printed(self) -> list[str]:
+        return [line for line in self.log if not _BAR.fullmatch(line)]
+
+
+def _is_alive(pid: int, record: Path) -> bool:
+    """By its command line, since the number may have gone to another process."""
+    try:
+        return str(record.resolve()) in psutil.Process(pid).cmdline()
+    except psutil.Error:
+        return False
+
+
+def _log(path: Path) -> list[str]:
+    if not path.is_file():
+        return []
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - _MOST_LOG_BYTES, 0))
+        text = file.read().decode(errors="replace").replace("\x1b[A", "")
+    return [line.rstrip() for line in text.splitlines() if line.strip()]
+
+
+def last_job(folder: Path) -> Job | None:
+    path = folder / _RECORD_FILE
+    if not path.is_file():
+        return None
+    # The record is read again afterwards, since the job may have ended, and said how, in between.
+    is_alive = _is_alive(files.read_stamped(path, runner.FORMAT_VERSION)["pid"], path)
+    record = files.read_json(path)
+    states = {0: FINISHED, _INTERRUPTED_STATUS: STOPPED, None: RUNNING if is_alive else FAILED}
+    return Job(states.get(record["status"], FAILED), record["pid"], record["arguments"], _log(folder / LOG_FILE))
+
+
+def check_idle(folder: Path) -> None:
+    job = last_job(folder)
+    require(not (job and job.is_running), "A job is running for this voice. Wait for it, or stop it first.")
+
+
+def start(folder: Path, arguments: list[str]) -> None:
+    path = folder / _RECORD_FILE
+    with FileLock(files.beside(path, "lock")):
+        check_idle(folder)
+        path.unlink(missing_ok=True)
+        with (folder / LOG_FILE).open("wb") as log:
+            # In a session of its own, so that Ctrl-C in the studio's terminal, or closing that, does not reach it.
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", runner.__name__, str(path.resolve()), *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        threading.Thread(target=process.wait, daemon=True).start()
+        while not path.is_file() and process.returncode is None:
+            time.sleep(0.02)
+        require(path.is_file(), f"The job could not start. {folder / LOG_FILE} says why.")
+
+
+def stop(folder: Path) -> None:
+    """As Ctrl-C does: training first saves its step, and a second request ends it at once."""
+    job = last_job(folder)
+    require(job and job.is_running, "No job that the studio started is running for this voice.")
+    assert job is not None
+    with suppress(psutil.NoSuchProcess):
+        psutil.Process(job.pid).send_signal(signal.SIGINT)

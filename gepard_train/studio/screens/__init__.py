@@ -1,0 +1,1 @@
+"""The four screens. Each lays out its controls, and turns what they hold into calls."""

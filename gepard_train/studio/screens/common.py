@@ -1,0 +1,102 @@
+"""What the screens share: filling a template, and wiring a control so that an error is a plain message."""
+
+import html
+import traceback
+import uuid
+from collections.abc import Callable, Sequence
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from gepard_train import console
+from gepard_train.errors import GepardError, first_line, os_errors
+from gepard_train.model.sources import BUILTIN
+from gepard_train.pages.render import environment
+from gepard_train.studio import calls
+from gepard_train.studio.recipe_call import PUBLISHED
+from gepard_train.studio.workspace import Workspace
+
+_TEMPLATES = Path(__file__).parent.with_name("templates")
+_SECONDS_TO_READ = 20
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3_600:.1f} h"
+
+
+def view(template: str, **context: Any) -> str:
+    """Users' text reaches the page only through here, or as the value of a field. Both keep it text."""
+    return environment(_TEMPLATES).get_template(template).render(shown=calls.shown, duration=_duration, **context)
+
+
+def notice(text: str, tone: str = "") -> str:
+    return view("notice.html", text=text, tone=tone)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, GepardError):
+        return str(error)
+    console.say("".join(traceback.format_exception(error)))
+    return f"That did not work ({first_line(error)}). The studio's terminal has the details."
+
+
+def or_notice(draw: Callable[..., str], *arguments: Any) -> str:
+    """For what is drawn unasked: a problem takes its place, and does not pop up."""
+    try:
+        with os_errors():
+            return draw(*arguments)
+    except Exception as error:
+        return notice(_message(error), "" if isinstance(error, GepardError) else "worse")
+
+
+def warn(message: str) -> None:
+    gr.Warning(html.escape(message), duration=_SECONDS_TO_READ)  # Gradio takes it as HTML.
+
+
+def wire(
+    triggers: Sequence[Any], handler: Callable[..., Any], inputs: Sequence[Any], outputs: Sequence[Any], **options: Any
+) -> Any:
+    """If the handler fails, the page stays as it is, with all that the user has typed."""
+
+    @wraps(handler)
+    def guarded(*values: Any) -> Any:
+        try:
+            with os_errors():
+                return handler(*values)
+        except Exception as error:
+            warn(_message(error))
+            return gr.skip()
+
+    options = {"show_progress": "hidden", "api_visibility": "private"} | options
+    return gr.on(list(triggers), guarded, list(inputs), list(outputs), **options)
+
+
+def panel(name: str) -> gr.HTML:
+    return gr.HTML(elem_id=name, elem_classes="panel", apply_default_css=False, js_on_load=None)
+
+
+def signal() -> gr.Textbox:
+    """A handler that succeeds puts `fresh()` into it, and other parts of the page answer its change."""
+    return gr.Textbox(visible="hidden")
+
+
+def fresh() -> str:
+    return uuid.uuid4().hex
+
+
+def base_picker(info: str) -> gr.Dropdown:
+    return gr.Dropdown([BUILTIN, PUBLISHED], label="Base model", info=info, allow_custom_value=True, min_width=240)
+
+
+def base_choices(workspace: Workspace, own: Path) -> list[str]:
+    """A voice's own models are replaced when it is trained again, so they cannot be its base."""
+    return [BUILTIN, PUBLISHED, *(str(path) for path in workspace.checkpoints() if not path.is_relative_to(own))]
+
+
+def further_keys(example: str) -> gr.Textbox:
+    with gr.Accordion("Advanced", open=False):
+        return gr.Textbox(label="Further keys", info="Keys of the recipe, as in a shell.", placeholder=example)

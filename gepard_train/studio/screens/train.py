@@ -1,0 +1,157 @@
+"""Train: a recipe and a base go in, and the screen follows the run's own files."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from gepard_train import files
+from gepard_train.corpus.proofreading import totals_of
+from gepard_train.corpus.store import Corpus
+from gepard_train.evaluation.stored import FORMAT_VERSION, PAGE_FILE, RESULTS_FILE
+from gepard_train.stages.recipes import read_recipe
+from gepard_train.studio import jobs
+from gepard_train.studio.recipe_call import RecipeCall, recipe_names
+from gepard_train.studio.screens.common import (
+    base_choices,
+    base_picker,
+    fresh,
+    further_keys,
+    or_notice,
+    panel,
+    signal,
+    view,
+    wire,
+)
+from gepard_train.studio.workspace import Workspace
+from gepard_train.training.account import account_of
+from gepard_train.training.estimate import estimate
+from gepard_train.training.history import read_history
+from gepard_train.training.metrics import read_metrics
+from gepard_train.training.previews import saved_previews
+
+_SHOWN_STEPS = 6
+
+
+class TrainScreen:
+    def __init__(self, workspace: Workspace, name: gr.Textbox) -> None:
+        self._workspace = workspace
+        with gr.Row():
+            recipe = gr.Dropdown(
+                recipe_names(), label="Recipe", info="voice is the usual job.", allow_custom_value=True
+            )
+            base = base_picker("The model to start from.")
+            is_quick = gr.Checkbox(label="Quick evaluation", info="60 texts, not 400. It sees only large changes.")
+        further = further_keys("finetune.trainer.steps=500 finetune.trainer.tensorboard=true")
+        self.plan = panel("plan")
+        with gr.Row():
+            self.start = gr.Button("Start", variant="primary", scale=3)
+            self.stop = gr.Button("Stop", scale=1, interactive=False)
+        self.panels = {
+            panel("train-job"): self._job,
+            panel("progress"): self._progress,
+            panel("samples"): self._samples,
+        }
+        with gr.Accordion("What the job printed", open=False):
+            self.panels[panel("log")] = self._log
+        self.settings = [recipe, base, is_quick, further]
+
+        changes = [recipe.change, base.change, is_quick.change, further.blur, further.submit]
+        wire(changes, self.draw_plan, [name, *self.settings], [self.plan], trigger_mode="always_last")
+        self.started = signal()
+        wire([self.start.click], self._start, [name, *self.settings], [self.started])
+        wire([self.stop.click], self._stop, [name], [])
+
+    def load_settings(self, name: str) -> tuple[Any, ...]:
+        last = RecipeCall.last_of(self._workspace.voice(name))
+        base = gr.Dropdown(value=last.base, choices=base_choices(self._workspace, last.voice.folder))
+        return last.recipe, base, last.is_quick, last.further_text
+
+    def _call(self, name: str, recipe: str | None, base: str | None, is_quick: bool, further: str) -> RecipeCall:
+        last = RecipeCall.last_of(self._workspace.voice(name))
+        return replace(last.with_typed(base, further), recipe=recipe or last.recipe, is_quick=is_quick)
+
+    def _start(self, *values: Any) -> str:
+        self._call(*values).start()
+        return fresh()
+
+    def _stop(self, name: str) -> None:
+        jobs.stop(self._workspace.voice(name).folder)
+        gr.Info("It will stop once it has saved its work.", title="Stopping")
+
+    def draw_plan(self, *values: Any) -> str:
+        return or_notice(self._plan, *values)
+
+    def _plan(self, *values: Any) -> str:
+        call = self._call(*values)
+        stages = call.stages()
+        tuning = next((stage for stage in stages if stage.kind.name == "finetune"), None)
+        expected = totals = None
+        if call.voice.has_corpus:
+            totals = totals_of(call.voice.proofreading().clips)
+        if call.voice.has_corpus and tuning:
+            expected = estimate(tuning.kind.resolve(tuning.config), Corpus(call.voice.corpus), self._workspace.runs())
+        return view(
+            "plan.html",
+            description=read_recipe(call.recipe)
+            .description()
+            .partition("\n")[0]
+            .replace("$out", str(call.voice.folder)),
+            stages=[stage.name for stage in stages],
+            totals=totals,
+            estimate=expected,
+            has_run=bool(call.voice.runs()),
+            arguments=call.arguments(),
+        )
+
+    def _job(self, name: str) -> str:
+        job = jobs.last_job(self._workspace.voice(name).folder)
+        return view("job.html", job=job) if job and (job.is_running or not job.only_prepares) else ""
+
+    def _log(self, name: str) -> str:
+        job = jobs.last_job(self._workspace.voice(name).folder)
+        return view("log.html", lines=job.printed if job else [])
+
+    def _newest_run(self, name: str) -> Path | None:
+        return next(reversed(self._workspace.voice(name).runs()), None)
+
+    def _link(self, page: Path) -> str | None:
+        return self._workspace.url(page) if page.is_file() else None
+
+    def _progress(self, name: str) -> str:
+        if (run := self._newest_run(name)) is None:
+            return ""
+        folder = self._workspace.voice(name).folder
+        records = read_metrics(run)
+        job = jobs.last_job(folder)
+        results = folder / "eval" / RESULTS_FILE
+        # An evaluation that is older than the run's last step is of the run before it.
+        is_evaluated = results.is_file() and all(
+            path.stat().st_mtime <= results.stat().st_mtime for path in run.glob("final")
+        )
+        return view(
+            "progress.html",
+            run=self._workspace.label(run),
+            last=next((record for record in reversed(records) if "epoch" in record), None),
+            steps=job and job.steps,
+            heard=read_history(run).steps,
+            account=account_of(run, records),
+            page=self._link(run / "report.html"),
+            evaluation=files.read_stamped(results, FORMAT_VERSION)
+            if is_evaluated and (run / "final").is_dir()
+            else None,
+            evaluation_page=self._link(folder / "eval" / PAGE_FILE),
+        )
+
+    def _samples(self, name: str) -> str:
+        if (run := self._newest_run(name)) is None:
+            return ""
+        spoken = saved_previews(run)
+        steps = sorted({*list(spoken)[-_SHOWN_STEPS:], *({0} & spoken.keys())}, reverse=True)
+        account = account_of(run, [])
+        rows = [
+            (step, account.standing(step), [(text, self._workspace.url(path)) for text, path in spoken[step]])
+            for step in steps
+        ]
+        return view("samples.html", rows=rows)
