@@ -35,8 +35,9 @@ IF_UNRECORDED: dict[str, Any] = {
     "replay.clips": 0,
     "loss.temperature": 1.0,
     "sampling.stop_threshold": 0.5,
-    **dict.fromkeys(("filter", "lora.layers", "pattern", "keep_voice", "lexicon")),
+    **dict.fromkeys(("filter", "lora.layers", "pattern", "keep_voice", "lexicon", "edits")),
     "normalise": False,
+    "same_speakers": False,
     **{key: [] for key in ("compare", "measures", "rewards")},
 }
 

@@ -61,6 +61,8 @@ class Evidence:
     entropies: dict[Sample, np.ndarray]
     # With `compare`: each model's samples of the held-out and general texts, by its name.
     ranked: dict[str, list[Scored]]
+    # The similarity that strangers have to the references.
+    other_speakers: float | None = None
 
 
 def _notes(config: EvalConfig, models: Models, sets: list[CaseSet], corpus: Corpus | None) -> list[str]:
@@ -155,4 +157,5 @@ def gather(config: EvalConfig, models: Models, journal: Journal) -> Evidence:
     ranked[candidate.name] = _sentences(ours)
     for other in models.others:
         ranked[other.name] = _sentences(session.speak(other.name, other, config.sampling, sentences))
-    return Evidence(models, checks, notes, codec, language, session.entropies, ranked if models.others else {})
+    ranked = ranked if models.others else {}
+    return Evidence(models, checks, notes, codec, language, session.entropies, ranked, session.other_speakers())

@@ -109,6 +109,7 @@ def results(config: EvalConfig, evidence: Evidence, comparisons: Sequence[Compar
         "base": models.base and models.base.name,
         "judges": config.judges.model_dump() | {"language": evidence.language},
         "comparisons": list(map(_comparison, comparisons)),
+        "similarity_of_other_speakers": evidence.other_speakers,
         "short_phrases": _short_phrases(evidence),
         "ranking": _ranking(evidence),
         "clips": [{key: value for key, value in row.items() if key != "codes"} for row in table_rows(evidence)],

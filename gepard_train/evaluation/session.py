@@ -18,7 +18,7 @@ from gepard_train.evaluation.onsets import onset_entropies
 from gepard_train.model.config import read_metadata, trained_languages
 from gepard_train.model.sources import Source
 from gepard_train.prompt import primary_language
-from gepard_train.scoring import table
+from gepard_train.scoring import marks, table
 from gepard_train.scoring.panel import Panel, Score
 from gepard_train.scoring.scores import Scored
 from gepard_train.synthesis.api import Synthesiser, load
@@ -105,6 +105,9 @@ class Session:
         del model
         release_memory()
         return found
+
+    def other_speakers(self) -> float | None:
+        return marks.other_speakers(self._panel, (case.voice for case in self.main.cases))
 
     def real_speech(self) -> tuple[list[Scored], list[Scored]]:
         """Through the codec, which is the best that any model can do, and as recorded."""

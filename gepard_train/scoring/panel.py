@@ -98,13 +98,21 @@ class Panel:
         assert self._speakers is not None
         return self._speakers.embed(voice.audio(self.codec))
 
+    @property
+    def compares_voices(self) -> bool:
+        return self._speakers is not None
+
+    def similarities(self, audio: np.ndarray, voices: Sequence[ReferenceVoice]) -> list[float]:
+        assert self._speakers is not None
+        embedding = self._speakers.embed(audio)
+        return [float(embedding @ self._voice_embedding(voice)) for voice in voices]
+
     def _score(self, sample: Sample, audio: np.ndarray, heard: str, rate_quality: bool) -> Score:
         seconds = len(audio) / SAMPLE_RATE
         start, end = levels.speech_span(audio)
         score = Score(heard, seconds, start / SAMPLE_RATE, (end - start) / SAMPLE_RATE)
         if self._speakers and sample.prompt.voice and seconds >= _SHORTEST_TO_COMPARE:
-            cosine = self._speakers.embed(audio) @ self._voice_embedding(sample.prompt.voice)
-            score = replace(score, similarity=float(cosine))
+            score = replace(score, similarity=self.similarities(audio, [sample.prompt.voice])[0])
         if self._quality and rate_quality:
             score = replace(score, quality=self._quality.rate(audio))
         clip = JudgedClip(sample.prompt.text, audio, SAMPLE_RATE, seconds, sample.stopped, heard, score.similarity)

@@ -25,6 +25,8 @@ _EXTRAS = {
     "serve": ("fastapi", "the server"),
     "vllm": ("vllm", "serve engine=vllm"),
     "demo": ("piper", "the demo's recordings"),
+    "studio": ("gradio", "the studio"),
+    "tensorboard": ("tensorboard", "logging to TensorBoard"),
     "wandb": ("wandb", "Weights & Biases"),
 }
 _MODELS = ["nineninesix/gepard-1.0", NANOCODEC_ID, EvalJudges().recogniser, Judges().recogniser, str(Judges().speaker)]

@@ -15,6 +15,7 @@ from gepard_train.errors import require, suggestion
 from gepard_train.model.sources import BUILTIN
 from gepard_train.settings import Settings, flattened
 from gepard_train.stages.fingerprints import named_inputs
+from gepard_train.stages.last_command import write_command
 from gepard_train.stages.recipes import Planned, planned_stages, read_recipe
 from gepard_train.stages.result import Result
 from gepard_train.stages.stage_records import StageRecord
@@ -117,6 +118,9 @@ def run(config: Config) -> Result:
     _check_inputs_exist(everything)
     last = max((n for n, stage in enumerate(everything, 1) if stage.name in controls["stop_after"]), default=None)
     stages = [stage for stage in everything[:last] if stage.name not in controls["skip"]]
+    folders = [stage.out.parent for stage in everything if stage.out]
+    if folders:  # So that the studio can take the job up with the same keys.
+        write_command(folders[-1], config.recipe, flattened(config.model_extra or {}))
 
     # 2. Run them, passing over those that are finished.
     started = time.monotonic()
@@ -134,5 +138,4 @@ def run(config: Config) -> Result:
         closings.append(result.closing)
 
     # 3. What the user must not miss comes last.
-    folders = [stage.out.parent for stage in everything if stage.out]
     return Result(folders[-1] if folders else None, "\n".join(filter(None, closings)), figures)

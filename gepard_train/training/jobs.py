@@ -65,7 +65,7 @@ def _job(
     listening = None
     if config.listen.enabled:
         prompts = choosing_prompts(config.listen, corpus, model.config, voice)
-        listening = Listening(config.listen, prompts, spoken_language(config.listen, corpus))
+        listening = Listening(config.listen, prompts, spoken_language(config.listen, corpus), corpus)
     return replace(job, listening=listening, callbacks=config.callbacks)
 
 

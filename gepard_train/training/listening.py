@@ -7,7 +7,7 @@ from typing import Any
 from gepard_train import console
 from gepard_train.audio.codecs import load_codec
 from gepard_train.devices import choose_device
-from gepard_train.scoring import measures, table
+from gepard_train.scoring import marks, measures, table
 from gepard_train.scoring.panel import Panel
 from gepard_train.scoring.scores import generate_and_score
 from gepard_train.synthesis.api import Synthesiser
@@ -67,4 +67,13 @@ class Listener:
         self.history.steps.append(figures)
         self.history.write(self._run)
         console.say(f"Step {step:,}: {figures}; {figures.run_on:.0%} run on, {figures.cut_short:.0%} cut short.")
-        return found | {"listening_seconds": figures.seconds}
+        return found | {"listening_seconds": figures.seconds} | (self._marks() if step == 0 else {})
+
+    def _marks(self) -> dict[str, float]:
+        voices = [prompt.voice for prompt in self._listening.prompts]
+        corpus = self._listening.corpus
+        found = {
+            "similarity_of_other_speakers": marks.other_speakers(self._panel, voices),
+            "similarity_of_own_recordings": marks.own_recordings(self._panel, voices, corpus) if corpus else None,
+        }
+        return {name: value for name, value in found.items() if value is not None}

@@ -81,6 +81,8 @@ class Training:
         self.optimiser = Optimiser(model, job.trainer, ranks, self.plan.steps, checkpoints.uses_muon(job, saved))
         # Before a resumed run's weights are restored, the model is still the one that it started from.
         self._at_the_start = self.validator.run(0, {}) if self.validator.has_yet_to_hear(0) else None
+        if job.listening is None and not saved:
+            self.validator.preview_the_start()
         self.progress = checkpoints.restore(saved, job, self.optimiser, ranks) if saved else checkpoints.Progress()
 
     def run(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from gepard_train.corpus.store import Corpus
 from gepard_train.model.gepard import Gepard
 from gepard_train.model.sources import Source
 from gepard_train.synthesis.samples import Prompt
@@ -63,6 +64,7 @@ class Listening:
     config: ListenConfig
     prompts: list[Prompt]
     language: str
+    corpus: Corpus | None = None  # Its held-out clips show how similar the speaker is to the reference.
 
 
 @dataclass(frozen=True)

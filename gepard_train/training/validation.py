@@ -58,6 +58,14 @@ class Validator:
             return False
         return self._ranks.from_first(self.history.keeps_getting_worse(self._job.listening.config.patience))
 
+    def preview_the_start(self) -> None:
+        """For a run that does not listen, so that its page has the base model to compare with."""
+        if self._job.parent is None or not self._ranks.from_first(self._previews is not None):
+            return
+        with self._model.speaking() if self._model else nullcontext() as model:
+            if model is not None and self._previews:
+                self._previews.speak(model, 0)
+
     def run(self, step: int, metrics: Mapping[str, Any]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         with self._model.speaking() if self._model else nullcontext() as model:
