@@ -16,7 +16,7 @@ export GEPARD_VLLM_PYTHON ?= $(abspath $(VLLM_VENV))/bin/python
 VLLM := $(if $(filter file,$(origin GEPARD_VLLM_PYTHON)),$(VLLM_VENV)/.installed)
 # Pipecat and LiveKit pin other versions of what we pin, so they have an environment of their own.
 export GEPARD_AGENTS_PYTHON := $(abspath $(AGENTS_VENV))/bin/python
-COMMANDS := dataset inspect finetune dpo dpo-sample dpo-score dpo-pairs dpo-train speak eval serve loadtest
+COMMANDS := dataset inspect finetune enrol dpo dpo-sample dpo-score dpo-pairs dpo-train grpo speak eval serve loadtest
 unexport ARGS SOURCE
 
 .PHONY: help quickstart demo train merge verify upload doctor dpo-sample-sharded bench lint test test-full test-gpu acceptance $(COMMANDS)
@@ -60,7 +60,7 @@ demo: $(VENV)/.extra-demo
 $(COMMANDS): $(WITH_EXTRAS)
 	$(RUN) $@ $(KEYS)
 
-eval: $(VENV)/.extra-eval
+eval enrol grpo: $(VENV)/.extra-eval
 serve loadtest: $(VENV)/.extra-serve
 
 dpo-sample-sharded: $(WITH_EXTRAS)

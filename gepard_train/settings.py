@@ -37,6 +37,7 @@ IF_UNRECORDED: dict[str, Any] = {
     "sampling.stop_threshold": 0.5,
     **dict.fromkeys(("filter", "lora.layers", "pattern", "keep_voice", "lexicon", "edits")),
     "normalise": False,
+    "pairs.graded": False,
     "same_speakers": False,
     **{key: [] for key in ("compare", "measures", "rewards")},
 }

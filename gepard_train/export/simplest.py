@@ -1,4 +1,4 @@
-"""Choosing, by listening, the simplest way to a voice that is as good as the best: cloning, enrolment or a fine-tune."""
+"""Which is the simplest way to a voice that sounds as good as the best: cloning, enrolment or a fine-tune?"""
 
 from dataclasses import replace
 

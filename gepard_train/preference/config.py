@@ -77,6 +77,8 @@ class PairConfig(Settings):
     """Its rejected partner fails one of those, and scores at least this much lower."""
     per_group: PositiveInt = 2
     """At most this many pairs from a group."""
+    graded: bool = False
+    """Count wrong letters too, and where every rollout of a group has wrong words, prefer the nearest."""
 
 
 class Validation(Settings):

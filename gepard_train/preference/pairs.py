@@ -23,7 +23,7 @@ def _choose(config: DpoConfig, workspace: Workspace) -> tuple[list[Pair], dict[s
     pairs: list[Pair] = []
     groups, faults, rollouts = Counter[str](), Counter[str](), Counter[str]()
     for group, scored in workspace.scored_groups():
-        judged = [rewarded(group, one, config.reward, config.pairs.max_wer) for one in scored]
+        judged = [rewarded(group, one, config.reward, config.pairs.max_wer, config.pairs.graded) for one in scored]
         found = pair_up(judged, config.pairs, can_reject_clean(scored[0], config.reward))
         failed = sum(bool(one.faults) for one in judged)
         pairs += found

@@ -1,12 +1,14 @@
 """What a rollout is worth, and which rollouts of a group become pairs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gepard_train.preference.config import PairConfig, Reward
 from gepard_train.preference.workspace import Pair, Rollout
-from gepard_train.scoring.failures import Limits
+from gepard_train.scoring.failures import WRONG_WORDS, Limits
 from gepard_train.scoring.scores import Scored
+from gepard_train.text.homophones import spelt_as_in
 from gepard_train.text.spoken_words import words
+from gepard_train.text.wer import character_errors
 
 # The starts of the terms' names that can get a rollout rejected though it has no fault. The other terms only decide
 # which clean rollout is paired with which failed one, and how much the pair weighs.
@@ -39,11 +41,21 @@ def can_reject_clean(scored: Scored, weights: Reward) -> bool:
     return any(name.startswith(_TELL_CLEAN_ROLLOUTS_APART) for name in reward_terms(scored, weights))
 
 
-def rewarded(group: int, scored: Scored, weights: Reward, max_wer: float) -> Rewarded:
+def forgiving_homophones(scored: Scored) -> Scored:
+    """Whether a word is heard as "four" or "for" is the recogniser's guess, and nothing for the model to learn."""
+    heard = spelt_as_in(scored.text, scored.score.heard, scored.language)
+    return replace(scored, score=replace(scored.score, heard=heard))
+
+
+def rewarded(group: int, scored: Scored, weights: Reward, max_wer: float, graded: bool = False) -> Rewarded:
+    scored = forgiving_homophones(scored)
     sample = scored.sample
     rollout = Rollout(group, sample.prompt.sampling.is_guided, sample.stopped, sample.codes)
     faults = scored.faults(Limits(max_wer, weights.longest, weights.shortest))
-    return Rewarded(rollout, sum(reward_terms(scored, weights).values()), faults)
+    reward = sum(reward_terms(scored, weights).values())
+    if graded:
+        reward -= min(character_errors(scored.text, scored.score.heard, scored.language).rate, 1)
+    return Rewarded(rollout, reward, faults)
 
 
 def pair_up(group: list[Rewarded], config: PairConfig, may_reject_clean: bool = False) -> list[Pair]:
@@ -53,6 +65,8 @@ def pair_up(group: list[Rewarded], config: PairConfig, may_reject_clean: bool = 
     """
     good = sorted((one for one in group if not one.faults), key=lambda one: (-one.reward, not one.rollout.guided))
     bad = sorted((one for one in group if one.faults), key=lambda one: (one.rollout.guided, one.reward))
+    if config.graded and not good:
+        good = sorted((one for one in bad if one.faults == (WRONG_WORDS,)), key=lambda one: -one.reward)[:1]
     if may_reject_clean:
         bad += reversed(good[1:])
     pairs: list[Pair] = []

@@ -20,7 +20,7 @@ from gepard_train.synthesis.texts import read_items
 _PATH_KEYS = {
     *("source", "path", "corpus", "checkpoint", "baseline", "base", "codec_of", "backbone", "fit_duration", "fit_on"),
     *("voice", "voices", "reference", "prompts", "texts", "general", "edges", "short", "terms", "evaluation"),
-    *("pronunciations", "fallback", "compare", "lexicon", "edits"),
+    *("pronunciations", "fallback", "compare", "lexicon", "edits", "enrolment"),
 }
 _NOT_PATHS = ("none", "auto", "steps")
 _MOST_FILES_READ = 200

@@ -22,14 +22,14 @@ if TYPE_CHECKING:
 WITH_BUILTIN: dict[str, Any] = {
     **small_judges.judges("judges", small_judges.QUICK_RECOGNISER),
     **small_judges.judges("listen.judges", small_judges.THIRD_RECOGNISER),
-    "trainer.steps": 150,
+    "trainer.steps": 60,
     "trainer.batch_size": 8,
-    "trainer.learning_rate": 1e-3,
+    "trainer.learning_rate": 2e-3,
     "sample.rollouts": 4,
     "reward.quality": 0.0,
     "reward.likelihood": 0.45,
     "kl.weight": 1.0,
-    "kl.cfg_scale": 1.6,
+    "kl.cfg_scale": 2.0,
     "lora.targets": list(get_args(Projection)),
 }
 

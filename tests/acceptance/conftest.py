@@ -16,3 +16,11 @@ def demo(tmp_path_factory):
 def demo_run(request):
     named = os.environ.get("GEPARD_DEMO_RUN")
     return Path(named).resolve() if named else request.getfixturevalue("demo")[0]
+
+
+@pytest.fixture
+def out():
+    """GEPARD_VOICE_RUN names a folder in which the runs on `builtin` are kept, and resume."""
+    folder = Path(os.environ.get("GEPARD_VOICE_RUN", ".")).resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

@@ -1,7 +1,6 @@
 """Does `recipe=voice` beat cloning on a real person, with no key set? No setting was chosen on the verdict's texts."""
 
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +14,6 @@ from gepard_train.stages.registry import find_stage
 from gepard_train.text.wer import word_errors
 
 pytestmark = pytest.mark.acceptance
-
-
-@pytest.fixture
-def out():
-    return Path(os.environ.get("GEPARD_VOICE_RUN", ".")).resolve()
 
 
 def test_the_built_in_model_is_understood(out):
@@ -67,10 +61,7 @@ def test_swapped_transcripts_are_set_aside(speech, out):
 def test_a_rate_100_times_too_high_is_a_clear_failure(speech, out):
     keys = {"recipe": "voice", "checkpoint": "builtin", "source": kathleen(speech, out / "8-minutes.csv", 8)}
     cli("run", keys, out="job", stop_after="corpus")
-    rate = (
-        find_stage("finetune")
-        .resolve(planned_stages("voice", {"source": "in", "checkpoint": "builtin", "out": "job"})[2].config)
-        .trainer.learning_rate
-    )
+    stages = {one.name: one for one in planned_stages("voice", {"source": "in", "checkpoint": "builtin", "out": "job"})}
+    rate = find_stage("finetune").resolve(stages["finetune"].config).trainer.learning_rate
     assert "diverged" in refusal("run", keys | {"finetune.trainer.learning_rate": 100 * rate}, out="job")
     assert not Path("job/final").exists()

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from gepard_train.preference.online.config import RewardWeights
+from gepard_train.preference.reward import forgiving_homophones
 from gepard_train.scoring.scores import Scored
 from gepard_train.synthesis.samples import Sample
-from gepard_train.text.homophones import spelt_as_in
 from gepard_train.text.wer import character_errors
 
 # Two good readings of a text differ by about this much, so it costs nothing.
@@ -32,9 +32,8 @@ def _pace(seconds: float, start_seconds: float) -> float:
 
 def reward_terms(scored: Scored, start_seconds: float, weights: RewardWeights) -> dict[str, float]:
     """Each reward by its name, before it is weighted. A clip that never stopped gets 0 of each."""
-    score = scored.score
-    heard = spelt_as_in(scored.text, score.heard, scored.language)
-    cer = min(character_errors(scored.text, heard, scored.language).rate, 1)
+    score = forgiving_homophones(scored).score
+    cer = min(character_errors(scored.text, score.heard, scored.language).rate, 1)
     is_intelligible = cer <= weights.max_cer
     mos = score.quality or _LOWEST_MOS
     ours = {

@@ -1,0 +1,46 @@
+"""Does `grpo`, with no key set, make `builtin` clearer in voices that it never heard, and at no other cost?"""
+
+import time
+from itertools import cycle
+
+import numpy as np
+import pytest
+from judging import Judge, references, spoken, verdict_texts
+
+import gepard_train
+from gepard_train.audio import vocoder
+from gepard_train.evaluation.cases import Case
+from gepard_train.evaluation.comparisons import Check, compare
+from gepard_train.scoring.measures import QUALITY, RATE, SIMILARITY, WER, Measure
+from gepard_train.synthesis.voices import voice_of_file
+
+pytestmark = pytest.mark.acceptance
+
+
+def pitch_range(codec):
+    """In semitones, between the 5th and the 95th percentile of a clip's voiced steps."""
+
+    def of(one):
+        steps = codec.parameters(one.sample.codes)
+        pitches = steps[steps[:, vocoder.PERIODICITY] > 0.6, vocoder.LOG_PITCH] * 12 / np.log(2)
+        return (float(np.ptp(np.percentile(pitches, [5, 95]))), 1) if len(pitches) >= 10 else None
+
+    return Measure("pitch range", "number", of, 1, 0.5)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_grpo_cuts_the_errors_by_a_fifth(speech, out, seed):
+    started = time.process_time()
+    run = gepard_train.grpo("builtin", voices=references(speech, "train"), out=out / f"grpo-{seed}", **{"trainer.seed": seed})
+    print(f"{run.summary}\n{(time.process_time() - started) / 60:.1f} core-minutes")
+
+    judge = Judge(out, "resemblyzer", quality=True)
+    voices = cycle(voice_of_file(path, judge.codec) for path in references(speech, "test"))
+    cases = [Case(text, next(voices)) for text in verdict_texts()]
+    check = Check("", [], *(judge(spoken(gepard_train.load(name), cases)) for name in (run.out, "builtin")))
+    wer, rate, *kept = (compare(check, one) for one in (WER, RATE, SIMILARITY, QUALITY, pitch_range(judge.codec)))
+    for one in (wer, rate, *kept):
+        print(one, one.interval)
+    assert len(cases) == 400 and wer.candidate <= 0.8 * wer.baseline and abs(rate.candidate / rate.baseline - 1) <= 0.1
+    # "No worse" is a bound on the loss, which a wide interval fails.
+    assert all(one.interval[0] > -one.measure.notable for one in kept)
