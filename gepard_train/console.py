@@ -1,9 +1,11 @@
 """What the user sees while a command runs. Results go to stdout, everything else to stderr."""
 
+import math
 import os
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from tqdm import tqdm
@@ -28,9 +30,19 @@ def say(message: str) -> None:
         tqdm.write(message, file=sys.stderr)
 
 
+@cache
+def say_once(message: str) -> None:
+    say(message)
+
+
 def result(text: str) -> None:
     if text and not _is_silent_rank():
         print(text, flush=True)
+
+
+def size(count: float) -> str:
+    """Of bytes."""
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{math.ceil(count / 1e6)} MB"
 
 
 def _cell(name: str, value: Any) -> str:

@@ -3,49 +3,140 @@
 import ctypes
 import gc
 import platform
+import shutil
+import subprocess
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gepard_train.errors import GepardError, require
+from gepard_train import console
+from gepard_train.errors import GepardError, first_line, require
 from gepard_train.settings import Precision
 
+CPU = torch.device("cpu")
+PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+# The first cards whose tensor cores multiply in each.
+_FP16_CAPABILITY = (7, 0)
+_BF16_CAPABILITY = (8, 0)
 
-def choose_device(name: str = "auto") -> torch.device:
+
+class Gpus(NamedTuple):
+    usable: list[torch.device]
+    # Why a GPU that the machine has is not among them, and what to do about it.
+    fault: str | None = None
+
+
+def _driver_lists_a_gpu() -> bool:
+    if not shutil.which("nvidia-smi"):
+        return False
+    return "GPU " in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
+
+
+def _lacks_kernels(number: int) -> bool:
+    """A build of torch runs on no card older than the oldest that it was compiled for."""
+    major, minor = torch.cuda.get_device_capability(number)
+    built_for = [int("".join(filter(str.isdigit, name))) for name in torch.cuda.get_arch_list()]
+    return torch.version.hip is None and 10 * major + minor < min(built_for, default=0)
+
+
+@cache
+def gpus() -> Gpus:
+    """The one place that decides which devices are usable. Apple's MPS is not used."""
+    if not torch.backends.cuda.is_built():
+        fault = "This torch is built for CPUs. Install a CUDA build of it." if _driver_lists_a_gpu() else None
+        return Gpus([], fault)
+    # The count comes from the driver's own tool, which lists a card also when CUDA cannot start on it.
+    if not (count := torch.cuda.device_count()):
+        return Gpus([])
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        if not torch.cuda.is_available():
+            reason = first_line(said[0].message) if said else "no reason was given"
+            fix = f"Update NVIDIA's driver, or install a torch that was built for a CUDA before {torch.version.cuda}."
+            return Gpus([], f"CUDA does not start ({reason}). {fix}")
+        old = [number for number in range(count) if _lacks_kernels(number)]
+    usable = [torch.device("cuda", number) for number in range(count) if number not in old]
+    if not old:
+        return Gpus(usable)
+    name = torch.cuda.get_device_name(old[0])
+    return Gpus(usable, f"This torch has no kernels for the {name}. Install one that was built for an earlier CUDA.")
+
+
+def choose_device(name: str = "auto", key: str = "device") -> torch.device:
+    """`auto` is the first usable GPU. A machine with none gets the CPU, with a warning if its GPU is only unusable."""
+    if name == "cpu":
+        return CPU
+    usable, fault = gpus()
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        if fault and not usable:
+            console.say_once(f"Warning: this machine's GPU cannot be used, so the CPU is, far more slowly. {fault}")
+        return usable[0] if usable else CPU
     try:
         device = torch.device(name)
     except RuntimeError:
-        raise GepardError(f"device={name} is not a device. Use auto, cpu, cuda or cuda:N.") from None
-    present = device.type == "cpu" or (device.type == "cuda" and (device.index or 0) < torch.cuda.device_count())
-    require(present, f"device={name} was asked for, but torch sees no such GPU. Use device=cpu.")
-    return device
+        raise GepardError(f"{key}={name} is not a device. Use auto, cpu, cuda or cuda:N.") from None
+    require(device.type != "mps", f"{key}={name}: Apple's GPUs are not supported. Use {key}=cpu.")
+    found = [one for one in usable if one.type == device.type and device.index in (None, one.index)]
+    require(found or device.type == "cpu", f"{key}={name}, but {fault or 'torch sees no such GPU.'} Or use {key}=cpu.")
+    return found[0] if found else CPU
 
 
-def uses_bf16(device: torch.device, precision: Precision = "auto") -> bool:
-    """With `auto`, only where the hardware has it: emulated bf16 is slower than fp32."""
+def compute_dtype(device: torch.device, precision: Precision = "auto") -> torch.dtype:
+    """With `auto`, a half precision only where the hardware has it: emulated, it is slower than fp32."""
     if precision != "auto":
-        return precision == "bf16"
+        return PRECISIONS[precision]
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        capability = torch.cuda.get_device_capability(device)
+        if capability >= _BF16_CAPABILITY:
+            return torch.bfloat16
+        return torch.float16 if capability >= _FP16_CAPABILITY else torch.float32
+    return torch.bfloat16 if device.type == "cpu" and _cpu_has_bf16() else torch.float32
+
+
+def _cpu_has_bf16() -> bool:
+    if not hasattr(torch.cpu, "get_capabilities"):  # Before torch 2.11.
+        return bool(torch.cpu._is_avx512_bf16_supported())  # type: ignore[attr-defined,unused-ignore]
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
-def halve_frozen_matrices(module: nn.Module) -> None:
-    """Holds them in bf16. Under autocast that changes no result, and saves their cast in every pass."""
+def uses_bf16(device: torch.device, precision: Precision = "auto") -> bool:
+    return compute_dtype(device, precision) == torch.bfloat16
+
+
+def autocast(device: torch.device, dtype: torch.dtype, keeps_casts: bool = True) -> torch.autocast:
+    is_half = dtype != torch.float32
+    return torch.autocast(device.type, dtype if is_half else torch.bfloat16, is_half, keeps_casts)
+
+
+def described(device: torch.device, dtype: torch.dtype) -> str:
+    name = f"{device.type} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
+    return f"{name} in {next(label for label, one in PRECISIONS.items() if one == dtype)}"
+
+
+def announce(what: str, device: torch.device, dtype: torch.dtype) -> None:
+    console.say_once(f"{what} runs on {described(device, dtype)}.")
+
+
+def halve_frozen_matrices(module: nn.Module, dtype: torch.dtype = torch.bfloat16) -> None:
+    """Under autocast to `dtype` that changes no result, and saves their cast in every pass."""
     for linear in module.modules():
         if isinstance(linear, nn.Linear) and not linear.weight.requires_grad:
-            linear.to(torch.bfloat16)
+            linear.to(dtype)
 
 
 def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """A blocking copy would wait for all the work that the GPU has queued."""
-    return torch.as_tensor(values).to(device, non_blocking=True)
+    """A blocking copy would wait for all the work that the GPU has queued, and so may one from unpinned memory."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda" and tensor.is_cpu and not tensor.requires_grad:
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def keep_freed_memory() -> None:
@@ -56,12 +147,18 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """cuBLAS and the CPU's allocator say so in a plain RuntimeError."""
+    signs = ("allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "out of memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
 @contextmanager
 def memory_errors(fix: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise GepardError(f"The device ran out of memory. {fix}, and give the command again: it resumes.") from error
 

@@ -19,7 +19,8 @@ from gepard_train.audio import whisper_attention
 from gepard_train.model import attention
 from gepard_train.model.sequence import Row, pack
 from gepard_train.synthesis.config import Sampling
-from gepard_train.synthesis.decoding import DecodeLoop, Request
+from gepard_train.synthesis.decoding import DecodeLoop
+from gepard_train.synthesis.request import Request
 from gepard_train.training import speed
 
 EXACT = MICRO | {"trainer.weight_decay": 0, "trainer.steps": 4, "trainer.save_every": 2}
@@ -66,7 +67,7 @@ def test_flash_attention_is_used_only_where_it_proves_right(fault, monkeypatch):
         key = key.detach() + 0 * key if fault == "no gradient" else key.flip(0) if fault else key
         return masked_attention(lengths, *(one.transpose(0, 1)[None] for one in (query, key, value)))[0]
 
-    monkeypatch.setattr(attention.varlen, "varlen_attn", kernel)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
     assert attention.flash_agrees.__wrapped__(torch.device("cpu"), torch.bfloat16, 4, 2, 16) == (fault is None)
 
 
@@ -137,7 +138,7 @@ def test_training_the_used_text_rows_equals_training_them_all_and_resumes(corpus
 def test_holding_frozen_weights_in_bf16_changes_nothing(pretrained, corpus, monkeypatch):
     keys = ADAPTING | {"checkpoint": pretrained, "corpus": corpus, "trainer.precision": "bf16"}
     cli("finetune", keys, out="held")
-    monkeypatch.setattr(speed, "halve_frozen_matrices", lambda _: None)
+    monkeypatch.setattr(speed, "halve_frozen_matrices", lambda *_: None)
     cli("finetune", keys, out="cast")
     assert largest_difference("held", "cast") == 0 and "preview_seconds" in metrics(Path("held"))[-1]
 

@@ -9,7 +9,7 @@ from gepard_train import GepardError, fsq
 from gepard_train.model.frames import by_channel
 from gepard_train.model.sequence import Row, pack
 from gepard_train.synthesis.config import Sampling
-from gepard_train.synthesis.decoding import Request
+from gepard_train.synthesis.request import Request
 from gepard_train.synthesis.sampling import sample_frame
 
 TEXTS = ["Yes.", "Café número 7, please.", "Got it.", "Your order is on its way.", "No", "One two three four"]

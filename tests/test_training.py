@@ -222,7 +222,10 @@ def test_muon_follows_torchs():
     ours = [torch.nn.Parameter(torch.randn(shape)) for shape in ((12, 40), (40, 12), (12, 40))]
     theirs, start = [torch.nn.Parameter(p.detach().clone()) for p in ours], [p.detach().clone() for p in ours]
     oracle = torch.optim.Muon(theirs, lr=0.1, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
-    momenta, ranks = [torch.zeros_like(p) for p in ours], SimpleNamespace(bf16=False, first_row=lambda tensor: 0)
+    momenta, ranks = (
+        [torch.zeros_like(p) for p in ours],
+        SimpleNamespace(dtype=torch.float32, first_row=lambda tensor: 0),
+    )
     for _ in range(3):
         for one, other in zip(ours, theirs, strict=True):
             one.grad = torch.randn_like(one)

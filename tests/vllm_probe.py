@@ -11,7 +11,7 @@ from gepard_train import GepardError, fsq
 from gepard_train.model.sources import find_checkpoint
 from gepard_train.serving.on_vllm.engine import VllmEngine
 from gepard_train.synthesis.config import Sampling
-from gepard_train.synthesis.decoding import Request
+from gepard_train.synthesis.request import Request
 
 CONCURRENT, CAP = 14, 48
 HANDLES = CONCURRENT * CAP

@@ -57,6 +57,8 @@ class BuiltinCodec:
 
 
 class BuiltinStream:
+    most_together = 1
+
     def __init__(self, codec: BuiltinCodec) -> None:
         self._codec, self._vocoder = codec, vocoder.Stream()
         self._past = np.zeros((0, fsq.CHANNELS), np.uint8)

@@ -20,6 +20,9 @@ _SHORT_NAMES = {"nanocodec": NANOCODEC_ID, "builtin": BUILTIN_ID}
 class CodecStream(Protocol):
     """Decodes one clip as its frames arrive. End to end, the parts are what `decode` gives."""
 
+    # Above 1, it has a `decode_ahead` for the chunks of so many streams.
+    most_together: int
+
     def push(self, codes: np.ndarray) -> np.ndarray:
         """One or more further frames [T, 32], to the samples that are now final."""
 

@@ -13,7 +13,7 @@ import torch
 from omegaconf import OmegaConf
 
 from gepard_train import fsq
-from gepard_train.audio.nanocodec_stream import NanoStream, causal_kernels
+from gepard_train.audio.nanocodec_stream import NanoStream, can_stream, causal_kernels
 from gepard_train.errors import GepardError, first_line, import_extra, require, some
 
 # Building these parts would download other models or open training data, and inference uses none of them.
@@ -67,6 +67,8 @@ class NanoCodec:
 
     @torch.inference_mode()
     def decode(self, codes: np.ndarray) -> np.ndarray:
+        if can_stream(self._model.audio_decoder):
+            return self.stream().push(codes)
         tokens = torch.from_numpy(fsq.pack(codes).astype(np.int32)).to(self._device)[None]
         audio, _ = self._model.decode(tokens=tokens, tokens_len=torch.tensor([len(codes)], device=self._device))
         return audio[0].cpu().numpy()

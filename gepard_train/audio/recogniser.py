@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCTC, AutoModelForSpeechSeq2Seq,
 from gepard_train import console, hub
 from gepard_train.audio import whisper_attention
 from gepard_train.audio.judge_files import is_named_english_only
-from gepard_train.devices import keep_freed_memory, uses_bf16
+from gepard_train.devices import announce, compute_dtype, keep_freed_memory, release_memory
 from gepard_train.errors import GepardError, first_line, require
 from gepard_train.fsq import SAMPLE_RATE
 from gepard_train.prompt import primary_language
@@ -31,6 +31,7 @@ class Recogniser:
         """`language` is a tag such as pt or pt-BR. With None, a multilingual Whisper detects it."""
         folder = hub.locate(name, "recogniser")
         console.hide_loading_bars()
+        release_memory()  # An earlier recogniser that is no longer used may be waiting for the garbage collector.
         try:
             self._is_whisper = AutoConfig.from_pretrained(folder).model_type == "whisper"
             architecture = AutoModelForSpeechSeq2Seq if self._is_whisper else AutoModelForCTC
@@ -41,7 +42,9 @@ class Recogniser:
                 f"{name} is not a Whisper or CTC recogniser with safetensors weights ({first_line(error)}). "
                 "Try openai/whisper-small."
             ) from error
-        self._model.to(device, torch.bfloat16 if uses_bf16(torch.device(device), precision) else torch.float32).eval()
+        dtype = compute_dtype(torch.device(device), precision)
+        announce("The recogniser", torch.device(device), dtype)
+        self._model.to(device, dtype).eval()
         if self._is_whisper and self._model.device.type == "cpu" and self._model.dtype == torch.bfloat16:
             self._model.set_attn_implementation(whisper_attention.IMPLEMENTATION)
             keep_freed_memory()

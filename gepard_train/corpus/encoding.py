@@ -101,8 +101,11 @@ def _worker_devices(codec_id: str, workers: int | None) -> list[str]:
         return ["cpu"] * (workers or usable_cores())
     import torch
 
-    if gpus := torch.cuda.device_count():  # Two each, so that one reads audio while the other computes.
-        return [f"cuda:{number % gpus}" for number in range(workers or 2 * gpus)]
+    from gepard_train.devices import announce, choose_device, gpus
+
+    announce("The codec", choose_device(), torch.float32)
+    if usable := gpus().usable:  # Two each, so that one reads audio while the other computes.
+        return [str(usable[number % len(usable)]) for number in range(workers or 2 * len(usable))]
     return ["cpu"] * (workers or min(usable_cores(), _MOST_NEMO_WORKERS_ON_CPU))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from gepard_train.devices import autocast
 from gepard_train.model.frames import by_channel
 from gepard_train.model.sequence import Row, pack
 from gepard_train.synthesis.api import Synthesiser
@@ -26,7 +27,8 @@ def onset_entropies(speaker: Synthesiser, samples: Sequence[Sample]) -> dict[Sam
         rows = [Row(speaker.prompt(s.prompt.text, s.prompt.language), s.codes[:ONSET_FRAMES][:-1]) for s in batch]
         prefixes = torch.stack([prefix_of[s.prompt.voice] for s in batch])
         packed = pack(rows, model.config.slots, model.device)
-        logits = model.decoder(packed, prefixes)
+        with autocast(model.device, speaker.dtype):
+            logits = model.decoder(packed, prefixes)
         entropy = torch.special.entr(by_channel(logits.codes).softmax(-1)).sum(-1).mean(-1).cpu()
         parts = entropy.split([frames + 1 for frames in packed.frame_counts])
         found |= {sample: part.numpy() for sample, part in zip(batch, parts, strict=True)}

@@ -4,6 +4,7 @@ The backbone hands its keyword arguments down to the attention function. We pass
 sequence begins. No mask is inferred from positions, which transformers gets silently wrong in several set-ups.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, cast
@@ -13,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
-from torch.nn.attention import varlen
 from transformers import AttentionInterface
 
 from gepard_train import console
@@ -53,12 +53,24 @@ def one_by_one(lengths: Sequence[int], query: Tensor, key: Tensor, value: Tensor
     return torch.cat([way(*(tensor.transpose(1, 2) for tensor in part)).transpose(1, 2) for part in parts], 1)
 
 
+@cache
+def _parameters_of(function: Callable[..., Any]) -> set[str]:
+    return set(inspect.signature(function).parameters)
+
+
 def all_at_once(lengths: Sequence[int], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Variable-length flash attention: one kernel where the other way launches one for each clip."""
     edges, longest = to_device(np.cumsum([0, *lengths], dtype=np.int32), query.device), max(lengths)
     query, key, value = (tensor[0].transpose(0, 1).contiguous() for tensor in (query, key, value))
-    mixed = varlen.varlen_attn(query, key, value, edges, edges, longest, longest, window_size=(-1, 0), enable_gqa=True)
-    return cast(Tensor, mixed)[None]
+    from torch.nn.attention.varlen import varlen_attn  # torch 2.9 lacks it.
+
+    known = _parameters_of(varlen_attn)
+    options: dict[str, Any] = {"window_size": (-1, 0)} if "window_size" in known else {"is_causal": True}
+    if "enable_gqa" in known:
+        options["enable_gqa"] = True
+    else:  # Before torch 2.12, each head needs keys and values of its own.
+        key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))
+    return cast(Tensor, varlen_attn(query, key, value, edges, edges, longest, longest, **options))[None]
 
 
 @cache
@@ -76,7 +88,7 @@ def flash_agrees(device: torch.device, dtype: torch.dtype, heads: int, kv_heads:
             plain, fast = ((one, *torch.autograd.grad(one, inputs, weights.transpose(1, 2))) for one in outputs)
             agrees = all((a - b).float().norm() <= 0.02 * a.float().norm() for a, b in zip(plain, fast, strict=True))
             fault = None if agrees else "its results differ from the plain kernel's"
-        except (RuntimeError, TypeError, ValueError) as error:
+        except (ImportError, RuntimeError, TypeError, ValueError) as error:
             fault = first_line(error)
     if fault:
         console.say(f"Flash attention is not used on {device} ({fault}). The plain kernel is as right, but slower.")

@@ -86,9 +86,9 @@ def skeleton(config: GepardConfig, tokenizer: TextTokenizer, published: Mapping[
 
 
 def from_published(
-    config: GepardConfig, tokenizer: TextTokenizer, published: Mapping[str, Tensor], origin: Path
+    config: GepardConfig, tokenizer: TextTokenizer, published: Mapping[str, Tensor], origin: Path, widens: bool = True
 ) -> Gepard:
-    """The model, in fp32 on the CPU."""
+    """The model on the CPU, in fp32. Without `widens`, the layers' matrices and the text table stay as stored."""
     model = skeleton(config, tokenizer, published)
     state = model.state_dict()
     if not config.slots:
@@ -96,7 +96,10 @@ def from_published(
     found = checked(published, to_published(state), origin)
     for name in state:
         parts = [found[stored] for stored in published_names(name)]
-        state[name] = torch.cat(parts).float() if len(parts) > 1 else parts[0].to(torch.float32, copy=True)
+        if not widens and name.startswith("decoder.backbone.") and parts[0].ndim == 2:
+            state[name] = parts[0]  # Still mapped, so the table's unused rows are never read.
+        else:
+            state[name] = torch.cat(parts).float() if len(parts) > 1 else parts[0].to(torch.float32, copy=True)
     model.load_state_dict(state, assign=True)
     return model.eval()
 

@@ -8,6 +8,7 @@ import peft
 import torch
 from torch import Tensor
 
+from gepard_train.devices import halve_frozen_matrices
 from gepard_train.errors import require, some
 from gepard_train.model import lora, shards, upstream
 from gepard_train.model.checkpoint import checked, from_published, read_tensors, to_published
@@ -71,13 +72,13 @@ def _load_upstream(source: Source, parent: Source) -> Gepard:
     return _fill_adapters(model, adapters, source)
 
 
-def load_adapted(source: Source, base: str | None = None) -> Gepard:
+def load_adapted(source: Source, base: str | None = None, widens: bool = True) -> Gepard:
     """The model as training had it: adapters, if any, are attached and not yet folded in."""
     if source.is_upstream_lora:
         return _load_upstream(source, source.base(base))
     tensors = stored_tensors(source)
     if not source.is_adapter:
-        return from_published(source.config, TextTokenizer.read(source.folder), tensors, source.folder)
+        return from_published(source.config, TextTokenizer.read(source.folder), tensors, source.folder, widens)
     model = load_model(source.base(base))
     model.config = source.config
     lora.attach(model, lora.read_peft_config(source.folder))
@@ -102,9 +103,9 @@ def decoder_fingerprint(model: Gepard) -> str:
     return digest.hexdigest()[:32]
 
 
-def load_model(source: Source, base: str | None = None, strength: float = 1.0) -> Gepard:
+def load_model(source: Source, base: str | None = None, strength: float = 1.0, widens: bool = True) -> Gepard:
     """In fp32 on the CPU, as its export would be: with any adapter folded in, and its run's voice as the default."""
-    model = load_adapted(source, base)
+    model = load_adapted(source, base, widens)
     lora.scale(model, strength)
     if voice := voice_of(source):
         bake(model, voice)
@@ -112,3 +113,11 @@ def load_model(source: Source, base: str | None = None, strength: float = 1.0) -
         lora.fold_in(model)
     model.decoder_fingerprint = decoder_fingerprint(model)
     return model
+
+
+def load_to_speak(source: Source, device: torch.device, dtype: torch.dtype, strength: float = 1.0) -> Gepard:
+    """In a half precision the matrices are held in it, and only an adapter's base is ever in fp32 on the way."""
+    model = load_model(source, strength=strength, widens=dtype == torch.float32)
+    if dtype != torch.float32:
+        halve_frozen_matrices(model.decoder.requires_grad_(False), dtype)
+    return model.to(device)

@@ -82,13 +82,14 @@ class Preference:
     def __init__(self, workspace: Workspace, pairs: list[Pair], config: DpoConfig, model: Gepard, ranks: Ranks) -> None:
         self._workspace, self._config, self._ranks = workspace, config, ranks
         self._likelihoods = PairLikelihoods(model, workspace)
-        self._pass_size = pass_size(config.trainer, model, ranks)
+        self._model = model
         # Only for a curve, so that few are spared.
         share = min(split.default_share(len({self._text(pair) for pair in pairs})), _MOST_HELD_OUT)
         self._training = [pair for pair in pairs if not split.is_held_out(self._text(pair), share)]
         self._held_out = [pair for pair in pairs if split.is_held_out(self._text(pair), share)]
         self._held_out = self._held_out[: config.trainer.validation_size]
         self._sampler = Sampler(len(self._training), config.trainer.batch_size, config.trainer.seed)
+        self.items = len(self._training)
         self.positions_per_step = sum(map(pair_cost, pairs)) / len(pairs) * config.trainer.batch_size
         self.steps_per_epoch, self.has_validation = self._sampler.steps_per_epoch, bool(self._held_out)
 
@@ -115,7 +116,7 @@ class Preference:
     def micro_batches(self, step: int | None) -> Iterator[MicroBatch]:
         ranks, everyone = self._ranks, self._held_out if step is None else self._pairs(step)
         total_weight = sum(pair_weight(pair.gap) for pair in everyone)
-        for members in divide(list(map(pair_cost, everyone)), self._pass_size, ranks.count)[ranks.rank]:
+        for members in divide(list(map(pair_cost, everyone)), pass_size(self._model, ranks), ranks.count)[ranks.rank]:
             # A rank with no pair for a pass still has to take part in it, at weight zero.
             pairs, counts = [everyone[member] for member in members] or everyone[:1], bool(members)
             with ranks.autocast():

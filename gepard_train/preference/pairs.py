@@ -8,7 +8,7 @@ import torch
 
 from gepard_train import console, files
 from gepard_train.corpus.sampler import divide
-from gepard_train.devices import choose_device, uses_bf16
+from gepard_train.devices import autocast, choose_device, compute_dtype
 from gepard_train.model.loading import load_model
 from gepard_train.model.sources import Source, saved_steps
 from gepard_train.preference.config import DpoConfig
@@ -46,7 +46,7 @@ def _with_references(pairs: list[Pair], config: DpoConfig, source: Source, works
     device = choose_device(config.device)
     likelihoods, done = PairLikelihoods(load_model(source).to(device), workspace), list(pairs)
     # In the precision that training will use, so that the policy starts at the reference.
-    precision = torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(device, config.trainer.precision))
+    precision = autocast(device, compute_dtype(device, config.trainer.precision))
     with console.progress("pairs", len(pairs), "pairs") as bar, precision:
         for start in range(0, len(pairs), _PAIRS_AT_ONCE):
             costs = list(map(pair_cost, pairs[start : start + _PAIRS_AT_ONCE]))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gepard_train import console
-from gepard_train.devices import choose_device, memory_errors
+from gepard_train.devices import choose_device, gpus, memory_errors
 from gepard_train.errors import GepardError
 from gepard_train.preference.config import DpoConfig
 from gepard_train.preference.workspace import Workspace
@@ -21,8 +21,8 @@ Work = Callable[[list[int], str, Callable[[int], Any]], None]
 
 def shard_devices(config: DpoConfig) -> list[str]:
     device = choose_device(config.device)
-    spreads = device.type == "cuda" and device.index is None
-    present = [f"cuda:{number}" for number in range(torch.cuda.device_count())] if spreads else [str(device)]
+    spreads = device.type != "cpu" and ":" not in config.device
+    present = list(map(str, gpus().usable if spreads else [device]))
     return [present[n % len(present)] for n in range(len(present) if config.shards == "auto" else config.shards)]
 
 

@@ -6,7 +6,7 @@ import torch
 
 from gepard_train.synthesis.api import Synthesiser
 from gepard_train.synthesis.config import Sampling
-from gepard_train.synthesis.decoding import Request
+from gepard_train.synthesis.request import Request
 
 
 class Engine(Protocol):
@@ -58,7 +58,7 @@ class TorchEngine:
 
     @torch.inference_mode()  # It takes a tenth off a small model's step.
     def step(self) -> list[Request]:
-        return self._loop.step()
+        return self._loop.step(is_hurried=self._loop.has_newcomers)  # Their first audio must not wait for more frames.
 
     def reset(self) -> None:
         self._loop = self._voice.decode_loop()

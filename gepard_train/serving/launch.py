@@ -23,7 +23,7 @@ from gepard_train.serving.engine import Engine, TorchEngine
 from gepard_train.serving.service import Service
 from gepard_train.serving.voice_folder import VoiceFolder
 from gepard_train.serving.voices import Voices
-from gepard_train.synthesis.api import Synthesiser
+from gepard_train.synthesis.api import Synthesiser, load
 
 # A narrower model's matrices are too small to share between cores, and waiting threads would spin.
 _WIDTH_FOR_THREADS = 512
@@ -31,16 +31,18 @@ _SHUTDOWN_SECONDS = 10
 
 
 def load_service(config: ServerConfig, source: Source, folder: VoiceFolder) -> Service:
-    device, model = choose_device(config.device), load_model(source)
     engine: Engine
     if config.engine == "vllm":
         from gepard_train.serving.on_vllm.engine import VllmEngine
 
+        device = choose_device(config.device)
+        model = load_model(source, widens=False)
         # Loading it has checked every tensor, which vLLM does not. From here on, only vLLM's copy is needed.
         del model.decoder.backbone
         engine = VllmEngine(source, config.max_streams, config.handles, config.engine_arguments())
-    synthesiser = Synthesiser(model.to(device))
-    if config.engine == "torch":
+        synthesiser = Synthesiser(model.to(device))
+    else:
+        synthesiser = load(source.folder, config.device)
         engine = TorchEngine(synthesiser)
     engine.check(config)
     voices = Voices(synthesiser, config, folder)

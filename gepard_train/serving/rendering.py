@@ -18,7 +18,8 @@ _NOTHING = np.zeros(0, np.float32)
 class Renderer:
     def __init__(self, codec: CodecStream, rate: int, trims: bool, follows_another: bool, speed: float = 1.0) -> None:
         self._tempo = None if speed == 1 else Tempo(speed)
-        self._codec, self._needs_lead_in = codec, follows_another
+        self.codec = codec
+        self._needs_lead_in = follows_another
         self._silence = _NOTHING if trims else None
         self._last_sample = 0.0
         self._resampler = None if rate == SAMPLE_RATE else soxr.ResampleStream(SAMPLE_RATE, rate, 1)
@@ -38,7 +39,7 @@ class Renderer:
         return samples
 
     def render(self, frames: list[np.ndarray], is_end: bool, more_may_follow: bool) -> np.ndarray:
-        parts = ([self._codec.push(np.stack(frames))] if frames else []) + ([self._codec.finish()] if is_end else [])
+        parts = ([self.codec.push(np.stack(frames))] if frames else []) + ([self.codec.finish()] if is_end else [])
         decoded = np.concatenate(parts)
         decoded = self._tempo.push(decoded, is_end) if self._tempo else decoded
         if len(decoded):

@@ -8,12 +8,15 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from gepard_train.errors import GepardError, first_line
 from gepard_train.serving.engine import Engine
 from gepard_train.serving.refusals import Refusal
 from gepard_train.serving.stream import Stream
-from gepard_train.synthesis.decoding import Request
+from gepard_train.synthesis.request import Request
 
 # A playing stream with less than this left gets a slot for its next sentence before a new stream gets one.
 _NEEDS_A_SLOT_SECONDS = 2.0
@@ -75,7 +78,8 @@ class Scheduler:
         ready = next((one for one in active if one.is_ready(now)), None)
         # If the most urgent stream is waiting for frames, only one that is about to run dry may hold the engine up.
         if ready and (ready is active[0] or ready.is_pressing(now)):
-            self._advance(ready)
+            for stream in _decoded_with(ready, active, now):
+                self._advance(stream)
         elif len(self._engine):
             self._engine.step()
         else:
@@ -115,6 +119,20 @@ class Scheduler:
             self.fault = first_line(fatal)
         for stream in streams:
             stream.deliver(failure)
+
+
+def _decoded_with(first: Stream, streams: list[Stream], now: float) -> list[Stream]:
+    """`first`, and the ready streams whose chunks the codec has now decoded in one batch with its own."""
+    codec: Any
+    codec, frames = first.next_chunk() or (None, [])
+    if not frames or codec.most_together == 1:
+        return [first]
+    chunks = {one: one.next_chunk() for one in [first, *streams] if one.is_ready(now)}
+    alike = {one: chunk for one, chunk in chunks.items() if chunk and len(chunk[1]) == len(frames)}
+    batch = list(alike)[: codec.most_together]
+    if len(batch) > 1:
+        codec.decode_ahead([alike[one][0] for one in batch], [np.stack(alike[one][1]) for one in batch])
+    return batch
 
 
 def _failure(error: Exception) -> Refusal:

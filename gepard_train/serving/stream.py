@@ -12,6 +12,7 @@ from typing import Literal
 import numpy as np
 
 from gepard_train import fsq
+from gepard_train.audio.codecs import CodecStream
 from gepard_train.serving.formats import Format
 from gepard_train.serving.refusals import Refusal
 from gepard_train.serving.rendering import Renderer
@@ -19,7 +20,7 @@ from gepard_train.serving.voices import Voice
 from gepard_train.synthesis import joins
 from gepard_train.synthesis.api import Synthesiser
 from gepard_train.synthesis.config import Sampling
-from gepard_train.synthesis.decoding import Request
+from gepard_train.synthesis.request import Request
 from gepard_train.synthesis.word_times import WordTime, word_times
 from gepard_train.text.normalising import Reader
 from gepard_train.text.script import Line, Pause, Utterance
@@ -180,13 +181,21 @@ class Stream:
             self.deliver(Chunk(self._encoder.finish(), 0))
         self.deliver(Done(self._frames, self._capped) if self.is_over else head)
 
-    def _decode(self, one: _Utterance) -> None:
-        request, order, rate = one.request, self._order, self._order.format.rate
-        assert request is not None
+    def next_chunk(self) -> tuple[CodecStream, list[np.ndarray]] | None:
+        """The frames that `advance` would now decode, with their decoder. Call it only when `is_ready`."""
+        one, order = self._items[0], self._order
+        if not isinstance(one, _Utterance) or one.request is None:
+            return None
         if self._renderer is None:
             trims = order.trim_silence and not one.number
-            self._renderer = Renderer(self._voice.codec.stream(), rate, trims, one.number > 0, order.speed)
-        frames = request.frames[one.decoded : one.decoded + self._chunk]
+            self._renderer = Renderer(self._voice.codec.stream(), order.format.rate, trims, one.number > 0, order.speed)
+        return self._renderer.codec, one.request.frames[one.decoded : one.decoded + self._chunk]
+
+    def _decode(self, one: _Utterance) -> None:
+        request, order, rate = one.request, self._order, self._order.format.rate
+        chunk = self.next_chunk()
+        assert request is not None and chunk is not None and self._renderer is not None
+        _, frames = chunk
         one.decoded += len(frames)
         is_end = request.is_finished and one.decoded == len(request.frames)
         is_last = len(self._items) > 1 and self._items[1] is Mark.END

@@ -50,21 +50,18 @@ class Finding(NamedTuple):
 def _devices() -> Iterator[Finding]:
     import torch
 
-    from gepard_train.devices import uses_bf16
+    from gepard_train.devices import CPU, compute_dtype, described, gpus
 
-    def precision(device: str) -> str:
-        return "bf16" if uses_bf16(torch.device(device)) else "fp32 only"
-
-    yield Finding(f"CPU: {usable_cores()} cores, {precision('cpu')}; torch {torch.__version__}")
-    for number in range(torch.cuda.device_count()):
-        free, total = (size / 1e9 for size in torch.cuda.mem_get_info(number))
-        name = torch.cuda.get_device_name(number)
-        text = f"GPU {number}: {name}, {free:.0f} of {total:.0f} GB free, {precision('cuda')}"
+    yield Finding(f"CPU: {usable_cores()} cores, {described(CPU, compute_dtype(CPU))}; torch {torch.__version__}")
+    usable, fault = gpus()
+    for device in usable:
+        free, total = (size / 1e9 for size in torch.cuda.mem_get_info(device))
+        text = f"GPU {device.index}: {described(device, compute_dtype(device))}, {free:.0f} of {total:.0f} GB free"
         yield Finding(text, None if free > 8 else "Free its memory, or lower trainer.frame_budget.")
-    if not torch.cuda.device_count():
-        if torch.version.cuda is None and shutil.which("nvidia-smi"):
-            fix = "This torch is built for CPUs. Install a CUDA build of it."
-        elif os.environ.get("CUDA_VISIBLE_DEVICES") is not None:
+    if fault:
+        yield Finding("GPU: one cannot be used", fault)
+    elif not usable:
+        if os.environ.get("CUDA_VISIBLE_DEVICES") is not None:
             fix = "Check CUDA_VISIBLE_DEVICES, which may be hiding it."
         else:
             fix = "checkpoint=builtin needs none. For the full size, use a machine where `nvidia-smi` shows one."

@@ -108,7 +108,7 @@ def _one_round(
     workspace.check_pairs_are_of(config)
     # The ranks never call the rewards, and could not load one that was written in a notebook.
     config = config.model_copy(update={"rewards": [FunctionName(one.name, one.identity) for one in config.rewards]})
-    return train_and_export(partial(_job, config, source), config.trainer, config.out, dtype=dtype)
+    return train_and_export(partial(_job, config, source), config.trainer, config.out, dtype=dtype, is_small=True)
 
 
 def _keep(best: Source, final: Path, dtype: str) -> None:

@@ -9,6 +9,7 @@ from gepard_train import console
 from gepard_train.corpus.store import CORPUS_FILE, Corpus
 from gepard_train.errors import require
 from gepard_train.export.voices import for_finetuning
+from gepard_train.fsq import FRAME_RATE
 from gepard_train.model.default_voice import DefaultVoice
 from gepard_train.model.sources import REPLAY_FOLDER, Source, find_checkpoint, saved_steps
 from gepard_train.settings import flattened
@@ -26,6 +27,7 @@ WITH_BUILTIN = small_judges.judges("listen.judges", small_judges.QUICK_RECOGNISE
 check = training_run.check_listening
 look_up = training_run.look_up_judges
 fetch = training_run.fetch_judges
+_HOURS_FOR_SEVERAL_GPUS = 20
 # The starts of the keys that each method has no use for. LoRA trains nothing outside the backbone's layers.
 _NOT_FOR = {
     "full": ("lora.",),
@@ -100,4 +102,7 @@ def run(config: Config) -> Result:
     # 3. Make any replay, train, and export the best step. Each rank builds the job for itself, from this function.
     prepare = partial(_prepare_replay, config, source, corpus, voice)
     job = partial(_job, config, source, voice, automatic)
-    return training_run.train_and_export(job, config.trainer, config.out, voice, config.listen.enabled, prepare)
+    is_small = config.method == "lora" and corpus.description["frames"] < _HOURS_FOR_SEVERAL_GPUS * 3_600 * FRAME_RATE
+    return training_run.train_and_export(
+        job, config.trainer, config.out, voice, config.listen.enabled, prepare, is_small=is_small
+    )

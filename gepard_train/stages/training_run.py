@@ -104,6 +104,7 @@ def train_and_export(
     listens: bool = False,
     prepare: Callable[[], None] = lambda: None,
     dtype: str | None = None,
+    is_small: bool = False,
 ) -> Result:
     """`make_job` is called on every rank, so it must be picklable. `prepare` is called once, before them."""
     if trainer.wandb:
@@ -117,7 +118,7 @@ def train_and_export(
         if launch.is_first_rank() and not saved_steps(out) and not (out / "final").exists():
             record_voice(out, voice)
         prepare()
-        launch.on_every_rank(partial(train_job, make_job), trainer)
+        launch.on_every_rank(partial(train_job, make_job), trainer, is_small)
         if not launch.is_first_rank():
             return Result(out)
         record_voice(out, voice)

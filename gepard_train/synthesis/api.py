@@ -15,20 +15,21 @@ from torch import Tensor
 from gepard_train import fsq
 from gepard_train.audio.codecs import Codec, load_codec
 from gepard_train.audio.writing import mp3_bytes, write_wav
-from gepard_train.devices import choose_device, to_device, uses_bf16
+from gepard_train.devices import announce, choose_device, to_device, uses_bf16
 from gepard_train.errors import GepardError, require
 from gepard_train.model.config import GepardConfig
 from gepard_train.model.enrolled_voice import EnrolledVoice, is_voice_file, read_voice
 from gepard_train.model.gepard import Gepard
-from gepard_train.model.loading import load_model
+from gepard_train.model.loading import load_to_speak
 from gepard_train.model.sources import find_checkpoint
 from gepard_train.pages.render import data_url
 from gepard_train.prompt import prompt_ids, tagged
 from gepard_train.synthesis import joins
 from gepard_train.synthesis.config import MAX_FRAMES, Sampling
-from gepard_train.synthesis.decoding import DecodeLoop, Request
+from gepard_train.synthesis.decoding import DecodeLoop
 from gepard_train.synthesis.inputs import checked_script, checked_text, reference_audio
 from gepard_train.synthesis.reading import Reading, read_lexicon, reader_for
+from gepard_train.synthesis.request import Request
 from gepard_train.text.normalising import Reader
 from gepard_train.text.script import Line, utterances_of
 
@@ -72,10 +73,14 @@ class Speech:
 class Synthesiser:
     """A loaded checkpoint. Make one with `load`; `generate` is its public method."""
 
-    def __init__(self, model: Gepard, bf16: bool | None = None) -> None:
-        """Training and DPO's sampling set `bf16`, since they may hold the frozen matrices in it."""
+    def __init__(self, model: Gepard, bf16: bool | None = None, *, dtype: torch.dtype | None = None) -> None:
+        """Training and DPO's sampling set `dtype`, since they may hold the frozen matrices in it."""
         self.model = model
-        self._bf16 = bf16
+        self._dtype = dtype or (None if bf16 is None else torch.bfloat16 if bf16 else torch.float32)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype or speaking_dtype(self.model.config, self.model.device)
 
     @cached_property
     def codec(self) -> Codec:
@@ -150,10 +155,7 @@ class Synthesiser:
             pass
 
     def decode_loop(self, batch_size: int = BATCH_SIZE) -> DecodeLoop:
-        # A CPU keeps fp32, where results can be compared exactly. So does a model saved in it, to keep a small update.
-        device, is_halved = self.model.device, self.model.config.dtype != "float32"
-        bf16 = (is_halved and device.type == "cuda" and uses_bf16(device)) if self._bf16 is None else self._bf16
-        return DecodeLoop(self.model, batch_size, bf16)
+        return DecodeLoop(self.model, batch_size, self.dtype)
 
     @overload
     def generate(self, text: str, *args: Any, **kwargs: Any) -> Speech: ...
@@ -235,6 +237,15 @@ class Synthesiser:
         return Speech(text, codes, all(request.stopped for request in requests), audio, _seconds=seconds)
 
 
+def speaking_dtype(config: GepardConfig, device: torch.device) -> torch.dtype:
+    """A CPU keeps fp32, where results can be compared exactly. So does a model saved in it, to keep a small update.
+
+    A card without bf16 keeps it too: in fp16 an overflow would end the utterance.
+    """
+    is_halved = config.dtype != "float32" and device.type != "cpu" and uses_bf16(device)
+    return torch.bfloat16 if is_halved else torch.float32
+
+
 def default_cap(text: str) -> int:
     """About three times what ordinary speech needs. A digit is a whole word, and a Han character three bytes."""
     return min(100 + 4 * len(text.encode()) + 16 * sum(map(str.isdigit, text)), MAX_FRAMES)
@@ -246,4 +257,7 @@ def load(checkpoint: str | os.PathLike[str], device: str = "auto", *, strength: 
     `strength` scales what a LoRA run learnt: 0 is its base, and 1 the run's result.
     """
     source = find_checkpoint(checkpoint if isinstance(checkpoint, str) else Path(checkpoint))
-    return Synthesiser(load_model(source.for_strength(strength), strength=strength).to(choose_device(device)))
+    place = choose_device(device)
+    dtype = speaking_dtype(source.config, place)
+    announce("The model", place, dtype)
+    return Synthesiser(load_to_speak(source.for_strength(strength), place, dtype, strength), dtype=dtype)

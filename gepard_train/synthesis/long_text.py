@@ -13,7 +13,7 @@ from gepard_train.fsq import SAMPLE_RATE
 from gepard_train.synthesis import joins
 from gepard_train.synthesis.api import BATCH_SIZE, Reference, Synthesiser
 from gepard_train.synthesis.config import Sampling
-from gepard_train.synthesis.decoding import Request
+from gepard_train.synthesis.request import Request
 from gepard_train.text.script import Line, utterances_of
 
 # This many utterances are sorted by length and decoded together.

@@ -11,7 +11,7 @@ from torch import Tensor
 from gepard_train import fsq
 from gepard_train.synthesis.api import BATCH_SIZE, Synthesiser
 from gepard_train.synthesis.config import Sampling
-from gepard_train.synthesis.decoding import Request
+from gepard_train.synthesis.request import Request
 from gepard_train.synthesis.voices import ReferenceVoice
 
 

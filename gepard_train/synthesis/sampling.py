@@ -1,4 +1,4 @@
-"""From logits to the next frames: all requests and all 32 channels at once."""
+"""From one row's logits to its next frame, on the host. vLLM's sampler uses it; our own loop has `next_frames.py`."""
 
 from collections.abc import Sequence
 
@@ -21,21 +21,11 @@ def _restricted(logits: np.ndarray, settings: Sampling, past: Sequence[np.ndarra
     return logits
 
 
-def sample_frames(
-    logits: np.ndarray, requests: Sequence[tuple[Sampling, Sequence[np.ndarray], np.random.Generator]]
-) -> np.ndarray:
-    """[rows, 32, 8] to [rows, 32]. A row's noise comes from its own generator, so its batch cannot change it."""
-    scores = logits.astype(np.float64)
-    for row, (settings, past, rng) in enumerate(requests):
-        if settings.repetition_penalty != 1 or settings.top_k is not None:
-            scores[row] = _restricted(logits[row], settings, past)
-        if settings.temperature:
-            scores[row] += rng.gumbel(0, settings.temperature, logits.shape[1:])
-    return scores.argmax(-1).astype(np.uint8)
-
-
 def sample_frame(
     logits: np.ndarray, settings: Sampling, past: Sequence[np.ndarray], rng: np.random.Generator
 ) -> np.ndarray:
     """[32, 8] to [32]."""
-    return sample_frames(logits[None], [(settings, past, rng)])[0]
+    scores = _restricted(logits, settings, past).astype(np.float64)
+    if settings.temperature:
+        scores += rng.gumbel(0, settings.temperature, logits.shape)
+    return scores.argmax(-1).astype(np.uint8)

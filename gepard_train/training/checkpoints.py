@@ -17,6 +17,7 @@ from gepard_train.model.checkpoint import write_description, write_tensors
 from gepard_train.model.config import METADATA_FILE
 from gepard_train.model.sources import BASE_FILE, STATE_FILE, saved_steps, step_of
 from gepard_train.training.divergence import LossTrend
+from gepard_train.training.loss_scaling import LossScaling
 from gepard_train.training.objective import Job
 from gepard_train.training.optimiser import Optimiser
 from gepard_train.training.ranks import Ranks, local_part
@@ -30,6 +31,7 @@ class Progress:
     skipped: int = 0
     validation_loss: float | None = None
     trend: LossTrend = field(default_factory=LossTrend)
+    scaling: LossScaling = field(default_factory=LossScaling)
 
 
 def _tensors(job: Job, optimiser: Optimiser) -> dict[str, Tensor]:
@@ -144,4 +146,6 @@ def restore(folder: Path, job: Job, optimiser: Optimiser, ranks: Ranks) -> Progr
         if len(own):
             own.copy_(reader.rows(name, start, start + len(own)))
     optimiser.set_updates(state["step"] - state["skipped"])
-    return Progress(step_of(folder), state["skipped"], state["validation_loss"], LossTrend(**state.get("trend", {})))
+    trend = LossTrend(**state.get("trend", {}))
+    scaling = LossScaling(**state.get("scaling", {}))
+    return Progress(step_of(folder), state["skipped"], state["validation_loss"], trend, scaling)

@@ -40,7 +40,8 @@ class TrainerConfig(Settings):
     min_steps: PositiveInt | None = None
     """For a small corpus: halve the batch, down to 4, and then raise the epochs, up to 10, to take this many steps."""
     frame_budget: int = Field(default=8_192, ge=64)
-    """Frames in one packed pass on one device. It sets the memory needed, and not the result."""
+    """Frames in one packed pass on one device. It sets the memory needed, and not the result. One device lowers it
+    if memory runs out."""
     optimiser: Literal["adamw", "muon"] = "adamw"
     """muon takes the backbone's matrices, or their adapters, from AdamW. A small model then learns in fewer steps."""
     learning_rate: PositiveFloat
@@ -61,11 +62,11 @@ class TrainerConfig(Settings):
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to train."""
     devices: PositiveInt | None = None
-    """Ranks on this machine. Unset: every visible GPU, or one CPU process."""
+    """Ranks on this machine. Unset: every GPU, but one for LoRA on under 20 hours, and for DPO; or one CPU process."""
     shard_size: PositiveInt | None = None
     """Shard over groups of this many ranks and replicate across them. Unset: shard over all."""
     precision: Precision = "auto"
-    """What to compute in; weights stay fp32. auto is bf16 where the device has it."""
+    """What to compute in; weights stay fp32. auto is bf16 where the device has it, and else fp16 on a GPU."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass: a third slower, in much less memory."""
     compile: Literal["auto", "true", "false"] = "auto"

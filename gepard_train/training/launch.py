@@ -5,11 +5,15 @@ import socket
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from gepard_train import console
 from gepard_train.errors import GepardError, require
 from gepard_train.processes import Child, ChildDied, Send, run_children, usable_cores
 from gepard_train.training.config import TrainerConfig
+
+if TYPE_CHECKING:
+    import torch
 
 # Ranks that we start meet through a file, because torch's TCP store would listen on every interface.
 STORE_VARIABLE = "GEPARD_RANK_STORE"
@@ -54,34 +58,36 @@ def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def accelerator_of(config: TrainerConfig) -> str:
-    import torch
+def first_device(config: TrainerConfig) -> "torch.device":
+    from gepard_train.devices import choose_device
 
-    has_gpu = torch.cuda.device_count() > 0
-    require(has_gpu or config.accelerator != "cuda", "trainer.accelerator=cuda, but torch sees no GPU. Use cpu.")
-    return "cuda" if has_gpu and config.accelerator != "cpu" else "cpu"
+    return choose_device(config.accelerator, "trainer.accelerator")
 
 
-def _local_ranks(config: TrainerConfig) -> int:
-    import torch
+def _usable_gpus(config: TrainerConfig) -> int:
+    from gepard_train.devices import gpus
 
-    if accelerator_of(config) == "cpu":
+    return 0 if first_device(config).type == "cpu" else len(gpus().usable)
+
+
+def _local_ranks(config: TrainerConfig, is_small: bool) -> int:
+    if not (visible := _usable_gpus(config)):
         return config.devices or 1
-    visible = torch.cuda.device_count()
     require(
-        (config.devices or 0) <= visible, f"trainer.devices={config.devices}, but {visible} GPUs are visible. Lower it."
+        (config.devices or 0) <= visible, f"trainer.devices={config.devices}, but {visible} GPUs are usable. Lower it."
     )
+    if is_small and visible > 1 and not config.devices:
+        console.say(f"This run is small, so it takes one of the {visible} GPUs. trainer.devices={visible} takes all.")
+        return 1
     return config.devices or visible
 
 
 def _check_launcher(config: TrainerConfig) -> None:
-    import torch
-
     unset = [name for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR") if name not in os.environ]
     require(not unset, f"The launcher did not set {', '.join(unset)}. Use torchrun, accelerate launch or srun.")
-    here, visible = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+    here, visible = int(os.environ["LOCAL_WORLD_SIZE"]), _usable_gpus(config)
     require(
-        accelerator_of(config) == "cpu" or here <= visible,
+        not visible or here <= visible,
         f"{here} ranks were started on this machine, and each sees {visible} GPUs. Start one rank for each GPU, and "
         "let every rank see them all (under SLURM, --gres=gpu:N and not --gpus-per-task).",
     )
@@ -121,13 +127,16 @@ def _spawn(work: Callable[[], Any], count: int) -> None:
             ) from None
 
 
-def on_every_rank(work: Callable[[], Any], config: TrainerConfig) -> None:
-    """`work` must be picklable. It is called here, unless this process has to start the ranks."""
+def on_every_rank(work: Callable[[], Any], config: TrainerConfig, is_small: bool = False) -> None:
+    """`work` must be picklable. It is called here, unless this process has to start the ranks.
+
+    A small run would spend longer on gathering its shards than several GPUs could save.
+    """
     if world_size() > 1:
         _check_launcher(config)
     # Some job systems set RANK=0 and WORLD_SIZE=1 for any job, which must not overrule a number that the user gave.
     is_started = world_size() > 1 or ("RANK" in os.environ and not config.devices)
-    count = 1 if is_started else _local_ranks(config)
+    count = 1 if is_started else _local_ranks(config, is_small and not config.shard_size)
     total = max(count, world_size())
     require(
         total % (config.shard_size or total) == 0,

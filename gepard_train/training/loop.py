@@ -3,18 +3,19 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from statistics import median
 from threading import Event
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gepard_train import console
-from gepard_train.devices import memory_errors
+from gepard_train.devices import is_out_of_memory, memory_errors, release_memory
 from gepard_train.errors import Interrupted, require, some
 from gepard_train.model.config import read_config
 from gepard_train.model.sources import RUN_FILE, saved_steps, step_of
@@ -32,6 +33,7 @@ from gepard_train.training.validation import Validator
 
 # The pace of a run is the median of this many steps, which leaves out the slow first ones.
 _TIMED_STEPS = 50
+Outcome = TypeVar("Outcome")
 
 
 def train(job: Job) -> None:
@@ -39,7 +41,8 @@ def train(job: Job) -> None:
     ranks = Ranks(job.trainer)
     with memory_errors(
         f"Lower trainer.frame_budget (now {job.trainer.frame_budget}), or set trainer.activation_checkpointing=true "
-        "or trainer.previews=0; none of them changes the result. Failing those, lower trainer.batch_size"
+        "or trainer.previews=0; none of them changes the result. Failing those, lower "
+        + ("sample.batch_size" if job.stage == "grpo" else "trainer.batch_size")
     ):
         Training(job, ranks).run()
     ranks.close()
@@ -160,16 +163,8 @@ class Training:
             checkpoints.rotate(job.out, job.trainer.keep, chosen.step if chosen else None)
 
     def step(self, asked_to_stop: Event) -> dict[str, Any]:
-        ranks, progress, step = self.ranks, self.progress, self.progress.step
-        torch.manual_seed(int(np.random.SeedSequence([self.job.trainer.seed, step, ranks.rank]).generate_state(1)[0]))
-        self.job.model.train()
-        # A frozen Q-Former gives the prefixes that serving will see, without dropout.
-        self.job.model.voice.train(self.job.model.voice.trains_compressor)
-        sums = self._summed(self.objective.micro_batches(step))
-        squares = {f"gradient_norm/{group}": square for group, square in self.optimiser.squared_norms().items()}
-        record = ranks.totals(sums | squares | {"stop": torch.tensor(float(asked_to_stop.is_set()))})
-        norm = math.sqrt(sum(record[name] for name in squares))
-        record |= {name: math.sqrt(record[name]) for name in squares}
+        progress, step = self.progress, self.progress.step
+        record, norm = self._scaled_gradients(asked_to_stop)
         if math.isfinite(norm) and math.isfinite(record["loss"]):
             self.optimiser.update(step, norm)
             progress.trend.add(record[self.objective.watched_loss], self.job.trainer.batch_size)
@@ -177,6 +172,8 @@ class Training:
             progress.skipped += 1
             record["skipped_clips"] = self.objective.names(step)
             console.say(f"Step {step + 1} was not finite, and is skipped. It held {some(record['skipped_clips'])}.")
+            if self.ranks.dtype == torch.float16:
+                console.say_once("fp16 may have overflowed. If steps keep failing, add trainer.precision=fp32.")
         self.optimiser.forget_gradients()
         progress.step += 1
         position = {"step": progress.step, "epoch": progress.step / self.objective.steps_per_epoch}
@@ -185,6 +182,50 @@ class Training:
             | record
             | {"gradient_norm": norm, "learning_rate": self.optimiser.rate(step), "skipped": progress.skipped}
         )
+
+    def _scaled_gradients(self, asked_to_stop: Event) -> tuple[dict[str, Any], float]:
+        """In fp16, a step whose gradients overflow is taken again at half the scale, so that no batch is lost."""
+        scaling = self.progress.scaling
+        if self.ranks.dtype != torch.float16:
+            return self._within_memory(partial(self._gradients, asked_to_stop))
+        for scale in scaling.attempts():
+            self.ranks.loss_scale = scale
+            record, norm = self._within_memory(partial(self._gradients, asked_to_stop))
+            if math.isfinite(norm):
+                scaling.worked_at(scale)
+                break
+        return record | {"loss_scale": scale}, norm
+
+    def _within_memory(self, work: Callable[[], Outcome]) -> Outcome:
+        """Several ranks do not try again: the others would be left waiting in a collective."""
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                if (
+                    not is_out_of_memory(error)
+                    or self.ranks.count > 1
+                    or not speed.use_less_memory(self.job, self.ranks)
+                ):
+                    raise
+            # Only here has the error let go of the tensors in its frames.
+            self.optimiser.forget_gradients()
+            release_memory()
+
+    def _gradients(self, asked_to_stop: Event) -> tuple[dict[str, Any], float]:
+        """Leaves the step's gradients in the model. Returns its figures, and their norm."""
+        ranks, step = self.ranks, self.progress.step
+        torch.manual_seed(int(np.random.SeedSequence([self.job.trainer.seed, step, ranks.rank]).generate_state(1)[0]))
+        self.optimiser.forget_gradients()
+        self.job.model.train()
+        # A frozen Q-Former gives the prefixes that serving will see, without dropout.
+        self.job.model.voice.train(self.job.model.voice.trains_compressor)
+        sums = self._summed(self.objective.micro_batches(step))
+        self.optimiser.unscale(ranks.loss_scale)
+        squares = {f"gradient_norm/{group}": square for group, square in self.optimiser.squared_norms().items()}
+        record = ranks.totals(sums | squares | {"stop": torch.tensor(float(asked_to_stop.is_set()))})
+        norm = math.sqrt(sum(record[name] for name in squares))
+        return record | {name: math.sqrt(record[name]) for name in squares}, norm
 
     def _summed(self, micro_batches: Iterable[MicroBatch]) -> dict[str, Tensor]:
         sums: dict[str, Tensor] = {}
@@ -201,7 +242,7 @@ class Training:
         self.job.model.eval()
         if not self.objective.has_validation:
             return {}
-        totals = self.ranks.totals(self._summed(self.objective.micro_batches(None)))
+        totals = self.ranks.totals(self._within_memory(lambda: self._summed(self.objective.micro_batches(None))))
         self.ranks.reshard(self.job.model)
         self.progress.validation_loss = totals["loss"]
         return {f"validation_{n}": v for n, v in totals.items() if n not in ("positions", "frames", "channel_loss")}

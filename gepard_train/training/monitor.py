@@ -28,7 +28,7 @@ class Monitor:
     def __init__(self, job: Job, plan: Plan, ranks: Ranks, run_id: str, step: int, first_rows: torch.Tensor) -> None:
         self._job, self._plan, self._first_rows = job, plan, first_rows
         self._metrics = Metrics(job, run_id, step)
-        self._peak_flops = matrix_rate(ranks.device, ranks.bf16) * ranks.count
+        self._peak_flops = matrix_rate(ranks.device, ranks.dtype) * ranks.count
         self._bar = console.progress(job.stage, plan.steps, "steps", step)
         self._started = self._page_written = time.monotonic()
         self._first_step = step

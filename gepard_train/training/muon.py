@@ -30,7 +30,8 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 @torch.no_grad()
 def muon_step(parameters: Sequence[Tensor], momenta: Sequence[Tensor], rate: float, decay: float, ranks: Ranks) -> None:
     """Every rank orthogonalises whole matrices, and applies its own rows."""
-    by_shape, dtype = defaultdict(list), torch.bfloat16 if ranks.bf16 else torch.float32
+    by_shape = defaultdict(list)
+    dtype = torch.bfloat16 if ranks.dtype == torch.bfloat16 else torch.float32  # Gradients would underflow in fp16.
     for parameter, momentum in zip(parameters, momenta, strict=True):
         assert parameter.grad is not None
         momentum.lerp_(parameter.grad, 1 - MOMENTUM)

@@ -21,10 +21,10 @@ PROMPT_ALLOWANCE = 32
 _CPU_PASS_VALUES = 1_536 * 1_024
 
 
-def pass_size(trainer: TrainerConfig, model: Gepard, ranks: Ranks) -> int:
+def pass_size(model: Gepard, ranks: Ranks) -> int:
     """A CPU gains nothing from a larger pass than this, and only fills its memory."""
     on_a_cpu = _CPU_PASS_VALUES // model.config.width
-    return min(trainer.frame_budget, on_a_cpu) if ranks.device.type == "cpu" else trainer.frame_budget
+    return min(ranks.frame_budget, on_a_cpu) if ranks.device.type == "cpu" else ranks.frame_budget
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class MicroBatch:
 
 
 class Objective(Protocol):
+    items: int  # The clips, pairs or prompts that batches are drawn from.
     steps_per_epoch: int
     positions_per_step: float
     has_validation: bool

@@ -84,6 +84,10 @@ class Optimiser:
     def _gradients(self) -> dict[str, Tensor]:
         return {name: local_part(p.grad) for name, p in self.parameters.items() if p.grad is not None}
 
+    def unscale(self, loss_scale: float) -> None:
+        if loss_scale != 1 and (gradients := list(self._gradients().values())):
+            torch._foreach_mul_(gradients, 1 / loss_scale)
+
     def squared_norms(self) -> dict[str, Tensor]:
         """This rank's share of each group's squared gradient norm."""
         replicas = self._ranks.count // self._ranks.shards

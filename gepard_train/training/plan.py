@@ -1,20 +1,19 @@
 """What a run will cost, worked out before its first step."""
 
-import math
 import shutil
 import time
 from dataclasses import dataclass
 
 import torch
 
+from gepard_train import console
+from gepard_train.devices import described
 from gepard_train.errors import require
 from gepard_train.fsq import FRAME_RATE
 from gepard_train.model.text_rows import UsedRows
 from gepard_train.training.objective import Job, Objective, pass_size
 from gepard_train.training.ranks import Ranks
 from gepard_train.training.speed import compiles
-
-GIGABYTE = 1e9
 
 
 @dataclass(frozen=True)
@@ -24,11 +23,8 @@ class Plan:
     log_every: int
     flops_per_position: float
     compiled: bool
+    disk_bytes: int
     description: str
-
-
-def _size(count: float) -> str:
-    return f"{count / GIGABYTE:.1f} GB" if count >= GIGABYTE else f"{math.ceil(count / 1e6)} MB"
 
 
 def _activation_bytes(job: Job, ranks: Ranks) -> float:
@@ -37,16 +33,16 @@ def _activation_bytes(job: Job, ranks: Ranks) -> float:
     attention, layers = sizes["num_attention_heads"] * sizes["head_dim"], sizes["num_hidden_layers"]
     in_fp32 = 5 * sizes["hidden_size"] + 3 * attention
     computed = 4 * sizes["hidden_size"] + 5 * attention + 4 * sizes["intermediate_size"]
-    layer = 4 * in_fp32 + (2 if ranks.bf16 else 4) * computed
+    layer = 4 * in_fp32 + ranks.dtype.itemsize * computed
     kept = layer + 4 * layers * sizes["hidden_size"] if job.trainer.activation_checkpointing else layers * layer
-    return kept * pass_size(job.trainer, job.model, ranks)
+    return kept * pass_size(job.model, ranks)
 
 
 def _voice_bytes(job: Job, ranks: Ranks) -> float:
     """The Q-Former takes a rank's references for the whole step at once, each of up to 15 s."""
     config = job.model.config
     copies = 2 + 2 * config.compressor.num_layers if job.model.voice.trains_compressor else 4
-    return job.trainer.batch_size / ranks.count * 15 * FRAME_RATE * config.width * copies * (2 if ranks.bf16 else 4)
+    return job.trainer.batch_size / ranks.count * 15 * FRAME_RATE * config.width * copies * ranks.dtype.itemsize
 
 
 def make_plan(job: Job, objective: Objective, ranks: Ranks, done: int) -> Plan:
@@ -69,37 +65,43 @@ def make_plan(job: Job, objective: Objective, ranks: Ranks, done: int) -> Plan:
     free = shutil.disk_usage(job.out).free
     require(
         free > (disk if done == 0 else checkpoint) or done == steps,
-        f"The run needs {_size(disk)} in {job.out}, and {_size(free)} is free. Free some, lower "
+        f"The run needs {console.size(disk)} in {job.out}, and {console.size(free)} is free. Free some, lower "
         "trainer.keep, or choose another out=.",
     )
     multiplied = [p for name, p in parameters.items() if name.startswith("decoder.") and "embed_tokens" not in name]
     flops = sum(p.numel() * (6 if p.requires_grad else 4) for p in multiplied)
     compiled = compiles(job, ranks, flops * objective.positions_per_step * steps / ranks.count)
     epochs = steps / objective.steps_per_epoch
+    if objective.items < trainer.batch_size:
+        console.say(
+            f"Note: trainer.batch_size={trainer.batch_size:,} is more than the {objective.items:,} that there are to "
+            "train on, so every step takes them all."
+        )
     return Plan(
         steps=steps,
         validate_every=trainer.validate_every or min(max(steps // 10, 10), 1_000),
         log_every=trainer.log_every or min(max(steps // 200, 1), 50),
         flops_per_position=flops,
         compiled=compiled,
+        disk_bytes=disk,
         description=(
             f"Data:     {objective.summary()}\n"
             f"Steps:    {steps:,}, with a batch of {trainer.batch_size:,} ({epochs:.2f} epochs), on "
-            f"{ranks.count} x {ranks.device.type} in {'bf16' if ranks.bf16 else 'fp32'}{', compiled' * compiled}\n"
+            f"{ranks.count} x {described(ranks.device, ranks.dtype)}{', compiled' * compiled}\n"
             f"Training: {trained:,} of {total:,} parameters\n"
-            f"Needs:    about {_size(memory)} of memory a device, and {_size(disk)} of disk"
+            f"Needs:    about {console.size(memory)} of memory a device, and {console.size(disk)} of disk"
         ),
     )
 
 
-def matrix_rate(device: torch.device, bf16: bool, thorough: bool = False) -> float:
+def matrix_rate(device: torch.device, dtype: torch.dtype, thorough: bool = False) -> float:
     """FLOP/s of a large product on this device: the ceiling that utilisation is measured against."""
     sizes = (4_096, 8_192) if device.type == "cuda" else (512, 1_024, 2_048)
-    return max(_product_rate(size, device, bf16) for size in (sizes if thorough else sizes[:1]))
+    return max(_product_rate(size, device, dtype) for size in (sizes if thorough else sizes[:1]))
 
 
-def _product_rate(size: int, device: torch.device, bf16: bool) -> float:
-    matrix = torch.ones(size, size, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
+def _product_rate(size: int, device: torch.device, dtype: torch.dtype) -> float:
+    matrix = torch.ones(size, size, device=device, dtype=dtype)
     fastest = float("inf")
     for _ in range(6):
         started = time.perf_counter()

@@ -29,13 +29,13 @@ def saved_previews(run: Path) -> dict[int, list[tuple[str, Path]]]:
 
 
 class Previews:
-    def __init__(self, run: Path, prompts: list[Prompt], codec_id: str) -> None:
+    def __init__(self, run: Path, prompts: list[Prompt], codec_id: str, device: str) -> None:
         self._folder = run / FOLDER
         self._prompts = prompts
         self._codec: Codec | None = None
         files.write_json(self._folder / PROMPTS_FILE, {"texts": [prompt.text for prompt in prompts]})
         try:
-            self._codec = load_codec(codec_id)  # On the CPU, to leave the GPU to training.
+            self._codec = load_codec(codec_id, device)
         except GepardError as error:
             console.say(f"Previews will be measured but not saved as audio. {error}")
 

@@ -5,15 +5,12 @@ import os
 from typing import Any, TypeVar
 
 import torch
-from lightning.fabric import Fabric
-from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
-from lightning.fabric.strategies import ModelParallelStrategy
 from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from gepard_train.devices import uses_bf16
+from gepard_train.devices import autocast, compute_dtype, gpus, to_device
 from gepard_train.model.gepard import Gepard
 from gepard_train.training import launch
 from gepard_train.training.config import TrainerConfig
@@ -35,36 +32,69 @@ def whole(tensor: Tensor) -> Tensor:
 
 class Ranks:
     def __init__(self, config: TrainerConfig) -> None:
-        logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
-        logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
-        accelerator = launch.accelerator_of(config)
+        self.device = launch.first_device(config)
+        self.dtype = compute_dtype(self.device, config.precision)
         self.count = launch.world_size()
         self.shards = config.shard_size or self.count
-        self.bf16 = uses_bf16(torch.device(accelerator), config.precision)
+        self.rank = 0
+        # What the loop multiplies each loss by, so that small gradients survive in fp16.
+        self.loss_scale = 1.0
+        # The most frames in a pass. The loop lowers it when memory runs out.
+        self.frame_budget = config.frame_budget
         self._checkpointing = config.activation_checkpointing
-        options: dict[str, Any] = {"devices": 1, "plugins": LightningEnvironment()}
+        self._fabric: Any = None
         if self.count > 1:
-            here = int(os.environ["LOCAL_WORLD_SIZE"])
-            strategy = ModelParallelStrategy(self._shard, data_parallel_size=self.count, tensor_parallel_size=1)
-            options = {"devices": here, "num_nodes": self.count // here, "strategy": strategy}
-            options["plugins"] = TorchElasticEnvironment()
-            if store := os.environ.get(launch.STORE_VARIABLE):
-                backend, rank = "nccl" if accelerator == "cuda" else "gloo", int(os.environ["RANK"])
-                distributed.init_process_group(
-                    backend, store=distributed.FileStore(store, self.count), rank=rank, world_size=self.count
-                )
-        self._fabric = Fabric(accelerator=accelerator, precision="bf16-mixed" if self.bf16 else "32-true", **options)
-        self._fabric.launch()
-        self.device, self.rank = self._fabric.device, self._fabric.global_rank
+            self._join()
         self.is_first = self.rank == 0
-        self.autocast, self.barrier = self._fabric.autocast, self._fabric.barrier
+
+    def _join(self) -> None:
+        from lightning.fabric import Fabric
+        from lightning.fabric.plugins.environments import TorchElasticEnvironment
+        from lightning.fabric.strategies import ModelParallelStrategy
+
+        logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
+        logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
+        if store := os.environ.get(launch.STORE_VARIABLE):
+            distributed.init_process_group(
+                "nccl" if self.device.type == "cuda" else "gloo",
+                store=distributed.FileStore(store, self.count),
+                rank=int(os.environ["RANK"]),
+                world_size=self.count,
+            )
+        here = int(os.environ["LOCAL_WORLD_SIZE"])
+        self._fabric = Fabric(
+            accelerator=self.device.type,
+            devices=here if self.device.type == "cpu" else [one.index for one in gpus().usable[:here]],
+            num_nodes=self.count // here,
+            strategy=ModelParallelStrategy(self._shard, data_parallel_size=self.count, tensor_parallel_size=1),
+            plugins=TorchElasticEnvironment(),
+        )
+        self._fabric.launch()
+        self.device = self._fabric.device
+        self.rank = self._fabric.global_rank
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype != torch.float32
+
+    @property
+    def gradient_scale(self) -> float:
+        """What `backward` multiplies by. FSDP averages the ranks' gradients, which the count undoes."""
+        return self.count * self.loss_scale
+
+    def autocast(self) -> torch.autocast:
+        return autocast(self.device, self.dtype)
+
+    def barrier(self) -> None:
+        if self._fabric:
+            self._fabric.barrier()
 
     def _shard(self, model: Any, mesh: DeviceMesh) -> nn.Module:
         mesh = mesh["data_parallel"]
         if self.shards < self.count:
             shape = (self.count // self.shards, self.shards)
             mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("replicate", "shard"))
-        policy = MixedPrecisionPolicy(torch.bfloat16 if self.bf16 else None, torch.float32, cast_forward_inputs=False)
+        policy = MixedPrecisionPolicy(self.dtype if self.is_half else None, torch.float32, cast_forward_inputs=False)
         backbone = model.decoder.backbone
         # The two halves are separate roots, because a step runs the voice once and the decoder several times.
         modules = [*backbone.layers, model.decoder]
@@ -79,12 +109,18 @@ class Ranks:
     def place(self, model: Gepard) -> None:
         """Moves the model to the device, in place, and shards it if there are several."""
         if self._checkpointing:
-            model.decoder.backbone.gradient_checkpointing_enable({"use_reentrant": False})
-        self._fabric.setup_module(model)
+            self.recompute_layers(model)
+        if self._fabric:
+            self._fabric.setup_module(model)
+        else:
+            model.to(self.device)
+
+    def recompute_layers(self, model: Gepard) -> None:
+        model.decoder.backbone.gradient_checkpointing_enable({"use_reentrant": False})
 
     def backward(self, share: Tensor) -> None:
-        """`share` is this rank's part of a sum over ranks. FSDP averages gradients, which this undoes."""
-        self._fabric.backward(share * self.count)
+        """`share` is this rank's part of a sum over ranks."""
+        (share * self.gradient_scale).backward()
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.count > 1:
@@ -94,7 +130,7 @@ class Ranks:
 
     def totals(self, values: dict[str, Tensor]) -> dict[str, Any]:
         """Sums over ranks, as floats or lists of them, in one collective and one wait for the device."""
-        joined = torch.cat([value.detach().to(self.device, torch.float32).flatten() for value in values.values()])
+        joined = torch.cat([to_device(value.detach().float().flatten(), self.device) for value in values.values()])
         parts = self.sum(joined).cpu().split([value.numel() for value in values.values()])
         return {name: part.view_as(values[name]).tolist() for name, part in zip(values, parts, strict=True)}
 
@@ -105,7 +141,7 @@ class Ranks:
                 module.reshard()
 
     def from_first(self, value: Value) -> Value:
-        return self._fabric.broadcast(value)
+        return self._fabric.broadcast(value) if self._fabric else value
 
     def gathered(self, value: Value) -> list[Value]:
         values = [value] * self.count

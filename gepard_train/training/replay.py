@@ -26,7 +26,6 @@ from gepard_train.synthesis.texts import read_prompts
 from gepard_train.synthesis.voices import ReferenceVoice
 from gepard_train.training.config import FinetuneConfig
 from gepard_train.training.conversion import Converter
-from gepard_train.training.launch import accelerator_of
 
 _SOURCE = "replayed speech"
 # A clip that was cut short would teach the model to stop early, so the stop head has to be surer than usual.
@@ -56,7 +55,7 @@ def _is_plain_sentence(text: str) -> bool:
 
 def _spoken(config: FinetuneConfig, source: Source, texts: list[str], voice: DefaultVoice) -> list[Sample]:
     """The base says the texts, in turn, in the cloned voice."""
-    model = load(source.folder, accelerator_of(config.trainer))
+    model = load(source.folder, config.trainer.accelerator)
     reference = ReferenceVoice(voice.name, voice.codes)
     sampling = Sampling(cfg_scale=config.replay.cfg_scale, cfg_frames=MAX_FRAMES, stop_threshold=_STOP_THRESHOLD)
     prompts = [

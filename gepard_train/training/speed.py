@@ -1,4 +1,4 @@
-"""What makes a run faster and leaves its result alone."""
+"""What makes a run faster or smaller, and leaves its result alone."""
 
 import os
 import shutil
@@ -9,12 +9,15 @@ from torch import Tensor, nn
 
 from gepard_train import console
 from gepard_train.devices import halve_frozen_matrices, keep_freed_memory
+from gepard_train.errors import first_line
 from gepard_train.model import lora, shards, text_rows
-from gepard_train.training.objective import Job, Objective
+from gepard_train.training.objective import Job, Objective, pass_size
 from gepard_train.training.ranks import Ranks
 
 # Compiling takes about a minute, and this much work takes a few cores about five.
 _FLOPS_THAT_REPAY_COMPILING = 1e14
+# A pass holds at least one clip, so a budget under a long clip's frames saves nothing more.
+_SMALLEST_PASS = 512
 
 
 class QuickDropout(nn.Dropout):
@@ -58,12 +61,22 @@ def compiles(job: Job, ranks: Ranks, flops: float) -> bool:
     return has_compiler
 
 
+def _compiler_works(device: torch.device) -> bool:
+    """It needs a C++ compiler or Triton, and either may be missing or broken."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.zeros(8, device=device))
+    except RuntimeError as error:
+        console.say(f"torch.compile does not work here ({first_line(error)}). Training goes on without it.")
+        return False
+    return True
+
+
 def speed_up(job: Job, ranks: Ranks, compiled: bool) -> None:
     """Before the model is placed."""
     decoder = job.model.decoder
-    if ranks.bf16 and ranks.count == 1 and lora.attached_config(job.model):  # Sharding casts them as it gathers.
-        halve_frozen_matrices(decoder)
-    if compiled:
+    if ranks.is_half and ranks.count == 1 and lora.attached_config(job.model):  # Sharding casts them as it gathers.
+        halve_frozen_matrices(decoder, ranks.dtype)
+    if compiled and _compiler_works(ranks.device):
         for layer in decoder.backbone.layers:
             layer.forward = torch.compile(layer.forward, dynamic=True)
     if ranks.device.type == "cpu":
@@ -71,3 +84,16 @@ def speed_up(job: Job, ranks: Ranks, compiled: bool) -> None:
         for name, module in list(decoder.named_modules()):
             if type(module) is nn.Dropout:
                 decoder.set_submodule(name, QuickDropout(module.p))
+
+
+def use_less_memory(job: Job, ranks: Ranks) -> bool:
+    """Halves the pass, and at the smallest one recomputes the layers. False if nothing is left to try."""
+    if (size := pass_size(job.model, ranks)) > _SMALLEST_PASS:
+        ranks.frame_budget = max(size // 2, _SMALLEST_PASS)
+        console.say(f"Memory ran out, so the run goes on with trainer.frame_budget={ranks.frame_budget}.")
+    elif not job.model.decoder.backbone.is_gradient_checkpointing:
+        ranks.recompute_layers(job.model)
+        console.say("Memory ran out, so the run goes on with trainer.activation_checkpointing=true.")
+    else:
+        return False
+    return True

@@ -53,6 +53,7 @@ class Supervised:
         self._sampler = Sampler(len(rows), trainer.batch_size, trainer.seed, speakers, self._examples.weights())
         self._held_out = np.random.default_rng(0).permutation(corpus.validation_rows)[: trainer.validation_size]
         self.positions_per_step = (corpus.description["frames"] / len(corpus) + PROMPT_ALLOWANCE) * trainer.batch_size
+        self.items = len(rows)
         self._upcoming: dict[int, _Batch] = {}
         self._trains_voice = any(parameter.requires_grad for parameter in model.voice.parameters())
         self.steps_per_epoch, self.has_validation = self._sampler.steps_per_epoch, len(self._held_out) > 0
@@ -102,7 +103,7 @@ class Supervised:
     def _read(self, rows: np.ndarray, step: int | None) -> _Batch:
         ranks, trainer = self._ranks, self._config.trainer
         costs = (self._corpus.index["frames"][rows].astype(int) + PROMPT_ALLOWANCE).tolist()
-        passes = divide(costs, pass_size(trainer, self._model, ranks), ranks.count)[ranks.rank]
+        passes = divide(costs, pass_size(self._model, ranks), ranks.count)[ranks.rank]
         places = [place for members in passes for place in members]
         seeds = [[rows[place]] if step is None else [trainer.seed, step, place] for place in places]
         examples = [*self._examples.make(rows[places].tolist(), seeds, training=step is not None), FILLER]
@@ -132,7 +133,7 @@ class Supervised:
                     speakers = {p: e.speaker for p, e in zip(places, examples, strict=False) if e.reference is not None}
                     loss = self._regularise(voices, speakers, len(rows), step, metrics)
                 # Worth nothing, but it hands the passes' gradient on. `Ranks.backward` had scaled that already.
-                loss = loss + ((voices.prefixes - prefixes.detach()) * prefixes.grad).sum() / ranks.count
+                loss = loss + ((voices.prefixes - prefixes.detach()) * prefixes.grad).sum() / ranks.gradient_scale
             yield MicroBatch(loss, metrics)
 
     def _predict(

@@ -36,7 +36,7 @@ class Validator:
         self._previews = None
         self._listener = None
         if previews and ranks.is_first:
-            self._previews = Previews(job.out, previews, job.model.config.codec_id)
+            self._previews = Previews(job.out, previews, job.model.config.codec_id, str(ranks.device))
         if job.listening and ranks.is_first:
             self._listener = Listener(job, job.listening, ranks, resumed_step)
 

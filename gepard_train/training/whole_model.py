@@ -22,7 +22,7 @@ class WholeModel:
         self._ranks = ranks
         self._speaker: Synthesiser | None = None
         if ranks.is_first or on_every_rank:
-            self._speaker = Synthesiser(model if ranks.count == 1 else copy.deepcopy(model), ranks.bf16)
+            self._speaker = Synthesiser(model if ranks.count == 1 else copy.deepcopy(model), dtype=ranks.dtype)
 
     @torch.no_grad()
     def _gather(self) -> None:

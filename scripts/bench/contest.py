@@ -17,7 +17,7 @@ import torch
 
 from bench.workload import Done, Workload
 from gepard_train import console
-from gepard_train.devices import uses_bf16
+from gepard_train.devices import compute_dtype
 from gepard_train.processes import exit_with_parent
 from gepard_train.training.plan import matrix_rate
 
@@ -82,7 +82,9 @@ def _take_turns(task: str, work: Workload, repeats: int, sides: tuple[str, ...])
         for _ in range(repeats + 1):
             for side, worker in workers.items():
                 runs[side].append(worker.submit(_repeat, work.device).result())
-            rates.append(matrix_rate(device, uses_bf16(device, work.lora_config().trainer.precision), thorough=True))
+            rates.append(
+                matrix_rate(device, compute_dtype(device, work.lora_config().trainer.precision), thorough=True)
+            )
             bar.update()
         peaks = {side: worker.submit(_peak_gigabytes, work.device).result() for side, worker in workers.items()}
     flops = _flops_a_position(work, task) if task in _PRODUCTS else 0

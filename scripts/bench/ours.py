@@ -63,10 +63,9 @@ class Rollouts:
         self.workspace.create(self._source, self._config.model_dump(include={"sample", "duration"}), groups, references)
         self._load = cache(rollouts.load)
         device = shard_devices(self._config)[0]
-        self._load(self._source.folder, device).model.decoder.stop_head.bias.data.fill_(-1e4)
-        self._positions = sum(
-            self._source.config.slots + len(self._load(self._source.folder, device).prompt(text)) for text in texts
-        )
+        model = self._load(self._source.folder, device, self._config.trainer.precision)
+        model.model.decoder.stop_head.bias.data.fill_(-1e4)
+        self._positions = sum(self._source.config.slots + len(model.prompt(text)) for text in texts)
 
     def _with_fixed_lengths(self, model: Synthesiser, prompts: Iterable[Prompt], *rest: Any) -> Iterator[Sample]:
         def capped(prompt: Prompt) -> Prompt:

@@ -31,7 +31,7 @@ def verdict_texts():
     return read_prompts(shipped("data", "eval", "general.txt"), "general")
 
 
-def spoken(model, cases, sampling=Sampling()):  # noqa: B008
+def spoken(model, cases, sampling=Sampling()):
     """With the same noise for every model, and not the noise of any training."""
     seeded = [replace(case, sampling=sampling, seed=(*(2**32 - 1,) * 3, 0, n)) for n, case in enumerate(cases)]
     return list(generate(model, seeded))

@@ -52,7 +52,9 @@ def test_a_minute_of_speech_beats_cloning(speech, out, name):
         samples = spoken(model, [Case(text, voice) for text in verdict_texts()[::4]])
         return judge([replace(one, prompt=replace(one.prompt, voice=person)) for one in samples])
 
-    check = Check(name, [], heard(ReferenceVoice.of_enrolled(enrolled)), heard(ReferenceVoice(name, enrolled.reference)))
+    check = Check(
+        name, [], heard(ReferenceVoice.of_enrolled(enrolled)), heard(ReferenceVoice(name, enrolled.reference))
+    )
     similarity, wer = compare(check, SIMILARITY), compare(check, WER)
     print(similarity, similarity.interval, wer, wer.interval)
     assert similarity.candidate >= similarity.baseline + 0.03 and wer.candidate <= wer.baseline + 0.03

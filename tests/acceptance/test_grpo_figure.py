@@ -31,7 +31,9 @@ def pitch_range(codec):
 @pytest.mark.parametrize("seed", [0, 1])
 def test_grpo_cuts_the_errors_by_a_fifth(speech, out, seed):
     started = time.process_time()
-    run = gepard_train.grpo("builtin", voices=references(speech, "train"), out=out / f"grpo-{seed}", **{"trainer.seed": seed})
+    run = gepard_train.grpo(
+        "builtin", voices=references(speech, "train"), out=out / f"grpo-{seed}", **{"trainer.seed": seed}
+    )
     print(f"{run.summary}\n{(time.process_time() - started) / 60:.1f} core-minutes")
 
     judge = Judge(out, "resemblyzer", quality=True)

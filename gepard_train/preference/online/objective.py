@@ -52,6 +52,7 @@ class GroupRelative:
         self._groups = Groups(material, config)
         self._whole = WholeModel(model, ranks, on_every_rank=True)
         self._panel = self._load_panel()
+        self.items = max(len(material.prompts), config.trainer.batch_size)  # Too few are repeated.
         self.steps_per_epoch = self._groups.steps_per_epoch
         frames = np.mean([config.duration.expected(text) for text in material.prompts[:1_000]]) * FRAME_RATE
         self.positions_per_step = float(frames + PROMPT_ALLOWANCE) * config.trainer.batch_size * config.sample.rollouts
@@ -107,7 +108,7 @@ class GroupRelative:
         # 3. Make the better ones more likely.
         costs = [len(one.row.codes) + PROMPT_ALLOWANCE for one in trajectories]
         frames = sum(len(one.row.codes) for one in trajectories)
-        for places in divide(costs, pass_size(self._config.trainer, self._model, ranks), ranks.count)[ranks.rank]:
+        for places in divide(costs, pass_size(self._model, ranks), ranks.count)[ranks.rank]:
             # A rank with no rollout for a pass still has to take part in it, at weight zero.
             part = [trajectories[place] for place in places] or trajectories[:1]
             yield self._learn(policy, part, bool(places), frames)

@@ -16,7 +16,7 @@ from gepard_train.model.sources import Source
 from gepard_train.serving import on_vllm
 from gepard_train.serving.on_vllm import tokens
 from gepard_train.synthesis.config import MAX_FRAMES, Sampling
-from gepard_train.synthesis.decoding import Request
+from gepard_train.synthesis.request import Request
 
 # An utterance has at most 320 bytes, and so as many tokens; the rest is for the slots, the tag and the markers.
 _LONGEST_PROMPT = 512
