@@ -26,6 +26,7 @@ WITH_BUILTIN: dict[str, Any] = {
     "trainer.batch_size": 8,
     "trainer.learning_rate": 2e-3,
     "sample.rollouts": 4,
+    "listen.limit": 96,
     "reward.quality": 0.0,
     "reward.likelihood": 0.45,
     "kl.weight": 1.0,

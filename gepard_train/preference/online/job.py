@@ -66,7 +66,7 @@ def _listening(config: GrpoConfig, material: Material, texts: list[str]) -> List
     worth = {"wer": 0.0, "similarity": 0.0}
     if not config.rewards:
         worth = {"wer": weights.intelligibility + weights.likelihood, "similarity": weights.similarity}
-    return Listening(config.listen, prompts, config.listen.judges.language or material.language, worth)
+    return Listening(config.listen, prompts, config.listen.judges.language or material.language, worth=worth)
 
 
 def grpo_job(config: GrpoConfig, source: Source, material: Material, listened_to: list[str]) -> Job:
