@@ -6,6 +6,7 @@ The names below are the whole public API. Submodules may change between releases
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from gepard_train.cores import set_thread_defaults
 from gepard_train.errors import GepardError
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ __all__ = [
     "pretrain",
     "run",
 ]
+
+set_thread_defaults()  # Here, since it has to come before torch is imported.
 
 
 def __getattr__(name: str) -> Any:

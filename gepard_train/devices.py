@@ -48,6 +48,10 @@ def _lacks_kernels(number: int) -> bool:
 @cache
 def gpus() -> Gpus:
     """The one place that decides which devices are usable. Apple's MPS is not used."""
+    return _find_gpus()
+
+
+def _find_gpus() -> Gpus:
     if not torch.backends.cuda.is_built():
         fault = "This torch is built for CPUs. Install a CUDA build of it." if _driver_lists_a_gpu() else None
         return Gpus([], fault)

@@ -21,10 +21,6 @@ from gepard_train.errors import GepardError
 Send = Callable[[Any], None]
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class _Process(SpawnProcess):
     def start(self) -> None:
         """A spawned child first runs the parent's script again, which would start a user's whole job a second time."""

@@ -13,8 +13,9 @@ from gepard_train import console, files
 from gepard_train.audio import vocoder
 from gepard_train.audio.writing import write_wav
 from gepard_train.builtin.texts import random_text
+from gepard_train.cores import usable_cores
 from gepard_train.demo.piper import PiperSpeaker
-from gepard_train.processes import Spawning, exit_with_parent, usable_cores
+from gepard_train.processes import Spawning, exit_with_parent
 
 TEXTS_IN_A_SHARD = 100
 _DEFAULT_VOICE_TEXT = "This is the voice that speaks when nobody has asked for another, and it is glad to help."

@@ -15,9 +15,10 @@ from gepard_train import fsq
 from gepard_train.audio import levels
 from gepard_train.audio.codecs import BUILTIN_ID, Codec, check_available, load_codec
 from gepard_train.audio.reading import BadAudio, Recording, read_recording
+from gepard_train.cores import usable_cores
 from gepard_train.corpus.config import AudioConfig
 from gepard_train.corpus.store import Encoded
-from gepard_train.processes import Spawning, exit_with_parent, usable_cores
+from gepard_train.processes import Spawning, exit_with_parent
 
 # NeMo takes over a gigabyte in each process.
 _MOST_NEMO_WORKERS_ON_CPU = 8
@@ -65,10 +66,10 @@ def checked_recording(audio: Path | bytes, start: float, end: float | None, conf
     return replace(recording, samples=samples)
 
 
-def _check_and_encode(task: Task, codec_id: str, config: AudioConfig) -> Encoded:
+def _check_and_encode(task: Task, codec_id: str, config: AudioConfig, device: str) -> Encoded:
     recording = checked_recording(task.audio, task.start, task.end, config)
     samples = recording.samples
-    tokens = fsq.pack(_codec(codec_id, _device).encode(samples))
+    tokens = fsq.pack(_codec(codec_id, device).encode(samples))
     return Encoded(tokens, task.key, recording.original_rate, levels.speech_level(samples), levels.noise_level(samples))
 
 
@@ -80,9 +81,9 @@ def duration_problem(seconds: float, config: AudioConfig) -> tuple[str, str] | N
     return None
 
 
-def _encode(task: Task, codec_id: str, config: AudioConfig) -> Encoded | BadAudio:
+def _encode(task: Task, codec_id: str, config: AudioConfig, device: str | None = None) -> Encoded | BadAudio:
     try:
-        return _check_and_encode(task, codec_id, config)
+        return _check_and_encode(task, codec_id, config, device or _device)
     except BadAudio as problem:
         return problem
 
@@ -126,7 +127,7 @@ class Encoder:
     def _start(self) -> None:
         check_available(self._codec_id)
         self._devices = _worker_devices(self._codec_id, self._workers)
-        if self._devices != ["cpu"]:
+        if len(self._devices) > 1:
             context = Spawning()
             queue = context.SimpleQueue()
             for device in self._devices:
@@ -139,9 +140,10 @@ class Encoder:
         if self._pool:
             return self._pool.submit(_encode, task, self._codec_id, self._config)
         done: Future[Encoded | BadAudio] = Future()
-        done.set_result(_encode(task, self._codec_id, self._config))
+        done.set_result(_encode(task, self._codec_id, self._config, self._devices[0]))
         return done
 
     def close(self) -> None:
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
+        _codec.cache_clear()  # It may be on the GPU, which a later stage needs.

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from gepard_train import files, hub
+from gepard_train.cores import usable_cores
 from gepard_train.errors import import_extra
-from gepard_train.processes import usable_cores
 
 VOICES = {
     "ljspeech": "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",

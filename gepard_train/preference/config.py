@@ -99,6 +99,8 @@ class DpoConfig(Settings):
     """The model to improve. After dpo-sample, the other stages know it from out."""
     out: Path
     """The folder for every stage. The same command again resumes it."""
+    dry_run: bool = False
+    """Time a few steps, and say what the job would take in time, memory, disk and downloads. Nothing is kept."""
     prompts: str | None = None
     """A text file with a prompt on each line. Unset: the English prompts that ship with gepard-train."""
     voices: list[str] = Field(default_factory=list)

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from gepard_train import console
+from gepard_train.cores import usable_cores
 from gepard_train.devices import choose_device, gpus, memory_errors
 from gepard_train.errors import GepardError
 from gepard_train.preference.config import DpoConfig
 from gepard_train.preference.workspace import Workspace
-from gepard_train.processes import Child, ChildDied, Send, run_children, usable_cores
+from gepard_train.processes import Child, ChildDied, Send, run_children
 
 # Given its chunks, its device, and a function to call with each number of rollouts done.
 Work = Callable[[list[int], str, Callable[[int], Any]], None]

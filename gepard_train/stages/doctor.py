@@ -12,9 +12,9 @@ from pydantic import Field
 
 from gepard_train import console, hub
 from gepard_train.audio.codecs import NANOCODEC_ID
+from gepard_train.cores import usable_cores
 from gepard_train.errors import first_line, install_command
 from gepard_train.evaluation.config import EvalJudges
-from gepard_train.processes import usable_cores
 from gepard_train.scoring.config import Judges
 from gepard_train.settings import Settings
 from gepard_train.stages.result import Result

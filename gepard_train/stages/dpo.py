@@ -10,11 +10,11 @@ from gepard_train.errors import require
 from gepard_train.model.config import read_metadata
 from gepard_train.model.sources import PLAN_FILE, ROUNDS_FILE, Source, find_checkpoint
 from gepard_train.preference.config import DpoConfig as Config
-from gepard_train.stages import small_judges
+from gepard_train.stages import dry_run, small_judges
 from gepard_train.stages.result import Result
 from gepard_train.stages.training_run import check_run_folder, train_and_export
 from gepard_train.synthesis.texts import read_prompts
-from gepard_train.training import launch
+from gepard_train.training import launch, rehearsal
 from gepard_train.user_functions import FunctionName
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from gepard_train.training.objective import Job
 
 STAGES = ("sample", "score", "pairs", "train")
+_REHEARSED_ROLLOUTS = 256
 WITH_BUILTIN = small_judges.judges("judges", small_judges.QUICK_RECOGNISER)
 
 
@@ -155,6 +156,40 @@ def _several_rounds(config: Config, count: int) -> Result:
     return Result(config.out, f"{kept} is in {config.out / 'final'}.", rounds.figures(best))
 
 
+def _rehearse(config: Config) -> None:
+    """One round on a few prompts. The rest is worked out from their pace."""
+    from gepard_train.preference import pairs, planning, rollouts, scoring
+    from gepard_train.preference.shards import shard_devices
+    from gepard_train.preference.workspace import NoPairs
+
+    source = _starting_point(config, ())
+    material = planning.read_material(config, source)
+    prompts = min(len(material.prompts), config.sample.limit or len(material.prompts))
+    for_each = config.sample.rollouts * max(min(len(material.voices), config.sample.voices_per_text), 1)
+    few = min(-(-_REHEARSED_ROLLOUTS // for_each), prompts)
+    times = (config.rounds or 1) * prompts / few
+    trainer = config.trainer
+    shards = len(shard_devices(config))
+    changes = {"sample": config.sample.model_copy(update={"limit": few}), "shards": 1, "rounds": None}
+    small = config.model_copy(update=changes | {"trainer": trainer.model_copy(update={"min_steps": None})})
+
+    workspace = planning.prepare(small, source, material)
+    scorer = scoring.Scorer(small, source, workspace)
+    loading = rehearsal.timed(partial(rollouts.load, source.folder, shard_devices(small)[0], trainer.precision))
+    seconds = rehearsal.timed(partial(rollouts.sample, small, source, workspace)) + rehearsal.timed(scorer.score)
+    rehearsal.leave_out(config.out, max(seconds - loading, 0) * (times / shards - 1))
+    del scorer
+    try:
+        pairs.make_pairs(small, source, workspace)
+    except NoPairs:
+        return
+    _one_round(small, ["train"])
+    found = rehearsal.left_out(config.out)
+    a_round = trainer.steps or max(round(found["steps"] * prompts / few), trainer.min_steps or 0)
+    steps = a_round * (config.rounds or 1)
+    rehearsal.leave_out(config.out, (steps - found["steps"]) * found["seconds_a_step"], steps=steps)
+
+
 def run(config: Config, stages: Collection[str] = STAGES) -> Result:
     # 1. Check the command. A new job has its judges checked before its checkpoint is downloaded.
     require(
@@ -166,6 +201,9 @@ def run(config: Config, stages: Collection[str] = STAGES) -> Result:
     if is_whole_job and config.checkpoint and files.is_vacant(config.out):
         check(config)
         look_up(config)
+    if config.dry_run:
+        require(is_whole_job, "dry_run=true times all four stages. Give it to `gepard-train dpo`.")
+        return dry_run.rehearse(config, _rehearse, fetch)
 
     # 2. Run one round of sampling, scoring, pairing and training, or several and keep the best.
     if config.rounds is not None:

@@ -17,9 +17,9 @@ from gepard_train.model.default_voice import DefaultVoice
 from gepard_train.model.enrolled_voice import SUFFIX, write_voice
 from gepard_train.model.sources import REPLAY_FOLDER, Source, find_checkpoint
 from gepard_train.settings import LANGUAGE_TAG, Settings
-from gepard_train.stages import dataset, small_judges, training_run
+from gepard_train.stages import dataset, dry_run, small_judges, training_run
 from gepard_train.stages.result import Result
-from gepard_train.training import launch
+from gepard_train.training import launch, rehearsal
 from gepard_train.training.config import FinetuneConfig, ListenConfig, LossConfig, Rates, ReplayConfig, TrainerConfig
 from gepard_train.training.history import read_history
 
@@ -91,6 +91,8 @@ class Config(Settings):
     """The share of input codes moved by one level, which keeps a small model from learning the clips by heart."""
     required: bool = True
     """false writes nothing, and does not fail, if the speech or the model does not suit. Recipes use it."""
+    dry_run: bool = False
+    """Time a few steps, and say what the job would take in time, memory, disk and downloads. Nothing is kept."""
     overwrite: bool = False
     """Replace out if it exists."""
 
@@ -133,6 +135,7 @@ def _as_finetune(config: Config, corpus: Corpus, run: Path) -> FinetuneConfig:
         checkpoint=config.checkpoint,
         corpus=str(corpus.folder),
         out=run,
+        dry_run=config.dry_run,
         method="full",
         trainer=config.trainer,
         data=ExampleConfig(null_share=1, code_jitter=config.code_jitter),
@@ -173,6 +176,9 @@ def _enrol(config: Config, source: Source, out: Path, work: Path) -> Result:
         write_replay(settings, source, corpus, start, run / REPLAY_FOLDER)
     launch.on_every_rank(partial(training_run.train_job, partial(_job, settings, source, start)), config.trainer)
 
+    if config.dry_run:
+        rehearsal.leave_out(out, **rehearsal.left_out(run))
+
     # 3. Keep the step that sounded best.
     history = read_history(run)
     cloned = history.steps[0]
@@ -186,8 +192,7 @@ def _enrol(config: Config, source: Source, out: Path, work: Path) -> Result:
     return Result(out, f"{account}\nThe voice is in {out}. Give it wherever a reference recording goes.", figures)
 
 
-def run(config: Config) -> Result:
-    config = resolve(config)
+def _run(config: Config) -> Result:
     out = config.out or files.unused_path(Path(f"runs/enrolled{SUFFIX}"))
     files.check_output_file(out, config.overwrite)
     require(not launch.is_under_launcher(), "`enrol` runs on one device. Give the command without a launcher.")
@@ -210,3 +215,8 @@ def run(config: Config) -> Result:
             return Result(None, f"Enrolment is left out: {reason}")
         shutil.rmtree(work)
     return result
+
+
+def run(config: Config) -> Result:
+    config = resolve(config)
+    return dry_run.rehearse(config, _run, fetch) if config.dry_run else _run(config)

@@ -13,7 +13,7 @@ from gepard_train.fsq import FRAME_RATE
 from gepard_train.model.default_voice import DefaultVoice
 from gepard_train.model.sources import REPLAY_FOLDER, Source, find_checkpoint, saved_steps
 from gepard_train.settings import flattened
-from gepard_train.stages import small_judges, training_run
+from gepard_train.stages import dry_run, small_judges, training_run
 from gepard_train.stages.result import Result
 from gepard_train.training import launch
 from gepard_train.training.config import FinetuneConfig
@@ -83,11 +83,10 @@ def resolve(config: Config) -> Config:
     return with_automatic_settings(config, source, Corpus(config.corpus))[0]
 
 
-def run(config: Config) -> Result:
+def _run(config: Config) -> Result:
     # 1. Check the corpus, the folder and the judges, before the checkpoint is downloaded.
     corpus = training_run.trainable_corpus(config.corpus)
     training_run.check_run_folder(config.out)
-    config = small_judges.with_defaults_for([config.checkpoint], config, WITH_BUILTIN)
     check(config)
     look_up(config)
     _warn_of_keys_that_do_nothing(config)
@@ -106,3 +105,8 @@ def run(config: Config) -> Result:
     return training_run.train_and_export(
         job, config.trainer, config.out, voice, config.listen.enabled, prepare, is_small=is_small
     )
+
+
+def run(config: Config) -> Result:
+    config = small_judges.with_defaults_for([config.checkpoint], config, WITH_BUILTIN)
+    return dry_run.rehearse(config, _run, fetch) if config.dry_run else _run(config)

@@ -12,7 +12,7 @@ from gepard_train.model.recipe import Projection
 from gepard_train.model.sources import find_checkpoint
 from gepard_train.preference.online.config import GrpoConfig as Config
 from gepard_train.settings import with_defaults
-from gepard_train.stages import small_judges, training_run
+from gepard_train.stages import dry_run, small_judges, training_run
 from gepard_train.stages.result import Result
 from gepard_train.synthesis.texts import read_prompts
 
@@ -68,9 +68,8 @@ def _job(*parts: Any) -> "Job":
     return grpo_job(*parts)
 
 
-def run(config: Config) -> Result:
+def _run(config: Config) -> Result:
     # 1. Check the folder and the judges, before the checkpoint is downloaded.
-    config = resolve(config)
     training_run.check_run_folder(config.out)
     check(config)
     look_up(config)
@@ -91,3 +90,8 @@ def run(config: Config) -> Result:
     # 3. Sample, score and update, step by step, and export the best step.
     job = partial(_job, config, source, material, listened_to)
     return training_run.train_and_export(job, config.trainer, config.out, voice, config.listen.enabled)
+
+
+def run(config: Config) -> Result:
+    config = resolve(config)
+    return dry_run.rehearse(config, _run, fetch) if config.dry_run else _run(config)

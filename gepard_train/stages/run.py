@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from gepard_train.corpus.readers.folder import is_audio
 from gepard_train.corpus.readers.manifests import SUFFIXES
 from gepard_train.errors import require, suggestion
 from gepard_train.model.sources import BUILTIN
-from gepard_train.settings import Settings, flattened
+from gepard_train.settings import Settings, flattened, is_given
+from gepard_train.stages import dry_run
 from gepard_train.stages.fingerprints import named_inputs
 from gepard_train.stages.last_command import write_command
 from gepard_train.stages.recipes import Planned, planned_stages, read_recipe
@@ -36,6 +38,8 @@ class Config(Settings):
     """Stages to leave out, with commas between them."""
     redo: str | None = None
     """Stages to run again although they are finished. What they made before is kept in earlier/."""
+    dry_run: bool = False
+    """Build the corpus, which is kept. Then time each training stage, and say what it would take."""
     config_dir: Path | None = None
     """A folder of your own defaults and model sizes for the stages, and of recipes under recipes/."""
 
@@ -50,6 +54,8 @@ def _plan(config: Config) -> tuple[list[Planned], dict[str, list[str]]]:
             given[key] = value
         elif value:
             controls[key] = [name.strip() for name in value.strip("[]").split(",")]
+    if "dry_run" in declared and is_given(config, "dry_run"):
+        given["dry_run"] = str(config.dry_run).lower()
     stages = planned_stages(config.recipe, given, config.config_dir)
     known = [stage.name for stage in stages]
     for key, names in controls.items():
@@ -88,7 +94,8 @@ def _get_ready(stages: list[Planned]) -> None:
 def _run_stage(stage: Planned, is_redone: bool, earlier_folder: Callable[[Path], Path], just_made: set[Path]) -> Result:
     """Adds its folder to `just_made`, unless it was finished already."""
     config = stage.config
-    if stage.out is None:
+    if stage.out is None or getattr(config, "dry_run", False):
+        require(stage.out is None, f"{stage.name}.dry_run=true would leave later stages nothing. Give dry_run=true.")
         return stage.kind.run(config)
     record = StageRecord(config, stage.followed)
     if stage.kind.updates_its_result and record.has_begun:  # What is there is this stage's own.
@@ -108,6 +115,51 @@ def _run_stage(stage: Planned, is_redone: bool, earlier_folder: Callable[[Path],
     return result
 
 
+def _is_there(stage: Planned, made: list[Path]) -> bool:
+    """Whether it needs nothing from a stage that has yet to run."""
+    keys = named_inputs(flattened(stage.config.model_dump(mode="json")))
+    paths = [Path(name).expanduser() for _, names in keys for name in names]
+    return all(path.exists() or not any(path.is_relative_to(out) for out in made) for path in paths)
+
+
+def _is_on_the_hub(stage: Planned) -> bool:
+    """Such a source may be terabytes."""
+    sources = [one.path for one in stage.config.sources.values()] + list(stage.config.source or [])
+    return any(not Path(name).expanduser().exists() for name in sources) and not (stage.out and stage.out.exists())
+
+
+def _rehearse(stages: list[Planned]) -> Result:
+    cached = dry_run.cached_bytes()
+    _get_ready(stages)
+    made = [stage.out for stage in stages if stage.out]
+    earlier_folder = cache(lambda parent: files.unused_path(parent / "earlier"))
+    # A model that is yet to be trained is as large, and as quick, as the one that it starts from.
+    stand_ins: dict[str, str] = {}
+    seconds: dict[str, float] = {}
+    untimed = []
+    for stage in stages:
+        if (checkpoint := getattr(stage.config, "checkpoint", None)) and stage.out:
+            stand_ins[str(stage.out / "final")] = checkpoint = stand_ins.get(checkpoint, checkpoint)
+            stage = replace(stage, config=stage.config.model_copy(update={"checkpoint": checkpoint}))
+        builds_a_corpus = stage.kind.name == "dataset" and not _is_on_the_hub(stage)
+        if not _is_there(stage, made) or not (builds_a_corpus or hasattr(stage.config, "dry_run")):
+            untimed.append(stage.name)
+            continue
+        console.say(f"\n{stage.name}")
+        if builds_a_corpus:
+            result = _run_stage(stage, False, earlier_folder, set())
+        else:
+            result = stage.kind.run(stage.config.model_copy(update={"dry_run": True}))
+            seconds[stage.name] = result.figures["seconds"]
+        console.result(result.summary)
+    lines = [f"Training ({', '.join(seconds)}) would take about {dry_run.duration(sum(seconds.values()))}."]
+    if not seconds:
+        lines = ["No training could be timed yet. Make its corpus with stop_after=, and give this command again."]
+    lines += [f"Not timed: {', '.join(untimed)}."] if untimed else []
+    lines.append(f"Downloads: {dry_run.downloads(dry_run.cached_bytes() - cached)}.")
+    return Result(None, "\n".join(lines), {"seconds": sum(seconds.values())})
+
+
 def run(config: Config) -> Result:
     # 1. Validate every stage, and choose those that run this time.
     everything, controls = _plan(config)
@@ -118,6 +170,8 @@ def run(config: Config) -> Result:
     _check_inputs_exist(everything)
     last = max((n for n, stage in enumerate(everything, 1) if stage.name in controls["stop_after"]), default=None)
     stages = [stage for stage in everything[:last] if stage.name not in controls["skip"]]
+    if config.dry_run and "dry_run" not in read_recipe(config.recipe, config.config_dir).inputs:
+        return _rehearse(stages)
     folders = [stage.out.parent for stage in everything if stage.out]
     if folders:  # So that the studio can take the job up with the same keys.
         write_command(folders[-1], config.recipe, flattened(config.model_extra or {}))

@@ -146,6 +146,8 @@ class SupervisedConfig(Settings):
     """A folder made by `gepard-train dataset`."""
     out: Path
     """The run's folder. The same command again resumes it."""
+    dry_run: bool = False
+    """Time a few steps, and say what the job would take in time, memory, disk and downloads. Nothing is kept."""
     trainer: TrainerConfig
     data: ExampleConfig = ExampleConfig()
     loss: LossConfig = LossConfig()

@@ -8,8 +8,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from gepard_train import console
+from gepard_train.cores import usable_cores
 from gepard_train.errors import GepardError, require
-from gepard_train.processes import Child, ChildDied, Send, run_children, usable_cores
+from gepard_train.processes import Child, ChildDied, Send, run_children
 from gepard_train.training.config import TrainerConfig
 
 if TYPE_CHECKING:

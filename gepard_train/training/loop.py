@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
-from statistics import median
+from statistics import fmean, median
 from threading import Event
 from typing import Any, TypeVar
 
@@ -20,7 +20,7 @@ from gepard_train.errors import Interrupted, require, some
 from gepard_train.model.config import read_config
 from gepard_train.model.sources import RUN_FILE, saved_steps, step_of
 from gepard_train.model.tokenizer import TextTokenizer
-from gepard_train.training import checkpoints, speed
+from gepard_train.training import checkpoints, rehearsal, speed
 from gepard_train.training.history import read_history
 from gepard_train.training.interrupts import stop_requests
 from gepard_train.training.monitor import Monitor, watched_text_rows
@@ -33,6 +33,9 @@ from gepard_train.training.validation import Validator
 
 # The pace of a run is the median of this many steps, which leaves out the slow first ones.
 _TIMED_STEPS = 50
+_FEWEST_REHEARSED_STEPS = 3
+_MOST_REHEARSED_STEPS = 40
+_REHEARSED_SECONDS = 30
 Outcome = TypeVar("Outcome")
 
 
@@ -44,7 +47,11 @@ def train(job: Job) -> None:
         "or trainer.previews=0; none of them changes the result. Failing those, lower "
         + ("sample.batch_size" if job.stage == "grpo" else "trainer.batch_size")
     ):
-        Training(job, ranks).run()
+        training = Training(job, ranks)
+        if job.is_dry_run:
+            training.rehearse()
+        else:
+            training.run()
     ranks.close()
 
 
@@ -139,6 +146,34 @@ class Training:
                     f"Stopped early at step {progress.step:,}: the speech keeps getting harder to understand. To go on "
                     "regardless, add listen.patience=null."
                 )
+
+    def rehearse(self) -> None:
+        """Takes a few steps, validates and saves once, and notes how long all the rest would take."""
+        job, plan = self.job, self.plan
+        seconds: list[float] = []
+        while len(seconds) < min(plan.steps, _MOST_REHEARSED_STEPS):
+            seconds.append(rehearsal.timed(partial(self.step, Event())))
+            if self.ranks.from_first(len(seconds) >= _FEWEST_REHEARSED_STEPS and sum(seconds) > _REHEARSED_SECONDS):
+                break
+        # The first steps compile kernels and claim memory.
+        pace = fmean(seconds[max(len(seconds) // 4, len(seconds) > 1) :])
+        measuring = rehearsal.timed(self._validation_loss)
+        speaking = rehearsal.timed(partial(self.validator.run, self.progress.step, {}))
+        saving = rehearsal.timed(partial(self._save, 0.0, rotates=False))
+
+        validations = self.validator.count(plan.steps, plan.validate_every, pace, speaking)
+        saves = max(-(-plan.steps // job.trainer.save_every), validations if job.listening else 1)
+        rest = (plan.steps - len(seconds)) * pace + (validations - 1) * speaking + (saves - 1) * saving
+        if self.ranks.is_first:
+            rehearsal.leave_out(
+                job.out,
+                rest + max(validations, saves) * measuring,
+                steps=plan.steps,
+                seconds_a_step=pace,
+                disk_bytes=plan.disk_bytes,
+                memory_bytes=rehearsal.peak_memory() * self.ranks.count,
+                gpu_memory_bytes=rehearsal.peak_gpu_memory(self.ranks.device),
+            )
 
     def _catch_up_on_listening(self, monitor: Monitor | None) -> None:
         """The start, and the last step of a run that finished before it was asked to listen."""

@@ -88,6 +88,10 @@ class Job:
     saves_only_what_trains: bool = False  # Its steps are then no checkpoints, and only its own stage reads them.
 
     @property
+    def is_dry_run(self) -> bool:
+        return bool(self.config.get("dry_run"))
+
+    @property
     def saves_every_weight(self) -> bool:
         """An adapter's base is not saved again."""
         return not (self.saves_only_what_trains or lora.attached_config(self.model))

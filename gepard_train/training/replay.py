@@ -4,6 +4,7 @@ A small model cannot predict a person's speech well, and in trying to it learns 
 speech, so it keeps its articulation from that, and takes the person's timbre from the conversion.
 """
 
+import time
 from collections.abc import Iterator
 from itertools import cycle, islice, zip_longest
 from pathlib import Path
@@ -24,6 +25,7 @@ from gepard_train.synthesis.inputs import MAX_CHARACTERS
 from gepard_train.synthesis.samples import Prompt, Sample, generate
 from gepard_train.synthesis.texts import read_prompts
 from gepard_train.synthesis.voices import ReferenceVoice
+from gepard_train.training import rehearsal
 from gepard_train.training.config import FinetuneConfig
 from gepard_train.training.conversion import Converter
 
@@ -35,6 +37,7 @@ _SEED_STREAM = (2**32 - 3,) * 3
 # The search for the nearest frames takes time and memory in proportion to these. They are one or two hours.
 _MOST_RECORDINGS = 1_000
 _FEWEST_WORDS = 4
+_CLIPS_IN_A_DRY_RUN = 128
 
 
 def _texts(source: Source, corpus: Corpus, rows: np.ndarray) -> list[str]:
@@ -62,11 +65,16 @@ def _spoken(config: FinetuneConfig, source: Source, texts: list[str], voice: Def
         Prompt(text, reference, (*_SEED_STREAM, config.trainer.seed, number), sampling)
         for number, text in enumerate(islice(cycle(texts), config.replay.clips))
     ]
+    said = prompts[:_CLIPS_IN_A_DRY_RUN] if config.dry_run else prompts
     samples = []
-    with console.progress("replay", len(prompts), "clips") as bar:
-        for sample in generate(model, prompts):
+    started = time.perf_counter()
+    with console.progress("replay", len(said), "clips") as bar:
+        for sample in generate(model, said):
             samples.append(sample)
             bar.update()
+    if config.dry_run:
+        rehearsal.leave_out(config.out, (time.perf_counter() - started) * (len(prompts) / len(said) - 1))
+        samples = list(islice(cycle(samples), len(prompts)))
     return [sample for sample in samples if sample.stopped]
 
 

@@ -53,6 +53,14 @@ class Validator:
             return True
         return self._ranks.from_first(self._listener is not None and self._listener.is_due(step, steps, seconds_a_step))
 
+    def count(self, steps: int, every: int, seconds_a_step: float, seconds_each: float) -> int:
+        """About how many validations `has_time` will allow after the one at the start."""
+        most = -(-steps // every)
+        if self._job.listening is None or self._job.trainer.validate_every:
+            return most
+        share = self._job.listening.config.time_share
+        return min(max(int(steps * seconds_a_step * share / (1 - share) / seconds_each) - 1, 1), most)
+
     def gives_up(self) -> bool:
         if self._job.listening is None:
             return False

@@ -81,6 +81,8 @@ class GrpoConfig(Settings):
     """The model to improve: a folder, a Hub name, or builtin."""
     out: Path
     """The run's folder. The same command again resumes it."""
+    dry_run: bool = False
+    """Time a few steps, and say what the job would take in time, memory, disk and downloads. Nothing is kept."""
     prompts: str | None = None
     """A text file with a prompt on each line. Unset: the English prompts that ship with gepard-train."""
     voices: list[str] = Field(default_factory=list)
