@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map
 
 aten = torch.ops.aten
-NAME = "privateuseone"
+NAME = "standin"
 # The host needs their result, or the shape of their result.
 _WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten._unique2, aten.equal, aten.is_nonzero}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
@@ -155,7 +155,7 @@ def install():
     from gepard_train import devices
     from gepard_train.synthesis import graphs
 
-    backend_registration._setup_privateuseone_for_python_backend(backend_module=_Module())
+    backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
     torch.__future__.set_swap_module_params_on_conversion(True)
     library = torch.library.Library("aten", "IMPL")
     for name in _FACTORIES.split():
