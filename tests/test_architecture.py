@@ -6,7 +6,7 @@ from helpers import ROOT
 
 LAYERS = [
     "text", "pages", "audio", "model", "corpus", "synthesis", "scoring", "training", "preference", "evaluation",
-    "export", "serving", "demo", "builtin", "stages", "commands",
+    "export", "serving", "demo", "builtin", "stages", "commands", "studio",
 ]  # fmt: skip
 
 
@@ -25,7 +25,9 @@ def level(name):
 def test_imports_point_only_upwards_and_only_one_module_knows_hydra():
     package = ROOT / "gepard_train"
     assert {path.parent.name for path in package.glob("*/__init__.py")} <= set(LAYERS)
-    for path in set(package.rglob("*.py")) - {package / "__init__.py", package / "__main__.py"}:
+    # The studio runs the other stages, and is started as one of them.
+    entrances = {package / "__init__.py", package / "__main__.py", package / "stages/studio.py"}
+    for path in set(package.rglob("*.py")) - entrances:
         own = path.relative_to(package).parts[0]
         for name in imports(path):
             top, _, rest = name.partition(".")

@@ -8,7 +8,7 @@ from gepard_train.audio.codecs import Codec
 from gepard_train.audio.writing import mp3_bytes
 from gepard_train.evaluation.checks import CLONING, COVERAGE, VOICE, Evidence
 from gepard_train.evaluation.comparisons import Check, Comparison
-from gepard_train.evaluation.results import systems
+from gepard_train.evaluation.results import is_of_enrolment, systems
 from gepard_train.fsq import SAMPLE_RATE
 from gepard_train.pages import charts, render
 from gepard_train.scoring.failures import CAPPED, CLEAN, CUT_SHORT, NOTHING_HEARD, RUNAWAY, WRONG_WORDS
@@ -25,6 +25,9 @@ _SYSTEMS = {
     "ceiling": "The speaker, through the codec",
     "recordings": "The speaker, as recorded",
 }
+_AGAINST_CLONING = {"baseline": "Base model, cloning"}
+_ENROLLED_AGAINST_CLONING = {"baseline": "Cloning one clip", "candidate": "The enrolled voice"}
+_ENROLMENT_COVERS = "The enrolled voice, against the same model cloning the clip that the enrolment started from."
 _OUTCOMES = {
     CLEAN: "no failure",
     CAPPED: "never stopped",
@@ -121,10 +124,14 @@ def _charts(short: dict[str, Any]) -> list[charts.Chart]:
 
 
 def page(evidence: Evidence, comparisons: Sequence[Comparison], results: dict[str, Any], players: int) -> str:
+    is_enrolled = is_of_enrolment(evidence)
+    covers = COVERAGE | ({CLONING: _ENROLMENT_COVERS} if is_enrolled else {})
+    titles = {check.name: _SYSTEMS for check in evidence.checks}
+    titles[CLONING] = _SYSTEMS | (_ENROLLED_AGAINST_CLONING if is_enrolled else _AGAINST_CLONING)
     sections = [
         {
             "name": check.name,
-            "covers": COVERAGE[check.name],
+            "covers": covers[check.name],
             "columns": _columns(check),
             "rows": _rows(check, players, evidence.codec),
         }
@@ -139,6 +146,7 @@ def page(evidence: Evidence, comparisons: Sequence[Comparison], results: dict[st
         real=[name for name in ("ceiling", "recordings") if any(getattr(one, name) is not None for one in comparisons)],
         sections=sections,
         titles=_SYSTEMS,
+        titles_in=titles,
         outcomes=_OUTCOMES,
         meanings={name: meaning for name, meaning in _MEANINGS.items() if name in measured},
         similarity=_similarity(comparisons),

@@ -80,18 +80,26 @@ def _short_phrases(evidence: Evidence) -> dict[str, Any]:
     return found
 
 
-def _cloning_sentence(comparisons: Sequence[Comparison]) -> str | None:
+def is_of_enrolment(evidence: Evidence) -> bool:
+    """Whether the check against cloning sets enrolled voices, and not a fine-tune, against it."""
+    voices = [one.sample.prompt.voice for check in evidence.checks if check.name == CLONING for one in check.candidate]
+    return bool(voices) and all(voice and voice.enrolled for voice in voices)
+
+
+def _cloning_sentence(comparisons: Sequence[Comparison], is_enrolled: bool) -> str | None:
+    ours = "enrolled voice" if is_enrolled else "fine-tune"
+    cloning = "zero-shot cloning" if is_enrolled else "zero-shot cloning with the base model"
     own = [one for one in comparisons if one.check == CLONING and one.interval]
     outcomes, figures = {one.outcome for one in own}, "; ".join(str(one).rpartition(" (")[0] for one in own)
     if not own:
         return None
     if WORSE in outcomes:
-        return f"Zero-shot cloning with the base model beats the fine-tune in some respect: {figures}."
+        return f"{cloning.capitalize()} beats the {ours} in some respect: {figures}."
     if BETTER in outcomes and any(one.may_hide_a_rise for one in own):
-        return f"The fine-tune is closer to the voice than zero-shot cloning, but its WER is uncertain: {figures}."
+        return f"The {ours} is closer to the voice than zero-shot cloning, but its WER is uncertain: {figures}."
     if BETTER in outcomes:
-        return f"The fine-tune beats zero-shot cloning: {figures}."
-    return f"As far as these texts can tell, zero-shot cloning with the base model was already as good: {figures}."
+        return f"The {ours} beats zero-shot cloning: {figures}."
+    return f"As far as these texts can tell, {cloning} was already as good: {figures}."
 
 
 def results(config: EvalConfig, evidence: Evidence, comparisons: Sequence[Comparison]) -> dict[str, Any]:
@@ -101,7 +109,7 @@ def results(config: EvalConfig, evidence: Evidence, comparisons: Sequence[Compar
         "outcome": outcome,
         "verdict": sentence,
         "sensitivity": sensitivity(comparisons),
-        "cloning": _cloning_sentence(comparisons),
+        "cloning": _cloning_sentence(comparisons, is_of_enrolment(evidence)),
         "notes": evidence.notes,
         "checkpoint": models.candidate.name,
         "fingerprint": models.candidate.fingerprint,

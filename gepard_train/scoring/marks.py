@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 from pyarrow import parquet
@@ -19,12 +20,15 @@ _MOST_VOICES = 8
 
 
 @cache
-def _strangers() -> list[np.ndarray]:
+def _strangers() -> list[tuple[str, np.ndarray]]:
     """The longest clips of the demo's two voices, a woman's and a man's. They are codes of the built-in codec."""
     rows = parquet.read_table(shipped("data", "demo", "pretrain.parquet")).sort_by([("encoded_len", "descending")])
     speakers = np.array(rows["speaker"].to_pylist())
     chosen = np.concatenate([np.flatnonzero(speakers == one)[:_CLIPS_OF_EACH_STRANGER] for one in np.unique(speakers)])
-    return [fsq.unfold(np.array([row[layer] for layer in LAYERS])) for row in rows.take(chosen).to_pylist()]
+    return [
+        (row["speaker"], fsq.unfold(np.array([row[layer] for layer in LAYERS])))
+        for row in rows.take(chosen).to_pylist()
+    ]
 
 
 def _distinct(voices: Iterable[ReferenceVoice | None]) -> list[ReferenceVoice]:
@@ -33,11 +37,16 @@ def _distinct(voices: Iterable[ReferenceVoice | None]) -> list[ReferenceVoice]:
 
 def other_speakers(panel: Panel, voices: Iterable[ReferenceVoice | None]) -> float | None:
     """The mean similarity of strangers to the references."""
-    codec = load_codec(BUILTIN_ID)
     references = _distinct(voices) if panel.compares_voices else []
     if not references:
         return None
-    return float(np.mean([panel.similarities(codec.decode(codes), references) for codes in _strangers()]))
+    codec = load_codec(BUILTIN_ID)
+    cosines: list[float] = []
+    for name, codes in _strangers():
+        # The demo trains on these two, and one of them is the default voice of the built-in model.
+        others = [voice for voice in references if Path(voice.name).stem != name]
+        cosines += panel.similarities(codec.decode(codes), others)
+    return float(np.mean(cosines))
 
 
 def own_recordings(panel: Panel, voices: Iterable[ReferenceVoice | None], corpus: Corpus) -> float | None:

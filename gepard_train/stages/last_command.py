@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gepard_train import files
+from gepard_train.model.sources import BUILTIN
 
 FORMAT_VERSION = 1
 COMMAND_FILE = ".command.json"
@@ -34,8 +35,10 @@ def read_command(out: Path) -> tuple[str, Keys] | None:
 
     def from_here(key: str, value: str) -> str:
         there = os.path.join(record["given_in"], value)
-        has_moved = key != "speaker" and record["given_in"] != os.getcwd()
-        return there if has_moved and value and os.path.exists(there) else value
+        # A folder there may happen to be named like the recipe or the speaker.
+        is_a_name = key.endswith("speaker") or value == BUILTIN or (key == "recipe" and not os.path.isfile(there))
+        has_moved = record["given_in"] != os.getcwd()
+        return there if has_moved and value and not is_a_name and os.path.exists(there) else value
 
     keys = {key: [from_here(key, value) for value in values] for key, values in record["keys"].items()}
     return from_here("recipe", record["recipe"]), keys

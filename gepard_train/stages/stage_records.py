@@ -26,6 +26,15 @@ def _keys_of(config: Any) -> dict[str, Any]:
     return keys
 
 
+def stored_result(out: Path) -> Result | None:
+    """What the stage that finished `out` returned then, whether or not its inputs have changed since."""
+    path = files.beside(out, "stage.json")
+    stored = files.read_stamped(path, FORMAT_VERSION) if path.is_file() and out.exists() else {}
+    if stored.get("printed") is None:
+        return None
+    return Result(out, stored["printed"], stored.get("figures", {}), stored.get("closing", ""))
+
+
 class StageRecord:
     """It lies beside the stage's `out`, so that the command finds that folder as it left it."""
 

@@ -1,5 +1,6 @@
 """The models that can be heard side by side, and the commands that make one speak or export it."""
 
+import hashlib
 import shutil
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,7 +15,7 @@ from gepard_train.studio.recipe_call import RecipeCall
 from gepard_train.studio.workspace import EXPORTS_FOLDER, Voice, Workspace, checked_name
 from gepard_train.training.history import read_history
 
-_REFERENCE_FILE = "reference.wav"
+_REFERENCES_FOLDER = "references"
 
 
 @lru_cache(maxsize=256)
@@ -26,7 +27,9 @@ def _fingerprint(folder: Path, modified: int) -> str:
 class Contender:
     label: str
     checkpoint: str
-    clones: Voice | None = None  # The base model speaks in a voice only by cloning it.
+    # The base model speaks in a voice only by cloning it, or from a file that `enrol` has fitted.
+    clones: Voice | None = None
+    enrolled: Path | None = None
 
     @property
     def identity(self) -> str:
@@ -34,15 +37,19 @@ class Contender:
         folder = Path(self.checkpoint)
         if self.clones:
             return f"{self.checkpoint} cloning {self.clones.folder.name}"
+        if self.enrolled:
+            return files.digest([self.enrolled])
         return _fingerprint(folder, folder.stat().st_mtime_ns)
 
     def _reference(self, key: str) -> list[str]:
         if self.clones is None:
-            return []
-        path = self.clones.folder / _REFERENCE_FILE
+            return [f"{key}={self.enrolled}"] if self.enrolled else []
+        proofreading = self.clones.proofreading()
+        samples = proofreading.audio(proofreading.reference())
+        # Named by its sound, so that a clip which has been dropped since is not cloned again.
+        path = self.clones.folder / _REFERENCES_FOLDER / f"{hashlib.sha256(samples.tobytes()).hexdigest()[:8]}.wav"
         if not path.is_file():
-            proofreading = self.clones.proofreading()
-            write_wav(path, proofreading.audio(proofreading.reference()))
+            write_wav(path, samples)
         return [f"{key}={path}"]
 
     def speaking(self, text: str, seed: int) -> list[str]:
@@ -57,15 +64,17 @@ def _of_run(workspace: Workspace, run: Path) -> list[Contender]:
     heard = {one.step: f": {one}" for one in read_history(run).steps}
     name = workspace.label(run)
     chosen = read_metadata(run / "final").get("global_step") if (run / "final").is_dir() else None
-    found = [Contender(f"{name}, result (step {chosen}){heard.get(chosen, '')}", str(run / "final"))] if chosen else []
+    found = [Contender(f"{name}, step {chosen} (its choice){heard.get(chosen, '')}", str(run / "final"))] if chosen else []
     others = [folder for folder in reversed(saved_steps(run)) if step_of(folder) != chosen]
     return found + [Contender(f"{name}, step {step_of(one)}{heard.get(step_of(one), '')}", str(one)) for one in others]
 
 
 def contenders(workspace: Workspace, voice: Voice | None) -> list[Contender]:
-    """The base, the voice's own models, and then the rest of the workspace's."""
+    """The base, the recipe's result, the voice's other models, and then the rest of the workspace's."""
+    result = voice.handed_over() if voice else None
     found = [one for run in workspace.runs() for one in _of_run(workspace, run)]
     exports = [folder for folder in workspace.checkpoints() if not (folder.parent / RUN_FILE).is_file()]
+    exports = [folder for folder in exports if not (result and folder == result.folder)]
     found += [Contender(f"{workspace.label(folder)}, exported", str(folder)) for folder in exports]
     if voice is None:
         return found
@@ -76,10 +85,13 @@ def contenders(workspace: Workspace, voice: Voice | None) -> list[Contender]:
             str(Path(one.checkpoint).parent) not in present,
         )
     )
-    if not voice.has_corpus:
-        return found
     base = RecipeCall.last_of(voice).base
-    return [Contender(f"Base model ({base}), cloning with no training", base, voice), *found]
+    first = [Contender(f"Base model ({base}), cloning with no training", base, voice)] if voice.has_corpus else []
+    if result:
+        first.append(Contender(f"{workspace.label(result.folder)}, the result: {result.what}", str(result.folder)))
+    if voice.enrolled.is_file():
+        first.append(Contender(f"{workspace.label(voice.enrolled)}, on the base model", base, enrolled=voice.enrolled))
+    return first + found
 
 
 @dataclass(frozen=True)

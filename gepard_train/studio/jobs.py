@@ -22,6 +22,7 @@ LOG_FILE = "studio.log"
 _RECORD_FILE = ".job.json"
 _INTERRUPTED_STATUS = 130
 _MOST_LOG_BYTES = 1 << 20
+_STAGE = re.compile(r"\[(?P<number>\d+)/(?P<count>\d+)\] (?P<name>\S+) \(")
 # As in "dataset:  40%|####      | 8/20 [00:03<00:04,  2.50 clips/s]", or "transcribing: 8 clips [00:31, ...]".
 _BAR = re.compile(r"(?P<what>.+?): +(?:\d+%\|.*\| )?(?P<count>\d+(?:/\d+| \w+)) \[[\d:]+(?:<(?P<left>[\d:]+))?.*\]")
 
@@ -45,15 +46,20 @@ class Job:
         return next(filter(None, (re.match(pattern, line) for line in reversed(self.log))), None)
 
     @property
-    def stage(self) -> str | None:
-        found = self._last(r"\[(\d+)/(\d+)\] (\S+) \(")
-        return f"{found[3]}, stage {found[1]} of {found[2]}" if found else None
+    def stage(self) -> dict[str, str] | None:
+        """Its name and number, and the count of stages."""
+        found = self._last(_STAGE.pattern)
+        return found.groupdict() if found else None
 
-    @property
-    def steps(self) -> int | None:
-        """From the plan that training prints."""
-        found = self._last(r"Steps: +([\d,]+),")
-        return int(found[1].replace(",", "")) if found else None
+    def steps_of(self, stage: str) -> int | None:
+        """From the plan that it printed. A recipe may train in several stages."""
+        current = None
+        for line in self.log:
+            if begun := _STAGE.match(line):
+                current = begun["name"]
+            elif current == stage and (plan := re.match(r"Steps: +([\d,]+),", line)):
+                return int(plan[1].replace(",", ""))
+        return None
 
     @property
     def activity(self) -> str | None:

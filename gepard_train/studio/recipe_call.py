@@ -26,7 +26,7 @@ _QUICK_EVALUATION = calls.keys_of(
 )
 _SAME_SPEAKERS = "corpus.same_speakers"
 # The keys that the screens have controls for, or that the studio sets itself.
-_OWN_KEYS = ("recipe", "out", "source", "checkpoint", "speaker", "stop_after", _SAME_SPEAKERS)
+_OWN_KEYS = ("recipe", "out", "source", "checkpoint", "speaker", "polish", "stop_after", _SAME_SPEAKERS)
 
 
 @cache
@@ -65,6 +65,7 @@ class RecipeCall:
     folders: list[str]  # The sources, but for the voice's own uploads and recordings.
     speaker: str | None  # The name that every clip gets. None keeps those of the sources.
     is_quick: bool
+    polishes: bool
     further: Keys
 
     @classmethod
@@ -76,13 +77,17 @@ class RecipeCall:
         speaker = (keys.pop("corpus.speaker", None) or keys.get("speaker") or [inputs.get("speaker", "null")])[-1]
         is_quick = all(keys.get(key) == value for key, value in _QUICK_EVALUATION.items())
         left_out = (*_OWN_KEYS, *(_QUICK_EVALUATION if is_quick else ()))
+        is_new = "source" not in keys
+        base = keys.get("checkpoint", [None if is_new else inputs.get("checkpoint")])[-1] or _default_base(voice)
         return cls(
             voice,
             recipe,
-            base=keys["checkpoint"][-1] if "checkpoint" in keys else _default_base(voice),
+            base=base,
             folders=[source for source in keys.get("source", []) if Path(source).resolve() not in own],
             speaker=None if speaker == "null" else speaker,
-            is_quick=is_quick,
+            # On a CPU, the whole evaluation would take longer than the training.
+            is_quick=is_quick or (is_new and base == BUILTIN),
+            polishes=str(keys.get("polish", [inputs.get("polish")])[-1]).lower() == "true",
             further={key: values for key, values in keys.items() if key not in left_out},
         )
 
@@ -111,9 +116,13 @@ class RecipeCall:
             if self.voice.has_corpus
             else "There are no recordings yet. Under Data, name a folder, upload files or record some prompts.",
         )
-        speaker_key = "speaker" if "speaker" in read_recipe(self.recipe).inputs else "corpus.speaker"
+        inputs = read_recipe(self.recipe).inputs
+        require("polish" in inputs or not self.polishes, f"The recipe {self.recipe} has no polish. Untick that box.")
+        speaker_key = "speaker" if "speaker" in inputs else "corpus.speaker"
         keys = {"source": self.sources, "checkpoint": [self.base], "out": [str(self.voice.folder)]}
         keys[speaker_key] = [self.speaker or "null"]
+        if self.polishes or str(inputs.get("polish")).lower() == "true":
+            keys["polish"] = [str(self.polishes).lower()]
         if self.speaker and len(self.sources) > 1:
             keys[_SAME_SPEAKERS] = ["true"]
         return keys | (_QUICK_EVALUATION if self.is_quick else {}) | self.further

@@ -5,9 +5,11 @@ import signal
 import socket
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
+from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 
 from gepard_train import console
@@ -21,6 +23,14 @@ _HERE = Path(__file__).parent
 _SECONDS_TO_STOP = 1
 
 
+class _WorkspaceFiles(StaticFiles):
+    def file_response(self, *arguments: Any, **keys: Any) -> Response:
+        """An uploaded archive may hold a web page, and a script in that could press the studio's buttons."""
+        response = super().file_response(*arguments, **keys)
+        response.headers["Content-Security-Policy"] = "script-src 'none'"
+        return response
+
+
 def _application(config: StudioConfig, scratch: Path) -> Guard:
     # Gradio reads these as it is imported. It is mounted and not launched, so it has no way to share the app.
     os.environ.update(GRADIO_ANALYTICS_ENABLED="False", GRADIO_TEMP_DIR=str(scratch), GRADIO_ALLOWED_PATHS="")
@@ -29,7 +39,7 @@ def _application(config: StudioConfig, scratch: Path) -> Guard:
     from gepard_train.studio.app import build_app
 
     server = FastAPI(openapi_url=None)
-    server.mount(FILES_ROUTE, StaticFiles(directory=config.workspace))
+    server.mount(FILES_ROUTE, _WorkspaceFiles(directory=config.workspace))
     gr.mount_gradio_app(
         server,
         build_app(Workspace(config.workspace, scratch), config),

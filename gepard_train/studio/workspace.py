@@ -15,9 +15,16 @@ from gepard_train.errors import require
 from gepard_train.model.config import GEPARD_FILE
 from gepard_train.model.sources import RUN_FILE
 from gepard_train.stages.last_command import COMMAND_FILE, write_command
+from gepard_train.stages.stage_records import stored_result
 
 FILES_ROUTE = "/files"
 EXPORTS_FOLDER = "exports"
+# By the figure that the recipe's last stage returns.
+_HANDED_OVER = {
+    "base": "the base model, without the fine-tune",
+    "enrolment": "the base model, with the enrolled voice",
+    "fine-tune": "the fine-tune",
+}
 _NAME = re.compile(r"\w([\w .-]{0,58}\w)?")
 # As deep as VOICE/earlier/dpo/round-1. Folders of recordings can be huge, and hold no model.
 _DEEPEST = 4
@@ -47,6 +54,13 @@ def _proofreading(corpus: Path, built: tuple[int, ...]) -> Proofreading:
 
 
 @dataclass(frozen=True)
+class HandedOver:
+    folder: Path
+    what: str
+    remarks: list[str]  # Why, and what to do about it.
+
+
+@dataclass(frozen=True)
 class Voice:
     folder: Path
 
@@ -66,6 +80,17 @@ class Voice:
     @property
     def recorded(self) -> Path:
         return self.folder / "recorded"
+
+    @property
+    def enrolled(self) -> Path:
+        return self.folder / "enrolled.voice"
+
+    def handed_over(self) -> HandedOver | None:
+        """The recipe's result. It need not be the model that was trained."""
+        if (result := stored_result(self.folder / "final")) is None:
+            return None
+        what = _HANDED_OVER.get(result.figures.get("handed_over", ""), "the trained model")
+        return HandedOver(self.folder / "final", what, result.closing.splitlines())
 
     @property
     def has_corpus(self) -> bool:
@@ -104,7 +129,8 @@ class Workspace:
     def create(self, name: str) -> str:
         name = checked_name(name)
         folder = self.folder / name
-        require(not folder.exists() and name != EXPORTS_FOLDER, f"{folder} is taken. Choose another name.")
+        is_ours = name in (EXPORTS_FOLDER, "null") or _WITHOUT_MODELS.fullmatch(name)
+        require(not folder.exists() and not is_ours, f"The name '{name}' is taken. Choose another.")
         write_command(folder, "voice", {"speaker": name})
         return name
 

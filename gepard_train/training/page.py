@@ -15,8 +15,10 @@ from gepard_train.training.previews import saved_previews
 
 # By title, the metrics of each chart. A name that ends in / stands for all that start with it.
 _CHARTS = {
-    "Rewards": ("reward", "reward/"),
+    "Reward": ("reward",),
+    "The reward's terms": ("reward/",),
     "KL divergence from the start": ("kl",),
+    "Share of rollouts that never stopped": ("capped",),
     "Word errors and failures": ("wer", "run_on", "cut_short"),
     "Speaker similarity": ("similarity",),
     "Speaking rate, characters a second": ("speaking_rate",),

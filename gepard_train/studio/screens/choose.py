@@ -78,7 +78,7 @@ class ChooseScreen:
         return {one.label: one for one in contenders(self._workspace, voice)}
 
     def _standings(self, name: str) -> tuple[str, gr.Dropdown]:
-        """The export starts at the tally's leader, or else at the voice's newest result."""
+        """The export starts at the tally's leader, or else at the recipe's result."""
         known = self._contenders(name)
         standings = votes.tally(self._workspace.folder, list(known.values()))
         own = [

@@ -43,6 +43,7 @@ class TrainScreen:
             )
             base = base_picker("The model to start from.")
             is_quick = gr.Checkbox(label="Quick evaluation", info="60 texts, not 400. It sees only large changes.")
+            polishes = gr.Checkbox(label="Polish", info="For fewer wrong words. It takes several times as long.")
         further = further_keys("finetune.trainer.steps=500 finetune.trainer.tensorboard=true")
         self.plan = panel("plan")
         with gr.Row():
@@ -50,14 +51,15 @@ class TrainScreen:
             self.stop = gr.Button("Stop", scale=1, interactive=False)
         self.panels = {
             panel("train-job"): self._job,
+            panel("result"): self._result,
             panel("progress"): self._progress,
             panel("samples"): self._samples,
         }
         with gr.Accordion("What the job printed", open=False):
             self.panels[panel("log")] = self._log
-        self.settings = [recipe, base, is_quick, further]
+        self.settings = [recipe, base, is_quick, polishes, further]
 
-        changes = [recipe.change, base.change, is_quick.change, further.blur, further.submit]
+        changes = [recipe.change, base.change, is_quick.change, polishes.change, further.blur, further.submit]
         wire(changes, self.draw_plan, [name, *self.settings], [self.plan], trigger_mode="always_last")
         self.started = signal()
         wire([self.start.click], self._start, [name, *self.settings], [self.started])
@@ -66,11 +68,13 @@ class TrainScreen:
     def load_settings(self, name: str) -> tuple[Any, ...]:
         last = RecipeCall.last_of(self._workspace.voice(name))
         base = gr.Dropdown(value=last.base, choices=base_choices(self._workspace, last.voice.folder))
-        return last.recipe, base, last.is_quick, last.further_text
+        return last.recipe, base, last.is_quick, last.polishes, last.further_text
 
-    def _call(self, name: str, recipe: str | None, base: str | None, is_quick: bool, further: str) -> RecipeCall:
+    def _call(
+        self, name: str, recipe: str | None, base: str | None, is_quick: bool, polishes: bool, further: str
+    ) -> RecipeCall:
         last = RecipeCall.last_of(self._workspace.voice(name))
-        return replace(last.with_typed(base, further), recipe=recipe or last.recipe, is_quick=is_quick)
+        return replace(last.with_typed(base, further), recipe=recipe or last.recipe, is_quick=is_quick, polishes=polishes)
 
     def _start(self, *values: Any) -> str:
         self._call(*values).start()
@@ -109,6 +113,12 @@ class TrainScreen:
         job = jobs.last_job(self._workspace.voice(name).folder)
         return view("job.html", job=job) if job and (job.is_running or not job.only_prepares) else ""
 
+    def _result(self, name: str) -> str:
+        voice = self._workspace.voice(name)
+        job = jobs.last_job(voice.folder)
+        # While a job is at work, what is there is the result of the one before it.
+        return view("result.html", result=None if job and job.is_running else voice.handed_over())
+
     def _log(self, name: str) -> str:
         job = jobs.last_job(self._workspace.voice(name).folder)
         return view("log.html", lines=job.printed if job else [])
@@ -134,7 +144,7 @@ class TrainScreen:
             "progress.html",
             run=self._workspace.label(run),
             last=next((record for record in reversed(records) if "epoch" in record), None),
-            steps=job and job.steps,
+            steps=job and job.steps_of(run.name),
             heard=read_history(run).steps,
             account=account_of(run, records),
             page=self._link(run / "report.html"),
