@@ -23,8 +23,11 @@ PLAYABLE = """() => Promise.all([...document.querySelectorAll("audio")].map(audi
 @pytest.fixture(scope="module")
 def browser():
     program = shutil.which("chromium") or shutil.which("chromium-browser") or missing("chromium is not on the PATH")
+    microphone = ["--use-fake-ui-for-media-stream", "--use-fake-device-for-media-stream"]
     with need("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic", "--no-proxy-server"])
+        yield playwright.chromium.launch(
+            executable_path=program, args=["--disable-quic", "--no-proxy-server", *microphone]
+        )
 
 
 def check(browser, path, title, players, charts=4):

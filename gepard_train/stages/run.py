@@ -120,7 +120,8 @@ def run(config: Config) -> Result:
     stages = [stage for stage in everything[:last] if stage.name not in controls["skip"]]
     folders = [stage.out.parent for stage in everything if stage.out]
     if folders:  # So that the studio can take the job up with the same keys.
-        write_command(folders[-1], config.recipe, flattened(config.model_extra or {}))
+        lasting = config.model_dump(include={"skip", "config_dir"}, exclude_none=True)
+        write_command(folders[-1], config.recipe, flattened(config.model_extra or {}) | lasting)
 
     # 2. Run them, passing over those that are finished.
     started = time.monotonic()

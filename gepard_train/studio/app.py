@@ -1,10 +1,12 @@
 """The page: the choice of a voice, the four screens, and what keeps them up to date."""
 
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
 import gradio as gr
 
+from gepard_train.errors import GepardError
 from gepard_train.studio import jobs
 from gepard_train.studio.config import StudioConfig
 from gepard_train.studio.screens.choose import ChooseScreen
@@ -60,7 +62,10 @@ def _follow_the_files(workspace: Workspace, name: gr.Textbox, data: DataScreen, 
 
     def look(chosen: str, before: list[Any]) -> list[Any]:
         now: list[Any] = [or_notice(draw, chosen) if chosen else "" for draw in panels.values()]
-        now += _buttons(jobs.last_job(workspace.voice(chosen).folder) if chosen else None)
+        job = None
+        with suppress(GepardError):  # The panels say what is wrong. A message would pop up at every look.
+            job = jobs.last_job(workspace.voice(chosen).folder)
+        now += _buttons(job)
         # Gradio takes its updates apart, so what is remembered is a copy.
         return [
             deepcopy(now),

@@ -15,7 +15,7 @@ from gepard_train.errors import GepardError, first_line, require
 from gepard_train.model.sources import BUILTIN
 from gepard_train.resources import shipped
 from gepard_train.stages.last_command import Keys, read_command, write_command
-from gepard_train.stages.recipes import Planned, planned_stages, read_recipe
+from gepard_train.stages.recipes import Planned, Recipe, planned_stages, read_recipe
 from gepard_train.stages.stage_records import StageRecord
 from gepard_train.studio import calls, jobs
 from gepard_train.studio.workspace import Voice
@@ -27,6 +27,8 @@ _QUICK_EVALUATION = calls.keys_of(
 _SAME_SPEAKERS = "corpus.same_speakers"
 # The keys that the screens have controls for, or that the studio sets itself.
 _OWN_KEYS = ("recipe", "out", "source", "checkpoint", "speaker", "polish", "stop_after", _SAME_SPEAKERS)
+# Keys of the `run` command, which are no inputs of its recipe.
+_OF_THE_COMMAND = ("skip", "redo", "config_dir")
 
 
 @cache
@@ -45,6 +47,10 @@ def _default_base(voice: Voice) -> str:
     if voice.has_corpus:
         return BUILTIN if Corpus(voice.corpus).codec_id == BUILTIN_ID else PUBLISHED
     return PUBLISHED if find_spec("nemo") and shutil.which("nvidia-smi") else BUILTIN
+
+
+def _config_dir(keys: Keys) -> Path | None:
+    return Path(keys["config_dir"][-1]).expanduser() if "config_dir" in keys else None
 
 
 def _typed_keys(text: str) -> Keys:
@@ -72,7 +78,7 @@ class RecipeCall:
     def last_of(cls, voice: Voice) -> "RecipeCall":
         """As it was last given, here or in a shell."""
         recipe, keys = read_command(voice.folder) or ("voice", {})
-        inputs = read_recipe(recipe).inputs
+        inputs = read_recipe(recipe, _config_dir(keys)).inputs
         own = (voice.uploads.resolve(), voice.recorded.resolve())
         speaker = (keys.pop("corpus.speaker", None) or keys.get("speaker") or [inputs.get("speaker", "null")])[-1]
         is_quick = all(keys.get(key) == value for key, value in _QUICK_EVALUATION.items())
@@ -96,6 +102,10 @@ class RecipeCall:
         return replace(self, base=str(base).strip(), further=_typed_keys(further))
 
     @property
+    def definition(self) -> Recipe:
+        return read_recipe(self.recipe, _config_dir(self.further))
+
+    @property
     def further_text(self) -> str:
         return calls.quoted(calls.words_of(self.further))
 
@@ -116,7 +126,7 @@ class RecipeCall:
             if self.voice.has_corpus
             else "There are no recordings yet. Under Data, name a folder, upload files or record some prompts.",
         )
-        inputs = read_recipe(self.recipe).inputs
+        inputs = self.definition.inputs
         require("polish" in inputs or not self.polishes, f"The recipe {self.recipe} has no polish. Untick that box.")
         speaker_key = "speaker" if "speaker" in inputs else "corpus.speaker"
         keys = {"source": self.sources, "checkpoint": [self.base], "out": [str(self.voice.folder)]}
@@ -129,9 +139,10 @@ class RecipeCall:
 
     def stages(self) -> list[Planned]:
         """Planning them finds a wrong key before anything starts."""
-        given = {key: values[0] if len(values) == 1 else values for key, values in self._keys().items()}
+        keys = {key: values for key, values in self._keys().items() if key not in _OF_THE_COMMAND}
+        given = {key: values[0] if len(values) == 1 else values for key, values in keys.items()}
         with calls.COMPOSING:
-            return planned_stages(self.recipe, given)
+            return planned_stages(self.recipe, given, _config_dir(self.further))
 
     def arguments(self, only_prepare: bool = False) -> list[str]:
         stages = self.stages()

@@ -22,7 +22,7 @@ class Recorder:
         take = gr.Audio(sources=["microphone"], type="filepath", label="Your take", elem_id="take", buttons=[])
         with gr.Row():
             back = gr.Button("Previous", min_width=90)
-            save = gr.Button("Save take", variant="primary", min_width=110)
+            save = gr.Button("Save", variant="primary", min_width=90)
             skip = gr.Button("Skip", min_width=90)
         script = gr.UploadButton("Use your own script: a text file with one prompt a line", size="sm")
         self.outputs = [prompt, card, take]

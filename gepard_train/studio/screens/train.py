@@ -10,7 +10,6 @@ from gepard_train import files
 from gepard_train.corpus.proofreading import totals_of
 from gepard_train.corpus.store import Corpus
 from gepard_train.evaluation.stored import FORMAT_VERSION, PAGE_FILE, RESULTS_FILE
-from gepard_train.stages.recipes import read_recipe
 from gepard_train.studio import jobs
 from gepard_train.studio.recipe_call import RecipeCall, recipe_names
 from gepard_train.studio.screens.common import (
@@ -98,10 +97,7 @@ class TrainScreen:
             expected = estimate(tuning.kind.resolve(tuning.config), Corpus(call.voice.corpus), self._workspace.runs())
         return view(
             "plan.html",
-            description=read_recipe(call.recipe)
-            .description()
-            .partition("\n")[0]
-            .replace("$out", str(call.voice.folder)),
+            description=call.definition.description().partition("\n")[0].replace("$out", str(call.voice.folder)),
             stages=[stage.name for stage in stages],
             totals=totals,
             estimate=expected,
