@@ -92,8 +92,10 @@ class Tab:
         self.page.locator(f"{where} input[type=file]").set_input_files(list(map(Path, paths)))
 
     def seconds(self, where):
-        """Of each player, once the browser has read its audio."""
-        return self.page.locator(f"{where} audio").evaluate_all(
+        """Of each player, once they can be seen and the browser has read their audio."""
+        players = self.page.locator(f"{where} audio")
+        players.first.wait_for()
+        return players.evaluate_all(
             """players => Promise.all(players.map(({src}) => new Promise(done => {
                 const audio = new Audio(src);
                 audio.onloadedmetadata = () => done(audio.duration); audio.onerror = () => done(0);

@@ -138,7 +138,7 @@ def test_data_takes_uploads_a_take_and_a_folder_and_names_the_bad_files(tab):
     tab.press("Prepare the clips")
     tab.says("The clips are ready", "#data-job")
     tab.says("Too little audio", "#data-summary")
-    tab.says("unreadable: broken.wav", "#data-summary")
+    tab.says("unreadable: runs/Ann/uploads/broken.wav", "#data-summary")
     tab.fits_a_phone()
     texts = column("runs/Ann/corpus", "text")
     assert texts[:2] == ["Four five.", "One two."] and texts[2].startswith("The kettle") and len(texts) == 3
@@ -150,6 +150,7 @@ def test_proofreading_works_from_the_keyboard_across_a_restart_and_reaches_a_she
     keyboard = tab.page.keyboard
     tab.says("Clip 1 of 8 set aside: wrong transcript", "#clip")
     assert tab.seconds("#player")[0] > 1 and tab.page.locator("#heard mark").count()
+    assert tab.page.get_by_role("img", name="Waveform").is_visible()
     tab.field("Transcript").fill(HOSTILE)
     keyboard.press("Enter")
     tab.says("Clip 2 of 8", "#clip")

@@ -162,7 +162,7 @@ def test_the_recipes_result_and_the_enrolled_voice_can_be_heard_and_exported(wor
 
 def test_the_stored_formats_open(workspace, stored):
     clips = {one.listed.id: one for one in stored.proofreading().clips}
-    assert (clips["0"].text, clips["0"].listed.place, clips["1"].is_dropped) == ("Won.", "0.txt", True)
+    assert (clips["0"].text, clips["0"].listed.audio, clips["1"].is_dropped) == ("Won.", "uploads/0.wav", True)
     assert RecipeCall.last_of(stored).base == "builtin" and jobs.last_job(stored.folder).state == jobs.FINISHED
     (standing,) = votes.tally(workspace.folder, [Contender("Base", "builtin", stored)])
     assert (standing.wins, standing.rounds) == (1, 1)

@@ -66,7 +66,10 @@ def _inspect(corpus: Corpus, config: Config, out: Path) -> Result:
         files.write_json(out.with_suffix(".transcripts.json"), {"ranked": ranked})
     else:
         codec = _codec_for_players(corpus, config, "cpu")
-    files.write_text(out, page(Path(config.corpus).resolve().name, corpus, found, codec, config.players))
+    place = Path(config.corpus).resolve()
+    # Every recipe calls its corpus that, so the folder around it says more.
+    name = f"of {place.parent.name}" if place.name == "corpus" else place.name
+    files.write_text(out, page(name, corpus, found, codec, config.players))
     for item in advice(found):
         console.say(f"- {item}")
     summary = f"{out}: {found.clips:,} clips, {found.hours:,.2f} hours, {found.speakers:,} speakers."
