@@ -36,7 +36,7 @@ class Validator:
         self._previews = None
         self._listener = None
         if previews and ranks.is_first:
-            self._previews = Previews(job.out, previews, job.model.config.codec_id)
+            self._previews = Previews(job.out, previews, job.model.config.codec_id, str(ranks.device))
         if job.listening and ranks.is_first:
             self._listener = Listener(job, job.listening, ranks, resumed_step)
 
@@ -52,6 +52,14 @@ class Validator:
         if self._job.listening is None or self._job.trainer.validate_every:
             return True
         return self._ranks.from_first(self._listener is not None and self._listener.is_due(step, steps, seconds_a_step))
+
+    def count(self, steps: int, every: int, seconds_a_step: float, seconds_each: float) -> int:
+        """About how many validations `has_time` will allow after the one at the start."""
+        most = -(-steps // every)
+        if self._job.listening is None or self._job.trainer.validate_every:
+            return most
+        share = self._job.listening.config.time_share
+        return min(max(int(steps * seconds_a_step * share / (1 - share) / seconds_each) - 1, 1), most)
 
     def gives_up(self) -> bool:
         if self._job.listening is None:
