@@ -136,6 +136,13 @@ def test_each_training_stage_has_its_own_count_of_steps():
     assert job.stage["name"] == "finetune" and job.activity == "replay: 8 of 20, 00:04 left"
 
 
+def test_timing_starts_a_dry_run_and_changes_no_setting(stored, monkeypatch):
+    started = []
+    monkeypatch.setattr(jobs, "start", lambda _, arguments: started.append(jobs.Job(jobs.RUNNING, 1, arguments, [])))
+    replace(RecipeCall.last_of(stored), folders=["clips"], polishes=True).time()
+    assert started[0].only_times and "polish=true" in started[0].arguments and not RecipeCall.last_of(stored).polishes
+
+
 def test_a_job_that_was_killed_has_failed_and_does_not_block_the_next(stored):
     record = stored.folder / ".job.json"
     files.write_json(record, files.read_json(record) | {"status": None})

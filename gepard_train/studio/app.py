@@ -43,14 +43,15 @@ def _voice_bar(workspace: Workspace, app: gr.Blocks) -> gr.Textbox:
 
 
 def _buttons(job: jobs.Job | None) -> list[dict[str, Any]]:
-    """Updates for Prepare, its Stop, Start, and its Stop."""
+    """Updates for Prepare, its Stop, Start, Time it, and their Stop."""
     is_running = bool(job and job.is_running)
-    resumes = job and job.state in (jobs.STOPPED, jobs.FAILED) and not job.only_prepares
+    resumes = job and job.state in (jobs.STOPPED, jobs.FAILED) and not (job.only_prepares or job.only_times)
     start = gr.update(interactive=not is_running, value="Resume" if resumes else "Start")
     return [
         gr.update(interactive=not is_running),
         gr.update(interactive=is_running),
         start,
+        gr.update(interactive=not is_running),
         gr.update(interactive=is_running),
     ]
 
@@ -73,9 +74,8 @@ def _follow_the_files(workspace: Workspace, name: gr.Textbox, data: DataScreen, 
         ]
 
     timer = gr.Timer(_SECONDS_BETWEEN_LOOKS)
-    wire(
-        [timer.tick, name.change], look, [name, sent], [sent, *panels, data.prepare, data.stop, train.start, train.stop]
-    )
+    buttons = [data.prepare, data.stop, train.start, train.time, train.stop]
+    wire([timer.tick, name.change], look, [name, sent], [sent, *panels, *buttons])
 
 
 def build_app(workspace: Workspace, config: StudioConfig) -> gr.Blocks:

@@ -19,6 +19,7 @@ from gepard_train.studio import runner
 
 RUNNING, FINISHED, STOPPED, FAILED = "running", "finished", "stopped", "failed"
 LOG_FILE = "studio.log"
+DRY_RUN = "dry_run=true"
 _RECORD_FILE = ".job.json"
 _INTERRUPTED_STATUS = 130
 _MOST_LOG_BYTES = 1 << 20
@@ -41,6 +42,10 @@ class Job:
     @property
     def only_prepares(self) -> bool:
         return any(word.startswith("stop_after=") for word in self.arguments)
+
+    @property
+    def only_times(self) -> bool:
+        return DRY_RUN in self.arguments
 
     def _last(self, pattern: str) -> re.Match[str] | None:
         return next(filter(None, (re.match(pattern, line) for line in reversed(self.log))), None)
@@ -72,10 +77,11 @@ class Job:
 
     @property
     def error(self) -> str:
-        found = self._last(r"error: (.*)")
-        return (
-            found[1] if found else "It ended without saying why. The machine may have run out of memory, or restarted."
-        )
+        if found := self._last(r"error: (.*)"):
+            return found[1]
+        if self._last(r"Traceback \("):
+            return f"It met a fault that it did not expect. {LOG_FILE}, in the voice's folder, has the details."
+        return "It ended without saying why. The machine may have run out of memory, or restarted."
 
     @property
     def printed(self) -> list[str]:

@@ -26,7 +26,7 @@ _QUICK_EVALUATION = calls.keys_of(
 )
 _SAME_SPEAKERS = "corpus.same_speakers"
 # The keys that the screens have controls for, or that the studio sets itself.
-_OWN_KEYS = ("recipe", "out", "source", "checkpoint", "speaker", "polish", "stop_after", _SAME_SPEAKERS)
+_OWN_KEYS = ("recipe", "out", "source", "checkpoint", "speaker", "polish", "stop_after", "dry_run", _SAME_SPEAKERS)
 # Keys of the `run` command, which are no inputs of its recipe.
 _OF_THE_COMMAND = ("skip", "redo", "config_dir")
 
@@ -168,3 +168,6 @@ class RecipeCall:
             self._set_aside_unfinished_runs()
         write_command(self.voice.folder, self.recipe, self._keys())
         jobs.start(self.voice.folder, arguments)
+
+    def time(self) -> None:
+        jobs.start(self.voice.folder, [*self.arguments(), jobs.DRY_RUN])

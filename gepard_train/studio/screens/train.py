@@ -47,6 +47,7 @@ class TrainScreen:
         self.plan = panel("plan")
         with gr.Row():
             self.start = gr.Button("Start", variant="primary", scale=3)
+            self.time = gr.Button("Time it first", scale=1)
             self.stop = gr.Button("Stop", scale=1, interactive=False)
         self.panels = {
             panel("train-job"): self._job,
@@ -62,6 +63,7 @@ class TrainScreen:
         wire(changes, self.draw_plan, [name, *self.settings], [self.plan], trigger_mode="always_last")
         self.started = signal()
         wire([self.start.click], self._start, [name, *self.settings], [self.started])
+        wire([self.time.click], lambda *values: self._call(*values).time(), [name, *self.settings], [])
         wire([self.stop.click], self._stop, [name], [])
 
     def load_settings(self, name: str) -> tuple[Any, ...]:
