@@ -1,10 +1,12 @@
 """The page: the choice of a voice, the four screens, and what keeps them up to date."""
 
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
 import gradio as gr
 
+from gepard_train.errors import GepardError
 from gepard_train.studio import jobs
 from gepard_train.studio.config import StudioConfig
 from gepard_train.studio.screens.choose import ChooseScreen
@@ -41,14 +43,15 @@ def _voice_bar(workspace: Workspace, app: gr.Blocks) -> gr.Textbox:
 
 
 def _buttons(job: jobs.Job | None) -> list[dict[str, Any]]:
-    """Updates for Prepare, its Stop, Start, and its Stop."""
+    """Updates for Prepare, its Stop, Start, Time it, and their Stop."""
     is_running = bool(job and job.is_running)
-    resumes = job and job.state in (jobs.STOPPED, jobs.FAILED) and not job.only_prepares
+    resumes = job and job.state in (jobs.STOPPED, jobs.FAILED) and not (job.only_prepares or job.only_times)
     start = gr.update(interactive=not is_running, value="Resume" if resumes else "Start")
     return [
         gr.update(interactive=not is_running),
         gr.update(interactive=is_running),
         start,
+        gr.update(interactive=not is_running),
         gr.update(interactive=is_running),
     ]
 
@@ -60,7 +63,10 @@ def _follow_the_files(workspace: Workspace, name: gr.Textbox, data: DataScreen, 
 
     def look(chosen: str, before: list[Any]) -> list[Any]:
         now: list[Any] = [or_notice(draw, chosen) if chosen else "" for draw in panels.values()]
-        now += _buttons(jobs.last_job(workspace.voice(chosen).folder) if chosen else None)
+        job = None
+        with suppress(GepardError):  # The panels say what is wrong. A message would pop up at every look.
+            job = jobs.last_job(workspace.voice(chosen).folder)
+        now += _buttons(job)
         # Gradio takes its updates apart, so what is remembered is a copy.
         return [
             deepcopy(now),
@@ -68,9 +74,8 @@ def _follow_the_files(workspace: Workspace, name: gr.Textbox, data: DataScreen, 
         ]
 
     timer = gr.Timer(_SECONDS_BETWEEN_LOOKS)
-    wire(
-        [timer.tick, name.change], look, [name, sent], [sent, *panels, data.prepare, data.stop, train.start, train.stop]
-    )
+    buttons = [data.prepare, data.stop, train.start, train.time, train.stop]
+    wire([timer.tick, name.change], look, [name, sent], [sent, *panels, *buttons])
 
 
 def build_app(workspace: Workspace, config: StudioConfig) -> gr.Blocks:

@@ -15,7 +15,7 @@ from gepard_train.errors import GepardError, first_line, require
 from gepard_train.model.sources import BUILTIN
 from gepard_train.resources import shipped
 from gepard_train.stages.last_command import Keys, read_command, write_command
-from gepard_train.stages.recipes import Planned, planned_stages, read_recipe
+from gepard_train.stages.recipes import Planned, Recipe, planned_stages, read_recipe
 from gepard_train.stages.stage_records import StageRecord
 from gepard_train.studio import calls, jobs
 from gepard_train.studio.workspace import Voice
@@ -26,7 +26,9 @@ _QUICK_EVALUATION = calls.keys_of(
 )
 _SAME_SPEAKERS = "corpus.same_speakers"
 # The keys that the screens have controls for, or that the studio sets itself.
-_OWN_KEYS = ("recipe", "out", "source", "checkpoint", "speaker", "stop_after", _SAME_SPEAKERS)
+_OWN_KEYS = ("recipe", "out", "source", "checkpoint", "speaker", "polish", "stop_after", "dry_run", _SAME_SPEAKERS)
+# Keys of the `run` command, which are no inputs of its recipe.
+_OF_THE_COMMAND = ("skip", "redo", "config_dir")
 
 
 @cache
@@ -47,6 +49,10 @@ def _default_base(voice: Voice) -> str:
     return PUBLISHED if find_spec("nemo") and shutil.which("nvidia-smi") else BUILTIN
 
 
+def _config_dir(keys: Keys) -> Path | None:
+    return Path(keys["config_dir"][-1]).expanduser() if "config_dir" in keys else None
+
+
 def _typed_keys(text: str) -> Keys:
     try:
         keys = calls.keys_of(shlex.split(text))
@@ -65,30 +71,39 @@ class RecipeCall:
     folders: list[str]  # The sources, but for the voice's own uploads and recordings.
     speaker: str | None  # The name that every clip gets. None keeps those of the sources.
     is_quick: bool
+    polishes: bool
     further: Keys
 
     @classmethod
     def last_of(cls, voice: Voice) -> "RecipeCall":
         """As it was last given, here or in a shell."""
         recipe, keys = read_command(voice.folder) or ("voice", {})
-        inputs = read_recipe(recipe).inputs
+        inputs = read_recipe(recipe, _config_dir(keys)).inputs
         own = (voice.uploads.resolve(), voice.recorded.resolve())
         speaker = (keys.pop("corpus.speaker", None) or keys.get("speaker") or [inputs.get("speaker", "null")])[-1]
         is_quick = all(keys.get(key) == value for key, value in _QUICK_EVALUATION.items())
         left_out = (*_OWN_KEYS, *(_QUICK_EVALUATION if is_quick else ()))
+        is_new = "source" not in keys
+        base = keys.get("checkpoint", [None if is_new else inputs.get("checkpoint")])[-1] or _default_base(voice)
         return cls(
             voice,
             recipe,
-            base=keys["checkpoint"][-1] if "checkpoint" in keys else _default_base(voice),
+            base=base,
             folders=[source for source in keys.get("source", []) if Path(source).resolve() not in own],
             speaker=None if speaker == "null" else speaker,
-            is_quick=is_quick,
+            # On a CPU, the whole evaluation would take longer than the training.
+            is_quick=is_quick or (is_new and base == BUILTIN),
+            polishes=str(keys.get("polish", [inputs.get("polish")])[-1]).lower() == "true",
             further={key: values for key, values in keys.items() if key not in left_out},
         )
 
     def with_typed(self, base: str | None, further: str) -> "RecipeCall":
         require(base and base.strip(), "Choose a base model.")
         return replace(self, base=str(base).strip(), further=_typed_keys(further))
+
+    @property
+    def definition(self) -> Recipe:
+        return read_recipe(self.recipe, _config_dir(self.further))
 
     @property
     def further_text(self) -> str:
@@ -111,18 +126,23 @@ class RecipeCall:
             if self.voice.has_corpus
             else "There are no recordings yet. Under Data, name a folder, upload files or record some prompts.",
         )
-        speaker_key = "speaker" if "speaker" in read_recipe(self.recipe).inputs else "corpus.speaker"
+        inputs = self.definition.inputs
+        require("polish" in inputs or not self.polishes, f"The recipe {self.recipe} has no polish. Untick that box.")
+        speaker_key = "speaker" if "speaker" in inputs else "corpus.speaker"
         keys = {"source": self.sources, "checkpoint": [self.base], "out": [str(self.voice.folder)]}
         keys[speaker_key] = [self.speaker or "null"]
+        if self.polishes or str(inputs.get("polish")).lower() == "true":
+            keys["polish"] = [str(self.polishes).lower()]
         if self.speaker and len(self.sources) > 1:
             keys[_SAME_SPEAKERS] = ["true"]
         return keys | (_QUICK_EVALUATION if self.is_quick else {}) | self.further
 
     def stages(self) -> list[Planned]:
         """Planning them finds a wrong key before anything starts."""
-        given = {key: values[0] if len(values) == 1 else values for key, values in self._keys().items()}
+        keys = {key: values for key, values in self._keys().items() if key not in _OF_THE_COMMAND}
+        given = {key: values[0] if len(values) == 1 else values for key, values in keys.items()}
         with calls.COMPOSING:
-            return planned_stages(self.recipe, given)
+            return planned_stages(self.recipe, given, _config_dir(self.further))
 
     def arguments(self, only_prepare: bool = False) -> list[str]:
         stages = self.stages()
@@ -148,3 +168,6 @@ class RecipeCall:
             self._set_aside_unfinished_runs()
         write_command(self.voice.folder, self.recipe, self._keys())
         jobs.start(self.voice.folder, arguments)
+
+    def time(self) -> None:
+        jobs.start(self.voice.folder, [*self.arguments(), jobs.DRY_RUN])

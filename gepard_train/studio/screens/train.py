@@ -10,7 +10,6 @@ from gepard_train import files
 from gepard_train.corpus.proofreading import totals_of
 from gepard_train.corpus.store import Corpus
 from gepard_train.evaluation.stored import FORMAT_VERSION, PAGE_FILE, RESULTS_FILE
-from gepard_train.stages.recipes import read_recipe
 from gepard_train.studio import jobs
 from gepard_train.studio.recipe_call import RecipeCall, recipe_names
 from gepard_train.studio.screens.common import (
@@ -43,34 +42,40 @@ class TrainScreen:
             )
             base = base_picker("The model to start from.")
             is_quick = gr.Checkbox(label="Quick evaluation", info="60 texts, not 400. It sees only large changes.")
+            polishes = gr.Checkbox(label="Polish", info="For fewer wrong words. It takes several times as long.")
         further = further_keys("finetune.trainer.steps=500 finetune.trainer.tensorboard=true")
         self.plan = panel("plan")
         with gr.Row():
             self.start = gr.Button("Start", variant="primary", scale=3)
+            self.time = gr.Button("Time it first", scale=1)
             self.stop = gr.Button("Stop", scale=1, interactive=False)
         self.panels = {
             panel("train-job"): self._job,
+            panel("result"): self._result,
             panel("progress"): self._progress,
             panel("samples"): self._samples,
         }
         with gr.Accordion("What the job printed", open=False):
             self.panels[panel("log")] = self._log
-        self.settings = [recipe, base, is_quick, further]
+        self.settings = [recipe, base, is_quick, polishes, further]
 
-        changes = [recipe.change, base.change, is_quick.change, further.blur, further.submit]
+        changes = [recipe.change, base.change, is_quick.change, polishes.change, further.blur, further.submit]
         wire(changes, self.draw_plan, [name, *self.settings], [self.plan], trigger_mode="always_last")
         self.started = signal()
         wire([self.start.click], self._start, [name, *self.settings], [self.started])
+        wire([self.time.click], lambda *values: self._call(*values).time(), [name, *self.settings], [])
         wire([self.stop.click], self._stop, [name], [])
 
     def load_settings(self, name: str) -> tuple[Any, ...]:
         last = RecipeCall.last_of(self._workspace.voice(name))
         base = gr.Dropdown(value=last.base, choices=base_choices(self._workspace, last.voice.folder))
-        return last.recipe, base, last.is_quick, last.further_text
+        return last.recipe, base, last.is_quick, last.polishes, last.further_text
 
-    def _call(self, name: str, recipe: str | None, base: str | None, is_quick: bool, further: str) -> RecipeCall:
+    def _call(
+        self, name: str, recipe: str | None, base: str | None, is_quick: bool, polishes: bool, further: str
+    ) -> RecipeCall:
         last = RecipeCall.last_of(self._workspace.voice(name))
-        return replace(last.with_typed(base, further), recipe=recipe or last.recipe, is_quick=is_quick)
+        return replace(last.with_typed(base, further), recipe=recipe or last.recipe, is_quick=is_quick, polishes=polishes)
 
     def _start(self, *values: Any) -> str:
         self._call(*values).start()
@@ -94,10 +99,7 @@ class TrainScreen:
             expected = estimate(tuning.kind.resolve(tuning.config), Corpus(call.voice.corpus), self._workspace.runs())
         return view(
             "plan.html",
-            description=read_recipe(call.recipe)
-            .description()
-            .partition("\n")[0]
-            .replace("$out", str(call.voice.folder)),
+            description=call.definition.description().partition("\n")[0].replace("$out", str(call.voice.folder)),
             stages=[stage.name for stage in stages],
             totals=totals,
             estimate=expected,
@@ -108,6 +110,12 @@ class TrainScreen:
     def _job(self, name: str) -> str:
         job = jobs.last_job(self._workspace.voice(name).folder)
         return view("job.html", job=job) if job and (job.is_running or not job.only_prepares) else ""
+
+    def _result(self, name: str) -> str:
+        voice = self._workspace.voice(name)
+        job = jobs.last_job(voice.folder)
+        # While a job is at work, what is there is the result of the one before it.
+        return view("result.html", result=None if job and job.is_running else voice.handed_over())
 
     def _log(self, name: str) -> str:
         job = jobs.last_job(self._workspace.voice(name).folder)
@@ -134,7 +142,7 @@ class TrainScreen:
             "progress.html",
             run=self._workspace.label(run),
             last=next((record for record in reversed(records) if "epoch" in record), None),
-            steps=job and job.steps,
+            steps=job and job.steps_of(run.name),
             heard=read_history(run).steps,
             account=account_of(run, records),
             page=self._link(run / "report.html"),
