@@ -150,6 +150,18 @@ def random_codes(rng, frames):
     return rng.integers(0, fsq.LEVELS, (frames, fsq.CHANNELS)).astype(np.uint8)
 
 
+def enrolled_voice(loaded, path):
+    """A voice file for that model, with a prefix that no recording gives."""
+    from gepard_train.model.enrolled_voice import EnrolledVoice, write_voice
+
+    shape, codes = loaded.model.voice.null_prefix.shape, random_codes(np.random.default_rng(0), 12)
+    prefix = (np.arange(shape.numel(), dtype=np.float32) % 37 / 64).reshape(shape)
+    write_voice(
+        EnrolledVoice("Sample", prefix, "the test's model", loaded.model.decoder_fingerprint, codes, codes), path
+    )
+    return path
+
+
 def tokenised_row(text, codes, speaker=None):
     return {
         "text": text,

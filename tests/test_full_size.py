@@ -13,6 +13,7 @@ from helpers import (
     COMMAND,
     GOLDEN,
     arguments,
+    cli,
     make_corpus,
     metrics,
     peak_memory,
@@ -20,6 +21,9 @@ from helpers import (
     tokenised_row,
 )
 from safetensors.torch import load_file, save_file
+from test_nanocodec import archive  # noqa: F401
+
+from gepard_train.model.enrolled_voice import read_voice
 
 SHAPES = json.loads((GOLDEN / "full-size-tensors.json").read_text())
 SIZES = {
@@ -104,3 +108,26 @@ def test_it_takes_sharded_pretraining_steps_on_two_ranks(folder):
     assert [line["skipped"] for line in metrics(Path(folder, "pretrain"))] == [0, 0]
     shard = load_file(folder / "pretrain/checkpoint-2/shard-00001.safetensors")
     assert shard["weights/decoder.backbone.embed_tokens.weight"].shape == (124_160, 1_024)
+
+
+@pytest.mark.acceptance
+def test_grpo_and_enrolment_take_a_step_with_the_full_size_defaults(folder, archive, monkeypatch):  # noqa: F811
+    """The judges are small ones, and the clips short and few, so that a CPU can do it."""
+    monkeypatch.setenv("GEPARD_CODEC_FILE", str(archive))
+    checkpoint = shutil.copytree(folder / "checkpoint", folder / "talkative")
+    tensors = load_file(folder / "checkpoint/model.safetensors")
+    tensors["stop_head.weight"] *= 0
+    save_file(tensors | {"stop_head.bias": torch.ones(1, dtype=torch.bfloat16)}, checkpoint / "model.safetensors")
+    Path("mine.py").write_text("def loud(sample):\n    return float(abs(sample.audio).mean())")
+    Path("texts.txt").write_text("Yes.")
+    judges = {"judges.recogniser": "openai/whisper-tiny", "judges.speaker": "resemblyzer"}
+    keys = {f"listen.{key}": value for key, value in judges.items()} | {"listen.texts": "texts.txt"}
+    keys |= {"checkpoint": checkpoint, "trainer.steps": 1, "trainer.previews": 0}
+    cli("grpo", keys | judges | {"trainer.batch_size": 1, "rewards": "mine.py:loud"}, out=folder / "grpo")
+    assert_has_the_published_tensors(folder / "grpo/final")
+    assert metrics(folder / "grpo")[-1]["gradient_norm"] > 0
+
+    rng = np.random.default_rng(0)
+    rows = [tokenised_row("Your order.", random_codes(rng, 66), "a") for _ in range(6)]
+    cli("enrol", keys, source=make_corpus(folder / "theirs", rows, "nanocodec", validation_share=0), out="a.voice")
+    assert read_voice(Path("a.voice")).prefix.shape == (8, 1_024) and Path("a.voice").stat().st_size < 200_000

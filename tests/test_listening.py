@@ -153,6 +153,7 @@ def recipe(keys):
     sets = {"general": "none", "edges": "none", "short": "none", "judges.quality": False, "sampling.max_frames": 24}
     own |= {f"eval.{key}": value for key, value in (sets | {"players": 0}).items()}
     own |= {"corpus.audio.min_seconds": 0, "corpus.validation_share": 0.25, "skip": "report"}
+    own |= {"enrol.trainer.steps": 1, "enrol.listen.texts": "choosing.txt"}
     return own | {"recipe": "voice", "source": keys["corpus"], "checkpoint": keys["checkpoint"], "out": "job"}
 
 

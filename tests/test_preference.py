@@ -357,3 +357,15 @@ def test_dpo_on_two_ranks_equals_one(keys):
     shutil.copytree("one", "two", ignore=shutil.ignore_patterns("checkpoint-*", "final", "adapter"))
     cli("dpo-train", keys | {"trainer.devices": 2, "trainer.frame_budget": 64}, out="two")
     assert largest_difference("one", "two") < 1e-5
+
+
+def test_a_homophone_is_no_fault_and_a_graded_reward_prefers_the_nearest_miss():
+    def judged(heard, graded):
+        scored = Scored(Sample(Prompt("Four please."), np.zeros((1, 32)), True), Score(heard, 1.5), 1.5)
+        return rewarded(0, scored, Reward(), 0.2, graded)
+
+    assert judged("For, please", False).faults == () and judged("far please", False).faults == ("wrong words",)
+    for graded in (False, True):
+        near, far = judged("fort please", graded), judged("sixty please", graded)
+        pairs = pair_up([far, near], PairConfig(graded=graded, min_gap=0.1))
+        assert [pair.chosen is near.rollout for pair in pairs] == [True] * graded

@@ -31,6 +31,7 @@ REQUIRED = {
     "builtin": {},
     "pretrain": {},
     "voice": {"source": "in"},
+    "polish": {"checkpoint": "builtin"},
     "full-finetune": {"source": "in"},
     "short-phrases": {"source": "in"},
     "vocabulary": {"source": "in", "terms": "terms.txt"},
@@ -199,7 +200,7 @@ def test_a_recipe_runs_from_end_to_end_at_the_tiny_size(recipe, pretrained, corp
         Path(f"in/{number}.txt").write_text(" ".join(rng.choice(WORDS, 3)))
     Path("terms.txt").write_text("Monday\n")
     Path("prompts.txt").write_text("yes.\nno.\nhold.\n")
-    keys = REQUIRED[recipe] | {"out": "job", "corpus.workers": 1, "corpus.validation_share": 0.3}
+    keys = REQUIRED[recipe] | {"out": "job"}
     keys |= {
         "pretrain": {"source": "in", "model": "tiny", "codec": "builtin", "devices": 1},
         "new-language": {"checkpoint": pretrained / "final", "replay": corpus},
@@ -215,12 +216,17 @@ def test_a_recipe_runs_from_end_to_end_at_the_tiny_size(recipe, pretrained, corp
         "sample.max_cap": 8,
     }
     small = {"sample.rollouts": 4, "sample.voices_per_text": 2, "validation.repeats": 1, "reward.shortest": 0}
+    group = {"sample.rollouts": 2, "sample.max_frames": 8, "trainer.batch_size": 1, "listen.limit": 1}
     for stage in planned_stages(recipe, REQUIRED[recipe]):
         own = {"trainer.steps": 2, "trainer.previews": 0} if hasattr(stage.config, "trainer") else {}
         if stage.name in ("eval", "lengths"):
             own = judges | {"limit": 1, "repeats": 1, "edges": "none", "sampling.max_frames": 12, "players": 1}
             own["judges.quality"] = recipe == "voice"
+        own |= {"workers": 1, "validation_share": 0.3} if stage.name == "corpus" else {}
         own |= judges | gates | small if stage.name == "dpo" else {}
+        own |= (
+            judges | group | {f"listen.{key}": value for key, value in judges.items()} if stage.name == "grpo" else {}
+        )
         keys |= {f"{stage.name}.{key}": value for key, value in own.items()}
     cli("run", keys, recipe=recipe)
     results = json.loads(Path("job/eval/results.json").read_text())
@@ -229,7 +235,8 @@ def test_a_recipe_runs_from_end_to_end_at_the_tiny_size(recipe, pretrained, corp
         json.loads((final / "training_metadata.json").read_text()),
         {one["check"] for one in results["comparisons"]},
     )
-    assert {"held-out text", "general text"} <= checks and ("terms" in checks) == (recipe == "vocabulary")
+    assert "general text" in checks and ("held-out text" in checks) == (recipe != "polish")
+    assert ("terms" in checks) == (recipe == "vocabulary")
     assert recipe != "voice" or (
         metadata["voice"] and "against cloning" in checks and Path("job/corpus.html").is_file()
     )

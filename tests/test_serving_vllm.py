@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import GOLDEN, ROOT, missing, vowel, write_audio
+from helpers import GOLDEN, ROOT, enrolled_voice, missing, vowel, write_audio
 from packaging.requirements import Requirement
 from safetensors.torch import load_file, save_file
 from servers import eventually, floats, is_same, served_by_the_command, spoken_whole
@@ -112,9 +112,10 @@ def is_alive(process):
 
 
 @pytest.mark.full
-def test_the_server_clones_on_vllm_as_it_does_on_torch(python, environment, pretrained):
+def test_the_server_clones_and_takes_an_enrolled_voice_on_vllm_as_on_torch(python, environment, pretrained):
     references = [write_audio(Path(f"voices/{number}.wav"), vowel(number, 1)) for number in range(4)]
     text, voice = "Please hold one two three. Thanks, order ready Monday!", gepard_train.load(pretrained, "cpu")
+    references.append(enrolled_voice(voice, Path("voices/4.voice")))
     keys = {"checkpoint": pretrained, "engine": "vllm", "voices": "voices", "trim_silence": False, "temperature": 0.8}
     # As on a GPU, vLLM's core has a process of its own. With so few handles, requests must wait for them.
     keys |= {"vllm_args": json.dumps(ON_THE_CPU), "vllm_handles": 500}
@@ -125,7 +126,7 @@ def test_the_server_clones_on_vllm_as_it_does_on_torch(python, environment, pret
     ):
         with server.http.stream("POST", "/v1/audio/speech", json={"input": text * 50, "voice": "0"}) as abandoned:
             next(abandoned.iter_bytes())
-        answers = pool.map(lambda seed: server.speak(text, voice=str(seed), seed=seed), range(4))
+        answers = pool.map(lambda seed: server.speak(text, voice=str(seed), seed=seed), range(5))
         for seed, answer in enumerate(answers):
             assert is_same(
                 floats(answer.content), spoken_whole(voice, text, references[seed], seed=seed, temperature=0.8)

@@ -1,6 +1,7 @@
 """What a checkpoint was trained from and on, as far as the folders around it tell."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from gepard_train.model.sources import (
     find_checkpoint,
     recorded_source,
 )
+from gepard_train.resources import shipped
+from gepard_train.synthesis.texts import read_prompts
 from gepard_train.training.history import read_history, text_hash
 
 _DEEPEST = 16
@@ -68,11 +71,19 @@ def _local_lineage(source: Source) -> Iterator[Source]:
             return
 
 
+def _grpo_prompts(source: Source) -> Iterator[list[str]]:
+    """Nothing, if their file has gone."""
+    with suppress(GepardError):
+        yield read_prompts(_run_config(source).get("prompts") or shipped("data", "grpo_prompts.txt"), "prompts")
+
+
 def _trained_texts(source: Source, given: Corpus | None) -> Iterator[Iterable[str]]:
     corpora = {given.folder.resolve(): given} if given else {}
     for stage in _local_lineage(source):
         if plans := [*stage.folder.parent.glob(PLAN_FILE), *stage.folder.parent.glob(f"round-*/{PLAN_FILE}")]:
             yield (group["text"] for plan in plans for group in files.read_json(plan)["groups"])
+        elif read_metadata(stage.folder).get("stage") == "grpo":
+            yield from _grpo_prompts(stage)
         elif (folder := Path(_run_config(stage).get("corpus", "")).expanduser().resolve()) not in corpora:
             corpora |= {folder: Corpus(folder)} if (folder / CORPUS_FILE).is_file() else {}
     for corpus in corpora.values():

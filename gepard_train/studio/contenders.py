@@ -64,7 +64,9 @@ def _of_run(workspace: Workspace, run: Path) -> list[Contender]:
     heard = {one.step: f": {one}" for one in read_history(run).steps}
     name = workspace.label(run)
     chosen = read_metadata(run / "final").get("global_step") if (run / "final").is_dir() else None
-    found = [Contender(f"{name}, step {chosen} (its choice){heard.get(chosen, '')}", str(run / "final"))] if chosen else []
+    found = (
+        [Contender(f"{name}, step {chosen} (its choice){heard.get(chosen, '')}", str(run / "final"))] if chosen else []
+    )
     others = [folder for folder in reversed(saved_steps(run)) if step_of(folder) != chosen]
     return found + [Contender(f"{name}, step {step_of(one)}{heard.get(step_of(one), '')}", str(one)) for one in others]
 

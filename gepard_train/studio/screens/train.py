@@ -75,7 +75,9 @@ class TrainScreen:
         self, name: str, recipe: str | None, base: str | None, is_quick: bool, polishes: bool, further: str
     ) -> RecipeCall:
         last = RecipeCall.last_of(self._workspace.voice(name))
-        return replace(last.with_typed(base, further), recipe=recipe or last.recipe, is_quick=is_quick, polishes=polishes)
+        return replace(
+            last.with_typed(base, further), recipe=recipe or last.recipe, is_quick=is_quick, polishes=polishes
+        )
 
     def _start(self, *values: Any) -> str:
         self._call(*values).start()
