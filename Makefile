@@ -3,10 +3,15 @@ PYTHON ?= python3
 VENV ?= .venv
 # Targets that run the full-size model need NanoCodec. EXTRAS=wandb adds another; EXTRAS= leaves it out.
 EXTRAS ?= nemo
+# For an environment that has no torch yet.
+TORCH ?= torch==2.13.0
+# Tests spend their time on imports and small models, which cannot use a second thread but can a second process.
+WORKERS ?= 2
 VLLM_VENV ?= .venv-vllm
 AGENTS_VENV ?= .venv-agents
 BIN := $(VENV)/bin
 RUN := $(BIN)/gepard-train
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist loadfile
 # $(value ...) keeps make from expanding a $ in what the user typed.
 KEYS = $(if $(CHECKPOINT),checkpoint="$(CHECKPOINT)") $(value ARGS)
 WITH_EXTRAS := $(VENV)/.installed $(EXTRAS:%=$(VENV)/.extra-%)
@@ -19,20 +24,21 @@ export GEPARD_AGENTS_PYTHON := $(abspath $(AGENTS_VENV))/bin/python
 COMMANDS := dataset inspect finetune enrol dpo dpo-sample dpo-score dpo-pairs dpo-train grpo speak eval serve loadtest
 unexport ARGS SOURCE
 
-.PHONY: help quickstart demo train merge verify upload doctor dpo-sample-sharded bench lint test test-full test-gpu acceptance $(COMMANDS)
+.PHONY: help quickstart demo train merge verify upload doctor dpo-sample-sharded bench gpu-check lint test test-full test-gpu acceptance $(COMMANDS)
 .PRECIOUS: $(VENV)/.extra-%
 .NOTPARALLEL:
 
 help:
 	@echo 'make quickstart  a new voice for the built-in model, with before and after to hear; SOURCE=folder takes yours'
 	@echo 'make demo        every stage on the tiny model, ending in speech'
+	@echo 'make gpu-check   what only a GPU can show, in ten minutes and with no downloads'
 	@echo 'make bench       our speed beside that of the published recipe'
 	@echo 'make test        the quick tests; also lint, test-full, test-gpu and acceptance'
 	@echo 'make COMMAND ARGS="key=value ..."   for train, merge, verify, upload, doctor, dpo-sample-sharded, $(COMMANDS)'
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e .
+	$(BIN)/pip install --quiet -c constraints.txt -e . $$($(BIN)/pip show --quiet torch 2>/dev/null || echo '$(TORCH)')
 	touch $@
 
 $(VENV)/.extra-%: $(VENV)/.installed
@@ -45,6 +51,12 @@ $(VLLM_VENV)/.installed: scripts/build_vllm_env.sh $(wildcard scripts/vllm_cpu/*
 $(AGENTS_VENV)/.installed: tests/agents/requirements.txt
 	test -x $(AGENTS_VENV)/bin/pip || $(PYTHON) -m venv $(AGENTS_VENV)
 	$(AGENTS_VENV)/bin/pip install --quiet -r $<
+	touch $@
+
+.venv-lowest/.installed: pyproject.toml scripts/lowest_versions.py
+	test -x .venv-lowest/bin/pip || $(PYTHON) -m venv .venv-lowest
+	$(PYTHON) scripts/lowest_versions.py > .venv-lowest/requirements.txt
+	.venv-lowest/bin/pip install --quiet --no-compile -r .venv-lowest/requirements.txt
 	touch $@
 
 # A smaller evaluation than the recipe's own, to end in minutes. It says what it can detect.
@@ -69,6 +81,9 @@ dpo-sample-sharded: $(WITH_EXTRAS)
 bench: $(VENV)/.installed
 	PYTHONPATH=scripts $(BIN)/python -m bench $(value ARGS)
 
+gpu-check: $(VENV)/.extra-serve
+	$(BIN)/python scripts/gpu_check $(value ARGS)
+
 train: $(WITH_EXTRAS)
 	$(RUN) pretrain $(KEYS)
 
@@ -86,10 +101,10 @@ lint: $(VENV)/.extra-test
 	$(BIN)/mypy
 
 test: $(VENV)/.extra-test
-	$(BIN)/pytest $(value ARGS)
+	$(PYTEST) $(value ARGS)
 
-test-full: $(EVERYTHING) $(VLLM) $(AGENTS_VENV)/.installed
-	$(BIN)/pytest -m full $(value ARGS)
+test-full: $(EVERYTHING) $(VLLM) $(AGENTS_VENV)/.installed .venv-lowest/.installed
+	$(PYTEST) -m full $(value ARGS)
 
 test-gpu: $(VENV)/.extra-test
 	GEPARD_TEST_ACCELERATOR=cuda $(BIN)/pytest -m "" $(value ARGS) \

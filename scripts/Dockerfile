@@ -17,7 +17,7 @@ COPY data data
 COPY recipes recipes
 COPY gepard_train gepard_train
 ARG EXTRAS=nemo,eval,serve,studio,tensorboard
-RUN pip install --no-cache-dir -c constraints.txt ".[${EXTRAS}]"
+RUN pip install --no-cache-dir -c constraints.txt ".[${EXTRAS}]" torch==2.13.0
 
 # Runs and downloaded models go into the folder that is mounted at /work. torch asks for the user's name, which an id
 # from `docker run --user` does not have.

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import GOLDEN, ROOT, WORDS, cli, refusal
+from helpers import GOLDEN, ROOT, WORDS, altered, cli, refusal
 from hypothesis import given
 from hypothesis import strategies as st
 from servers import floats, is_same, serving, spoken_whole
@@ -17,6 +17,7 @@ from toy_speech import toy_corpus, use_toy_judges
 import gepard_train
 from gepard_train.export.simplest import CLONING, ENROLMENT, FINE_TUNE, simplest_as_good
 from gepard_train.model.enrolled_voice import read_voice
+from gepard_train.serving.voice_store import VoiceStore
 from gepard_train.training.history import StepFigures
 
 STORED = ROOT / "tests/stored"
@@ -24,15 +25,21 @@ KEYS = {"trainer.steps": 60, "trainer.learning_rate": 0.1, "trainer.precision": 
 TEXTS = "\n".join(f"{a} {b}." for a, b in pairwise(WORDS[:8]))
 
 
+def without_cloning(tensors):
+    """The toy model clones perfectly, which would leave nothing to gain."""
+    tensors["ref_compressor.input_proj.weight"] *= 0
+
+
 @pytest.fixture(scope="module")
 def enrolled(toy, tmp_path_factory):
     """The model, the voice file, and what `enrol` returned."""
-    folder, model = tmp_path_factory.mktemp("enrol"), toy / "run/final"
+    folder = tmp_path_factory.mktemp("enrol")
+    model = altered(toy / "run/final", folder / "run/final", without_cloning)
     (folder / "texts.txt").write_text(TEXTS)
     before = (model / "model.safetensors").read_bytes()
     with pytest.MonkeyPatch.context() as patch:
         use_toy_judges(patch)
-        corpus = toy_corpus(folder / "corpus", 80, speakers=[3])
+        corpus = toy_corpus(folder / "corpus", 80, speakers=[1])
         keys = KEYS | {"listen.texts": folder / "texts.txt", "listen.margin": 0.3}
         result = gepard_train.enrol(model, source=corpus, out=folder / "them.voice", **keys)
     assert (model / "model.safetensors").read_bytes() == before
@@ -112,8 +119,9 @@ def test_the_stored_file_and_a_store_that_holds_it_open():
     prefix = read_voice(STORED / "golden-v1.voice").prefix
     assert prefix[0, :3].tolist() == [0, 1 / 64, 2 / 64]
     shutil.copytree(STORED / "voice-store-2", "store")
-    with serving(GOLDEN / "checkpoint", voice_store="store") as server:
-        assert np.array_equal(server.service.voices.find("Sample").upload.enrolled.prefix, prefix)
+    model = gepard_train.load(GOLDEN / "checkpoint", "cpu")
+    (upload,) = VoiceStore(Path("store"), model.model.config.codec_id)
+    assert np.array_equal(model.enrolled_prefix(upload.enrolled), prefix)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import torch
 from helpers import ACCELERATOR, REPEATS_WITHIN, ROOT, WORDS, cli, largest_difference, metrics, need, refusal, weights
 from hypothesis import given
 from hypothesis import strategies as st
-from toy_speech import use_toy_judges
+from toy_speech import ToyCodec, use_toy_judges
 
 import gepard_train
 from gepard_train import fsq
@@ -143,17 +143,18 @@ def test_the_shipped_prompts_are_in_no_test_set():
 
 @pytest.mark.draws
 def test_it_learns_a_users_reward_and_leaves_the_stop_head_alone(keys):
-    def high(sample):
-        return float(sample.audio.reshape(-1, fsq.FRAME_SAMPLES)[:, 1:32].mean())
+    def third(sample):
+        return float((ToyCodec().encode(sample.audio)[:, 0] == 2).mean())
 
     Path("heard.txt").write_text("one no.\ntwo please.")
-    keys |= {"trainer.steps": 12, "trainer.learning_rate": 0.01, "kl.weight": 0, "reward.custom.high": 100}
+    keys |= {"trainer.steps": 12, "trainer.learning_rate": 0.003, "kl.weight": 0, "reward.custom.third": 3}
+    keys |= {"voices": "[]", "sample.temperature": 1, "sample.rollouts": 8}
     keys |= {"listen.enabled": True, "listen.texts": "heard.txt", "listen.margin": 1, "trainer.validate_every": 6}
-    result = gepard_train.grpo(rewards=[high], out="run", **keys)
-    rewards = [line["reward/custom/high"] for line in metrics(Path("run")) if "reward" in line]
-    assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.01 and result.figures["step"] in (6, 12)
+    result = gepard_train.grpo(rewards=[third], out="run", **keys)
+    rewards = [line["reward/custom/third"] for line in metrics(Path("run")) if "reward" in line]
+    assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.2 and result.figures["step"] in (6, 12)
     assert [one.step for one in read_history(Path("run")).steps] == [0, 6, 12]
-    assert all(name in Path("run/report.html").read_text().lower() for name in ("intelligibility", "pace", "high"))
+    assert "s terms" in Path("run/report.html").read_text() and "reward/pace" in metrics(Path("run"))[-1]
     assert torch.equal(weights("run")["stop_head.weight"], weights(keys["checkpoint"])["stop_head.weight"])
     assert texts_in_training([PROMPTS[0], "one no."], find_checkpoint("run"), None) == {PROMPTS[0]}
     cli("verify", checkpoint="run/final")
@@ -177,7 +178,7 @@ def test_it_resumes_to_the_same_weights(keys, monkeypatch):
 def test_mistakes_are_refused_before_any_work(keys):
     assert "names no function" in refusal("grpo", keys | {"reward.custom.brisk": 1}, out="run")
     assert "Give your own with prompts=" in refusal(
-        "grpo", keys | {"prompts": "null", "judges.language": "es"}, out="run"
+        "grpo", keys | {"prompts": "null", "judges.language": "es", "judges.recogniser": "a/b"}, out="run"
     )
     assert "none is left" in refusal("grpo", keys | {"listen.enabled": True, "listen.texts": "prompts.txt"}, out="run")
     assert not Path("run").exists()

@@ -104,11 +104,13 @@ def test_training_parts_are_not_built_and_faults_are_named(archive):
     assert "is another codec" in refusal("dataset", source="in", out="x", codec=other)
 
 
-def test_streamed_audio_equals_whole_clips(archive, monkeypatch):
+def test_streamed_audio_equals_nemos_whole_clips(archive, nemo, monkeypatch):
     monkeypatch.setenv("GEPARD_CODEC_FILE", str(archive))
     with serving(GOLDEN / "checkpoint", trim_silence=False) as server:
         codec, codes = server.service.synthesiser.codec, random_codes(np.random.default_rng(0), 36)
-        whole, streams = codec.decode(codes), [codec.stream(), codec.stream()]
+        tokens, streams = torch.from_numpy(fsq.pack(codes).astype(np.int32))[None], [codec.stream(), codec.stream()]
+        with torch.no_grad():
+            whole = nemo.decode(tokens=tokens, tokens_len=torch.tensor([len(codes)]))[0][0].numpy()
         parts = []
         for part in np.split(codes, [1, 2, 4, 11, 30]):
             parts.append(streams[0].push(part))
