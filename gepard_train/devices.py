@@ -61,7 +61,7 @@ def _find_gpus() -> Gpus:
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         if not torch.cuda.is_available():
-            reason = first_line(said[0].message) if said else "no reason was given"
+            reason = first_line(Warning(said[0].message)) if said else "no reason was given"
             fix = f"Update NVIDIA's driver, or install a torch that was built for a CUDA before {torch.version.cuda}."
             return Gpus([], f"CUDA does not start ({reason}). {fix}")
         old = [number for number in range(count) if _lacks_kernels(number)]

@@ -66,8 +66,8 @@ def eventually(condition, seconds=60):
 
 
 @contextmanager
-def serving(checkpoint, **keys):
-    config = ServerConfig(checkpoint=str(checkpoint), port=0, device="cpu", **keys)
+def serving(checkpoint, device="cpu", **keys):
+    config = ServerConfig(checkpoint=str(checkpoint), port=0, device=device, **keys)
     listener, url = bind(config)
     service = launch.load_service(
         config, find_checkpoint(checkpoint), read_folder(config.voices) if config.voices else VoiceFolder()

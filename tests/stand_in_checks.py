@@ -120,7 +120,7 @@ def test_dataset_and_serve_with_nanocodec(archive, monkeypatch):  # noqa: F811
     cli("dataset", source="in", out="corpus", codec=archive)
 
     monkeypatch.setenv("GEPARD_CODEC_FILE", str(archive))
-    with serving(GOLDEN / "checkpoint", trim_silence=False) as server:
+    with serving(GOLDEN / "checkpoint", "auto", trim_silence=False) as server:
         speech = server.service.synthesiser.generate("Yes.", seed=0, max_frames=4)
         heard = floats(server.speak(speech.text, seed=0, max_frames=4).content)
         before = State.waits

@@ -64,7 +64,7 @@ class Graphs:
             return self._replays[shapes](leaves)
         # The plain call sets up what cuBLAS cannot during a capture, and gives the result to hold the graph to.
         plain = function(*arguments)
-        inputs = [None if leaf is None else torch.zeros_like(leaf) for leaf in leaves]
+        inputs = [None if leaf is None else leaf.clone() for leaf in leaves]
         try:
             replay = _fed(
                 capture(lambda: function(*tree_unflatten(inputs, structure)), self._device, self._pool), inputs

@@ -100,8 +100,7 @@ def first_audio(setting: Setting) -> dict[str, Any]:
     from gepard_train.serving.formats import Format
     from gepard_train.serving.refusals import Refusal
     from gepard_train.serving.stream import Chunk, Done, Mark
-    from gepard_train.serving.voice_folder import VoiceFolder
-    from gepard_train.serving.voices import DEFAULT
+    from gepard_train.serving.voice_folder import DEFAULT, VoiceFolder
     from gepard_train.text.script import script
 
     checkpoint = workload(setting).checkpoint
