@@ -82,7 +82,11 @@ follows:
   export.enrolment: enrol.out
   # Judges that you name for the evaluation serve the earlier stages too, so they need naming only once.
   corpus.check.recogniser: eval.judges.recogniser
-  enrol.listen.judges.recogniser: eval.judges.recogniser
-  enrol.listen.judges.speaker: eval.judges.speaker
   finetune.listen.judges.recogniser: eval.judges.recogniser
   finetune.listen.judges.speaker: eval.judges.speaker
+  # Enrolment competes with the fine-tune, so it listens as that does.
+  enrol.listen.enabled: finetune.listen.enabled
+  enrol.listen.texts: finetune.listen.texts
+  enrol.listen.device: finetune.listen.device
+  enrol.listen.judges.recogniser: finetune.listen.judges.recogniser
+  enrol.listen.judges.speaker: finetune.listen.judges.speaker

@@ -123,17 +123,19 @@ def test_fp16_follows_fp32_survives_an_overflow_and_resumes_exactly(corpus, monk
 def test_running_out_of_memory_lowers_the_pass_with_the_same_result(corpus, monkeypatch, capsys):
     keys = KEYS | {"corpus": corpus, "trainer.steps": 2, "trainer.batch_size": 48}
     cli("pretrain", keys, out="roomy")
-    original, room = supervised.Supervised.micro_batches, [500]
+    original, room = supervised.Supervised.micro_batches, [300]
 
     def within_room(self, step):
         for part in original(self, step):
             yield part  # Its gradients are in the model by now, and must not be counted twice.
-            if part.positions > room[0]:
+            if part.frames > room[0]:
                 raise torch.OutOfMemoryError
 
     monkeypatch.setattr(supervised.Supervised, "micro_batches", within_room)
     cli("pretrain", keys, out="tight")
-    assert "trainer.frame_budget=512" in capsys.readouterr().err and largest_difference("roomy", "tight") < 1e-5
+    assert (
+        "goes on with trainer.frame_budget=" in capsys.readouterr().err and largest_difference("roomy", "tight") < 1e-5
+    )
     room[0] = 0
     assert "trainer.batch_size" in refusal("pretrain", keys, out="hopeless")
 

@@ -146,7 +146,7 @@ def test_it_learns_a_users_reward_and_leaves_the_stop_head_alone(keys):
     def third(sample):
         return float((ToyCodec().encode(sample.audio)[:, 0] == 2).mean())
 
-    Path("heard.txt").write_text("one no.\ntwo please.")
+    Path("heard.txt").write_text("one order.\ntwo please.")
     keys |= {"trainer.steps": 12, "trainer.learning_rate": 0.003, "kl.weight": 0, "reward.custom.third": 3}
     keys |= {"voices": "[]", "sample.temperature": 1, "sample.rollouts": 8}
     keys |= {"listen.enabled": True, "listen.texts": "heard.txt", "listen.margin": 1, "trainer.validate_every": 6}
@@ -156,7 +156,7 @@ def test_it_learns_a_users_reward_and_leaves_the_stop_head_alone(keys):
     assert [one.step for one in read_history(Path("run")).steps] == [0, 6, 12]
     assert "s terms" in Path("run/report.html").read_text() and "reward/pace" in metrics(Path("run"))[-1]
     assert torch.equal(weights("run")["stop_head.weight"], weights(keys["checkpoint"])["stop_head.weight"])
-    assert texts_in_training([PROMPTS[0], "one no."], find_checkpoint("run"), None) == {PROMPTS[0]}
+    assert texts_in_training([PROMPTS[0], "Zebras."], find_checkpoint("run"), None) == {PROMPTS[0]}
     cli("verify", checkpoint="run/final")
 
 

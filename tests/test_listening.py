@@ -152,17 +152,32 @@ def recipe(keys):
     own = {f"finetune.{key}": value for key, value in keys.items() if key not in ("checkpoint", "corpus")}
     sets = {"general": "none", "edges": "none", "short": "none", "judges.quality": False, "sampling.max_frames": 24}
     own |= {f"eval.{key}": value for key, value in (sets | {"players": 0}).items()}
-    own |= {"corpus.audio.min_seconds": 0, "corpus.validation_share": 0.25, "skip": "report"}
-    own |= {"enrol.trainer.steps": 1, "enrol.listen.texts": "choosing.txt"}
+    own |= {"corpus.audio.min_seconds": 0, "corpus.validation_share": 0.25, "skip": "report,enrol"}
     return own | {"recipe": "voice", "source": keys["corpus"], "checkpoint": keys["checkpoint"], "out": "job"}
 
 
 def test_the_recipe_hands_over_a_good_fine_tune(recipe, capsys):
+    recipe |= {"skip": "report", "enrol.trainer.steps": 2}
     cli("run", recipe)
     assert largest_difference("job/final", "job/finetune/final") == 0
     assert "1-before.wav" in capsys.readouterr().out.splitlines()[-1] and Path("job/samples/1-after.wav").is_file()
     cli("run", recipe | {"eval.judges.recogniser": "another/judge"})
-    assert not Path("job/earlier/finetune").exists() and Path("job/earlier/eval").is_dir()
+    assert sorted(path.name for path in Path("job/earlier").iterdir() if path.name != "final") == ["eval"]
+
+
+def test_the_recipe_hands_over_an_enrolled_voice_that_is_as_good_and_can_polish(recipe, monkeypatch):
+    heard = {"base": (0, 0.5), "enrolment": (0, 0.9), "fine-tune": (0, 0.9)}
+    figures = {way: StepFigures(0, *one) for way, one in heard.items()}
+    monkeypatch.setattr("gepard_train.export.simplest.hear_the_ways", lambda *_: figures)
+    polish = {"trainer.steps": 1, "trainer.batch_size": 1, "sample.rollouts": 2, "sample.max_frames": 9}
+    polish |= {"reward.quality": 0, "listen.enabled": False, "trainer.previews": 0, "prompts": "choosing.txt"}
+    recipe |= {"skip": "report,eval,samples", "enrol.trainer.steps": 2, "finetune.trainer.steps": 2, "polish": True}
+    result = gepard_train.run(**recipe, **{f"polish.{key}": value for key, value in polish.items()})
+    assert result.figures["handed_over"] == "enrolment" and Path("job/polish/final").is_dir()
+    final = gepard_train.load("job/final", "cpu")
+    assert final.prefix(None).equal(final.reference_prefix("job/enrolled.voice"))
+    deaf = gepard_train.run(**recipe | {"finetune.listen": False, "polish": False, "out": "deaf"})
+    assert deaf.figures["handed_over"] == "fine-tune" and not Path("deaf/enrolled.voice").exists()
 
 
 @pytest.mark.parametrize("found_by", ["listening", "the evaluation"])
@@ -205,7 +220,7 @@ def test_wrong_transcripts_are_set_aside_and_listed_unless_all_are_wrong(keys, c
 @pytest.mark.parametrize(("rise", "handed_over"), [(0.04, "fine-tune"), (0.2, "base")])
 def test_a_larger_evaluation_overrules_only_a_small_rise_in_listening(recipe, monkeypatch, rise, handed_over):
     hearing(monkeypatch, {step: (rise if step else 0, step / 100) for step in range(0, 61, 15)})
-    for out, skip, expected in (("job", "report", handed_over), ("unevaluated", "report,eval", "base")):
+    for out, skip, expected in (("job", "report,enrol", handed_over), ("unevaluated", "report,enrol,eval", "base")):
         cli("run", recipe | {"skip": skip, "out": out})
         assert json.loads(Path(out, ".final.stage.json").read_text())["figures"]["handed_over"] == expected
 

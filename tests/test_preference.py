@@ -131,7 +131,7 @@ def test_the_loss_and_its_gradient_equal_trls():
 
 
 def test_a_confidently_wrong_stop_head_gets_a_gradient():
-    packed = pack([Row([1], random_codes(np.random.default_rng(0), 2))], 0, "cpu")
+    packed = pack([Row([1], random_codes(np.random.default_rng(0), 2))], 0, torch.device("cpu"))
     stop = torch.full((3,), -15.0, requires_grad=True)
     terms = likelihood(Logits(torch.zeros(3, 216), stop), packed)
     for stopped in (1, 0):

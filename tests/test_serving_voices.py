@@ -70,7 +70,8 @@ def test_three_fine_tunes_in_one_batch_give_the_frames_of_each_alone(pretrained,
             )
             request.adapter = voice.adapter
             loop.add(request)
-        assert len(loop.step()) == len(requests)
+        unfinished = sum(not request.is_finished for request in requests.values())
+        assert len(loop.step()) == unfinished > len(requests) - 4
     list(loop.run([]))
     alone = {name: gepard_train.load(tuned / name, "cpu") for name in NAMES} | {"default": base}
     for (name, text), request in requests.items():

@@ -136,8 +136,8 @@ class Recogniser:
         loss = torch.nn.functional.ctc_loss(
             logits.log_softmax(-1),
             torch.tensor(letters),
-            (len(logits),),
-            (len(letters),),
+            torch.tensor(len(logits)),
+            torch.tensor(len(letters)),
             blank=self._model.config.pad_token_id,
         )
         return self._processor.decode(logits.argmax(-1)).strip(), -loss.item()

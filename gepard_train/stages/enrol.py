@@ -67,7 +67,7 @@ class EnrolTrainer(TrainerConfig):
 
 class EnrolListening(ListenConfig):
     enabled: bool = True
-    """Always true: listening chooses the result."""
+    """Listening chooses the result, so there is no enrolment without it."""
     limit: PositiveInt = 24
     """At most this many texts."""
 
@@ -196,8 +196,11 @@ def _run(config: Config) -> Result:
     out = config.out or files.unused_path(Path(f"runs/enrolled{SUFFIX}"))
     files.check_output_file(out, config.overwrite)
     require(not launch.is_under_launcher(), "`enrol` runs on one device. Give the command without a launcher.")
+    can_listen = config.listen.enabled and config.listen.judges.speaker
+    if not can_listen and not config.required:
+        return Result(None, "Enrolment is left out, since it needs listening and a judge of the speaker.")
     require(
-        config.listen.enabled and config.listen.judges.speaker,
+        can_listen,
         "Enrolment chooses its result by listening to the voice. Leave listen= and listen.judges.speaker= as they are.",
     )
     check(config)

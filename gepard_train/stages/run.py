@@ -20,7 +20,7 @@ from gepard_train.stages.fingerprints import named_inputs
 from gepard_train.stages.last_command import write_command
 from gepard_train.stages.recipes import Planned, planned_stages, read_recipe
 from gepard_train.stages.result import Result
-from gepard_train.stages.stage_records import StageRecord
+from gepard_train.stages.stage_records import StageRecord, was_ever_begun
 from gepard_train.training import launch
 
 _CONTROLS = ("stop_after", "skip", "redo")
@@ -79,6 +79,17 @@ def _check_inputs_exist(stages: list[Planned]) -> None:
                 )
         if stage.out:
             made.append(stage.out.resolve())
+
+
+def _passed_over(stages: list[Planned]) -> list[str]:
+    """Optional stages that the job got past without, as one from an earlier release has. They would redo its result."""
+    return [
+        stage.name
+        for number, stage in enumerate(stages, 1)
+        if not getattr(stage.config, "required", True)
+        and not was_ever_begun(stage.out)
+        and any(was_ever_begun(later.out) for later in stages[number:])
+    ]
 
 
 def _get_ready(stages: list[Planned]) -> None:
@@ -169,7 +180,10 @@ def run(config: Config) -> Result:
     )
     _check_inputs_exist(everything)
     last = max((n for n, stage in enumerate(everything, 1) if stage.name in controls["stop_after"]), default=None)
-    stages = [stage for stage in everything[:last] if stage.name not in controls["skip"]]
+    passed_over = [name for name in _passed_over(everything) if name not in controls["redo"] + controls["skip"]]
+    for name in passed_over:
+        console.say(f"This job began without the stage '{name}', and goes on without it. redo={name} adds it.")
+    stages = [stage for stage in everything[:last] if stage.name not in controls["skip"] + passed_over]
     if config.dry_run and "dry_run" not in read_recipe(config.recipe, config.config_dir).inputs:
         return _rehearse(stages)
     folders = [stage.out.parent for stage in everything if stage.out]

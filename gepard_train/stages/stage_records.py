@@ -35,6 +35,10 @@ def stored_result(out: Path) -> Result | None:
     return Result(out, stored["printed"], stored.get("figures", {}), stored.get("closing", ""))
 
 
+def was_ever_begun(out: Path | None) -> bool:
+    return out is not None and files.beside(out, "stage.json").is_file()
+
+
 class StageRecord:
     """It lies beside the stage's `out`, so that the command finds that folder as it left it."""
 

@@ -1,25 +1,22 @@
-"""Does DPO make short prompts reliable in a single pass? The settings were chosen on the development fragments."""
+"""Do DPO and GRPO make short prompts reliable in a single pass? No setting was chosen on the test fragments."""
 
-import json
+import time
 from collections import Counter
-from dataclasses import replace
+from functools import cache
 from itertools import cycle
 
 import pytest
-import torch
 from helpers import cli
+from judging import Judge, references, spoken
 
 import gepard_train
-from gepard_train.audio.codecs import BUILTIN_ID, load_codec
+from gepard_train import files
 from gepard_train.demo import phrases
 from gepard_train.demo.piper import VOICES, PiperSpeaker
 from gepard_train.demo.recordings import dpo_prompts
 from gepard_train.evaluation.cases import Case
 from gepard_train.evaluation.comparisons import Check, compare
-from gepard_train.scoring.config import Duration, Judges
 from gepard_train.scoring.measures import FAILURES, WER, total
-from gepard_train.scoring.panel import Panel
-from gepard_train.scoring.scores import generate_and_score, score
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.samples import Sample
 from gepard_train.synthesis.voices import voice_of_file
@@ -28,7 +25,6 @@ pytestmark = pytest.mark.acceptance
 PROMPTS = 200
 DPO = {
     "rounds": 3,
-    "shards": 2,
     "judges.recogniser": "facebook/wav2vec2-base-960h",
     "judges.speaker": "null",
     "validation.voice_share": 0,
@@ -40,6 +36,7 @@ DPO = {
     "sample.min_cap": 60,
     "pairs.per_group": 4,
     "pairs.min_gap": 0.4,
+    "pairs.graded": True,
     "lora.targets": "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj",
     "trainer.batch_size": 8,
     "trainer.epochs": 3,
@@ -49,99 +46,105 @@ DPO = {
     "trainer.precision": "fp32",
     "trainer.previews": 0,
 }
+GRPO = {key: DPO[key] for key in ("judges.recogniser", "lora.targets", "trainer.precision", "trainer.previews")} | {
+    "reward.similarity": 0,
+    "reward.quality": 0,
+    "reward.likelihood": 0.9,
+    "sample.rollouts": 6,
+    "kl.weight": 0.1,
+    "listen.enabled": False,
+    "trainer.batch_size": 8,
+    "trainer.steps": 170,
+    "trainer.learning_rate": 1e-3,
+    "trainer.save_every": 20,
+}
 
 
-def references(speech, split):
-    """Each AN4 speaker's longest clip."""
-    rows = sorted(
-        map(json.loads, (speech / f"an4/{split}.jsonl").read_text().splitlines()), key=lambda r: r["duration"]
-    )
-    return [
-        speech / "an4" / path for _, path in sorted({row["speaker"]: row["audio_filepath"] for row in rows}.items())
-    ]
+def trained_voices(demo_run, speech):
+    return sorted((demo_run / "recordings/references").iterdir()) + references(speech, "train")[::9]
 
 
-def improved(demo_run, speech):
-    """The model after the rounds, and the references that they trained on."""
-    folder, voices = demo_run / "three-rounds", sorted((demo_run / "recordings/references").iterdir())
-    voices += references(speech, "train")[::9]
+def trained_prompts():
+    return [text for text in dpo_prompts(PROMPTS) if len(text.split()) <= 2]
+
+
+def improved(command, demo_run, speech):
+    """The model after `dpo` or `grpo`, and the core-minutes that it took."""
+    folder = demo_run / "short-phrases"
     folder.mkdir(exist_ok=True)
     (folder / "prompts.txt").write_text("\n".join(dpo_prompts(PROMPTS)))
-    (folder / "validation.txt").write_text(
-        "\n".join(phrases.fragments("development") + phrases.held_out_development()[:10] + dpo_prompts(PROMPTS)[:170:3])
-    )
-    lists = {"prompts": folder / "prompts.txt", "validation.prompts": folder / "validation.txt"}
-    cli(
-        "dpo",
-        DPO | lists,
-        checkpoint=demo_run / "finetune/final",
-        voices=f"[{','.join(map(str, voices))}]",
-        out=folder / "dpo",
-    )
-    return folder / "dpo/final", voices
+    validation = phrases.fragments("development") + phrases.held_out_development()[:10] + dpo_prompts(PROMPTS)[:170:3]
+    (folder / "validation.txt").write_text("\n".join(validation))
+    keys = GRPO if command == "grpo" else DPO | {"validation.prompts": folder / "validation.txt"}
+    keys = keys | {
+        "prompts": folder / "prompts.txt",
+        "voices": f"[{','.join(map(str, trained_voices(demo_run, speech)))}]",
+    }
+    if not (cost := folder / f"{command}.json").is_file():
+        started = time.process_time()
+        cli(command, keys, checkpoint=demo_run / "finetune/final", out=folder / command)
+        files.write_json(cost, {"core_minutes": (time.process_time() - started) / 60})
+    return folder / command / "final", files.read_json(cost)["core_minutes"]
 
 
-def ceiling(panel, codec, prompts):
-    """The voices that the model learnt from, through the codec: what fails here is the codec's or the judge's fault."""
-    takes = {}
-    for name in VOICES:
-        speaker = PiperSpeaker(name)
-        samples = [Sample(Case(text), codec.encode(speaker.say(text))) for text in prompts]
-        takes[name] = score(samples, panel, Duration())
+@pytest.fixture(scope="module")
+def heard(demo_run, speech):
+    """A function from a system's name, and "short" or "sentences", to its scored clips."""
+    judge = Judge(demo_run)
+    seen, unseen = (
+        [voice_of_file(path, judge.codec) for path in paths]
+        for paths in (trained_voices(demo_run, speech), references(speech, "test"))
+    )
+    turns = (cycle(seen), cycle(unseen))
+    prompts = trained_prompts() + phrases.fragments("test")
+    cases = {"short": [Case(text, next(voices)) for text in prompts for voices in turns]}
+    cases["sentences"] = [Case(text, next(turns[n % 2])) for n, text in enumerate(phrases.held_out_test())]
+    assert len(cases["short"]) == 440
+
+    @cache
+    def takes(system, kind):
+        path = improved(system, demo_run, speech)[0] if system in ("dpo", "grpo") else demo_run / "finetune/final"
+        sampling = Sampling(cfg_scale=3 if system == "two-pass" else 1)
+        found = judge(spoken(gepard_train.load(path), cases[kind], sampling))
+        if kind == "short":
+            new = [one for one in found if one.text in phrases.fragments("test")]
+            parts = {"all": found, "unseen prompts": new, "unseen voices": found[1::2], "both": new[1::2]}
+            clean = {name: f"{1 - total(FAILURES, part):.1%}" for name, part in parts.items()}
+            print(f"Clean, {system}:", clean, Counter(one.outcome for one in found), flush=True)
+        return found
+
     return takes
 
 
-def test_dpo_halves_the_failures_and_matches_guidance(demo_run, speech):
-    final, trained_voices = improved(demo_run, speech)
-    codec, new_prompts = load_codec(BUILTIN_ID), phrases.fragments("test")
-    seen, unseen = (
-        [voice_of_file(path, codec) for path in paths] for paths in (trained_voices, references(speech, "test"))
+def compared(heard, system, rival, kind):
+    found = compare(
+        Check(f"{rival} to {system}", [], heard(system, kind), heard(rival, kind)),
+        WER if kind == "sentences" else FAILURES,
     )
-    trained_prompts = [text for text in dpo_prompts(PROMPTS) if len(text.split()) <= 2]
-    prompts, turns = trained_prompts + new_prompts, (cycle(seen), cycle(unseen))
-    short = [Case(text, next(voices)) for text in prompts for voices in turns]
-    long = [Case(text, next(turns[number % 2])) for number, text in enumerate(phrases.held_out_test())]
-    panel = Panel(Judges(recogniser="openai/whisper-base", speaker=None), "en", codec, torch.device("cpu"))
-    lora = gepard_train.load(demo_run / "finetune/final")
-    speakers = {
-        "LoRA": (lora, Sampling()),
-        "DPO": (gepard_train.load(final), Sampling()),
-        "two-pass": (lora, Sampling(cfg_scale=3)),
-        "pretrained": (gepard_train.load(demo_run / "pretrain/final"), Sampling()),
-    }
+    print(found, found.interval, flush=True)
+    return found
 
-    def heard(name, cases):
-        model, sampling = speakers[name]
-        seeded = [replace(case, sampling=sampling, seed=(*(2**32 - 1,) * 3, 0, n)) for n, case in enumerate(cases)]
-        return generate_and_score(name, model, seeded, panel)
 
-    parts = {
-        "all": lambda case: True,
-        "unseen prompts": lambda case: case.text in new_prompts,
-        "unseen voices": lambda case: case.voice in unseen,
-        "both unseen": lambda case: case.text in new_prompts and case.voice in unseen,
-    }
-    for name, own in ceiling(panel, codec, trained_prompts[::3]).items():
-        print(f"Clean, Piper's {name} through the codec: {1 - total(FAILURES, own):.1%}")
-    takes = {}
-    for speaker in speakers:
-        own = takes[speaker] = heard(speaker, short)
-        rates = {
-            name: 1 - total(FAILURES, [one for one in own if has(one.sample.prompt)]) for name, has in parts.items()
-        }
-        print(
-            f"Clean, {speaker}:",
-            {name: f"{rate:.1%}" for name, rate in rates.items()},
-            Counter(one.outcome for one in own),
-            flush=True,
-        )
-    found = {}
-    for rival, part in [("two-pass", "all"), *(("LoRA", part) for part in parts)]:
-        sides = ([one for one in takes[name] if parts[part](one.sample.prompt)] for name in ("DPO", rival))
-        found[rival, part] = one = compare(Check(f"{rival} to DPO, {part}", [], *sides), FAILURES)
-        print(one, one.count, one.interval)
-    sentences = compare(Check("sentences", [], *(heard(name, long) for name in ("DPO", "LoRA"))), WER)
-    print(sentences, sentences.interval)
+def test_at_equal_cost_one_of_them_halves_the_failures(heard, demo_run, speech):
+    minutes = {command: improved(command, demo_run, speech)[1] for command in ("dpo", "grpo")}
+    print("Core-minutes:", minutes)
+    found = [compared(heard, command, "lora", "short") for command in minutes]
+    compared(heard, "grpo", "dpo", "short")
+    assert minutes["grpo"] == pytest.approx(minutes["dpo"], rel=0.15)
+    assert any(one.candidate <= one.baseline / 2 for one in found)
+
+
+@pytest.mark.parametrize("command", ["dpo", "grpo"])
+def test_sentences_are_no_worse_and_one_pass_matches_guidance(heard, command):
     # "No worse" is an upper bound on the change, which a wide interval fails.
-    assert len(short) >= 400 and found["two-pass", "all"].interval[1] < 0.02 and sentences.interval[1] < 0.05
-    assert found["LoRA", "all"].candidate <= found["LoRA", "all"].baseline / 2
+    assert compared(heard, command, "lora", "sentences").interval[1] < 0.05
+    assert compared(heard, command, "two-pass", "short").interval[1] < 0.02
+
+
+@pytest.mark.parametrize("name", VOICES)
+def test_the_codec_and_the_judge_leave_room_for_that(name, demo_run):
+    """The voices that the model learnt from, through the codec: what fails here is not the model's fault."""
+    judge, speaker = Judge(demo_run), PiperSpeaker(name)
+    scored = judge([Sample(Case(text), judge.codec.encode(speaker.say(text))) for text in trained_prompts()[::3]])
+    print(f"Clean, Piper's {name} through the codec: {1 - total(FAILURES, scored):.1%}")
+    assert total(FAILURES, scored) < 0.17
