@@ -1,4 +1,5 @@
-# The published pretraining run: one epoch of 68,833 hours, which took its authors 90 hours on four GPUs.
+# The published pretraining settings. The default source has 5.4M rows. The published run had 27.6M (68,833 hours, one
+# epoch, 90 hours on four GPUs), so add sources of your own to match it.
 inputs:
   source: nineninesix/emolia_filtered_nano_codec_21_dataset
   model: gepard
