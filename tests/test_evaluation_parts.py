@@ -117,6 +117,7 @@ def test_only_a_missing_end_is_cut_short(heard, outcome):
 
 
 def test_wrong_words_are_marked():
+    assert marked_words("The 20th.", "the twentieth") == [("the", "right"), ("20", "right")]
     marks = marked_words("Well, I found five orders.", "I found 5 mortals")
     assert marks == [("well", "missing"), ("i", "right"), ("found", "right"), ("5", "right"), ("mortals", "wrong")]
 

@@ -22,7 +22,7 @@ SHORTENED = {
     "finetune.trainer.previews": 1, "finetune.replay.clips": 0, "finetune.listen.limit": 1,
     "finetune.listen.patience": "null", "finetune.callbacks": "gate.py:wait", "eval.limit": 1, "eval.edges": "none",
     "eval.short": "none", "eval.players": 1, "eval.judges.quality": False, "export.fallback": "null",
-    "eval.judges.recogniser": "facebook/wav2vec2-base-960h",
+    "eval.judges.recogniser": "facebook/wav2vec2-base-960h", "corpus.validation_share": 0.3,
 }  # fmt: skip
 # It holds the run at its second step, for as long as the test needs it there.
 GATE = """
@@ -114,7 +114,7 @@ def test_data_takes_uploads_a_take_and_a_folder_and_names_the_bad_files(tab):
     tab.says("broken.txt, broken.wav, good.txt, good.wav.", "#uploaded")
     tab.dismiss()
     tab.upload("#uploads", write_audio(Path("large.wav"), vowel(1, 30)))
-    tab.says("exceeds")
+    tab.says("maximum allowed size")
     tab.dismiss()
 
     tab.go_to("Record")
@@ -159,8 +159,11 @@ def test_proofreading_works_from_the_keyboard_across_a_restart_and_reaches_a_she
     keyboard.press("Control+u")
     tab.says("0 dropped", "#clip")
 
-    # The tab stays open, and its next edit still reaches the clip that it shows.
+    # Gradio reloads an open tab when its server comes back. The work goes on at the first clip that is unreviewed.
+    tab.page.goto("about:blank")
     studio.restart()
+    tab.open("Proofread")
+    tab.says("Clip 2 of 8", "#clip")
     tab.field("Speaker").fill("Guest")
     keyboard.press("Enter")
     tab.says("Clip 3 of 8", "#clip")
@@ -197,6 +200,7 @@ def test_a_job_outlives_the_studio_stops_and_resumes_and_its_winner_is_exported(
     tab.field("Further keys").fill(tab.field("Further keys").input_value() + " skip=enrol,samples")
     tab.press("Start")
     tab.says("Step 2", "#samples")
+    tab.page.goto("about:blank")
     studio.restart()
     tab.open("Train")
     tab.says("fine-tune the model", "#train-job")

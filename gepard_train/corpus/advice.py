@@ -31,8 +31,8 @@ def shortfall(minutes: float, is_tagged: bool = False) -> str | None:
             "and habits of speech want 20 minutes or more."
         )
     return (
-        f"Too little audio: {minutes:.1f} minutes. Try cloning from a 10-second reference first, which needs no "
-        "training; a fine-tune wants 20 minutes or more."
+        f"Too little audio: {minutes:.1f} minutes. A fine-tune wants 20 minutes or more. Cloning needs 10 seconds and "
+        "enrolment a minute, and the voice recipe tries all three."
     )
 
 

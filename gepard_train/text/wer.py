@@ -1,6 +1,7 @@
 """Word errors, counted after a normalisation that keeps only what can be heard."""
 
 from collections.abc import Iterable
+from itertools import groupby
 from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
@@ -38,7 +39,12 @@ def marked_words(reference: str, heard: str, language: str = "en") -> list[tuple
             marked += [(word, "missing") for word in expected[start:end]]
         else:
             marked += [(word, marks[tag]) for word in found[heard_start:heard_end]]
-    return marked
+    # Digits are compared one by one, but "2 0" would read as a mishearing of "20".
+    shown = []
+    for (is_number, mark), run in groupby(marked, lambda one: (one[0].isdecimal(), one[1])):
+        spelt = [word for word, _ in run]
+        shown += [(word, mark) for word in (["".join(spelt)] if is_number else spelt)]
+    return shown
 
 
 def character_errors(reference: str, heard: str, language: str = "en") -> WordErrors:
