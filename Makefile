@@ -11,7 +11,8 @@ VLLM_VENV ?= .venv-vllm
 AGENTS_VENV ?= .venv-agents
 BIN := $(VENV)/bin
 RUN := $(BIN)/gepard-train
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist loadfile
+# Without bytecode on disk, each of the many child processes would compile its imports again.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n $(WORKERS) --dist loadfile
 # $(value ...) keeps make from expanding a $ in what the user typed.
 KEYS = $(if $(CHECKPOINT),checkpoint="$(CHECKPOINT)") $(value ARGS)
 WITH_EXTRAS := $(VENV)/.installed $(EXTRAS:%=$(VENV)/.extra-%)

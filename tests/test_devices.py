@@ -209,7 +209,9 @@ def test_gpu_check_runs_shrunk_on_the_oldest_versions_that_we_allow():
     python = ROOT / ".venv-lowest/bin/python"
     if not python.is_file():
         missing(f"{python} is not there; make test-full builds it")
-    done, checks = gpu_check(python, "-u", "--small", "--seconds", "1500")
+    # The others take minutes, and test_fast_paths.py covers what they call.
+    names = "device golden attention half_precision decoding resuming resuming_in_fp16 nanocodec first_audio two_gpus"
+    done, checks = gpu_check(python, "-u", "--small", "--seconds", "1500", "--only", *names.split(), "benchmark_lora")
     skipped = {name for name, one in checks.items() if one["outcome"] == "skipped"}
     assert done.returncode == 0 and skipped <= {"attention", "nanocodec", "two_gpus"}, done.stdout
     assert checks["device"]["figures"]["torch"].startswith("2.9.0")
