@@ -171,5 +171,5 @@ def test_the_stored_formats_open(workspace, stored):
     clips = {one.listed.id: one for one in stored.proofreading().clips}
     assert (clips["0"].text, clips["0"].listed.audio, clips["1"].is_dropped) == ("Won.", "uploads/0.wav", True)
     assert RecipeCall.last_of(stored).base == "builtin" and jobs.last_job(stored.folder).state == jobs.FINISHED
-    (standing,) = votes.tally(workspace.folder, [Contender("Base", "builtin", stored)])
+    (standing,) = votes.tally(workspace.folder, [Contender(name, "builtin", stored) for name in ("Base", "Same")])
     assert (standing.wins, standing.rounds) == (1, 1)

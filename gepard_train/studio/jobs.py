@@ -73,7 +73,8 @@ class Job:
         bar = _BAR.fullmatch(next((line for line in reversed(self.log) if not line.startswith("Fetching ")), ""))
         if bar is None:
             return None
-        return f"{bar['what']}: {bar['count'].replace('/', ' of ')}" + (f", {bar['left']} left" if bar["left"] else "")
+        what = "steps" if " steps" in bar.string else bar["what"]  # That bar is named after its objective.
+        return f"{what}: {bar['count'].replace('/', ' of ')}" + (f", {bar['left']} left" if bar["left"] else "")
 
     @property
     def error(self) -> str:

@@ -38,8 +38,11 @@ def tally(workspace: Path, contenders: list[Contender]) -> list[Standing]:
     """Of those that have been in a round, the one that won the largest share first."""
     rounds = _rounds(workspace)
     standings = []
+    # A recipe's result is also a step of its run. It gets one row, under its first name.
+    distinct: dict[str, Contender] = {}
     for one in contenders if rounds else ():
-        identity = one.identity
+        distinct.setdefault(one.identity, one)
+    for identity, one in distinct.items():
         if own := [vote for vote in rounds if identity in vote["heard"]]:
             standings.append(Standing(one, sum(vote["winner"] == identity for vote in own), len(own)))
     return sorted(standings, key=lambda standing: (-standing.wins / standing.rounds, -standing.rounds))
