@@ -84,6 +84,8 @@ class Tab:
         self.press(button)
         self.says(words, ".toast-wrap")
         self.dismiss()
+        # The message comes before its event has ended, and until then Gradio ignores that button.
+        self.page.wait_for_timeout(1_000)
 
     def dismiss(self):
         self.page.locator(".toast-close").evaluate_all("buttons => buttons.forEach(button => button.click())")

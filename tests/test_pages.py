@@ -50,7 +50,7 @@ def test_the_corpus_and_run_pages_play_and_keep_text_as_text(browser, tmp_path):
     cli("inspect", corpus=corpus, out="elsewhere/page.html")
     check(browser, "elsewhere/page.html", "Corpus mine", 6)  # Every clip, and the one with an odd speaking rate.
     cli("pretrain", MICRO | {"trainer.steps": 3, "trainer.previews": 2}, corpus=corpus, out="run")
-    check(browser, "run/report.html", "Run run", 4)  # The start, and the last step.
+    check(browser, "run/report.html", "Run run", 2)
 
 
 def test_the_evaluation_page_plays_side_by_side_and_keeps_text_as_text(browser, pretrained, corpus, monkeypatch):

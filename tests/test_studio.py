@@ -96,7 +96,7 @@ def test_data_takes_uploads_a_take_and_a_folder_and_names_the_bad_files(tab):
     tab.open()
     tab.field("New voice").fill("Ann")
     tab.press("Create")
-    tab.page.locator("#welcome p").wait_for(state="detached")
+    tab.holds("Base model", "builtin")
     tab.refuses("Prepare the clips", "There are no recordings yet")
     tab.field("Folder of recordings").fill("nowhere")
     tab.press("Prepare the clips")

@@ -89,7 +89,10 @@ def fresh() -> str:
 
 
 def base_picker(info: str) -> gr.Dropdown:
-    return gr.Dropdown([BUILTIN, PUBLISHED], label="Base model", info=info, allow_custom_value=True, min_width=240)
+    """It is blank until a voice's settings have arrived."""
+    return gr.Dropdown(
+        [BUILTIN, PUBLISHED], value=None, label="Base model", info=info, allow_custom_value=True, min_width=240
+    )
 
 
 def base_choices(workspace: Workspace, own: Path) -> list[str]:

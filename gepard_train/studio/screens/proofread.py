@@ -55,6 +55,10 @@ class _Position:
     def moved(self, by: int) -> "_Position":
         return replace(self, place=min(max(self.place + by, 0), len(self.proofreading.clips) - 1))
 
+    def differs_from(self, text: str, speaker: str) -> bool:
+        clip = self.proofreading.clips[self.place]
+        return (clean(text), clean(speaker)) != (clip.text, clip.speaker or "")
+
     def shown(self) -> tuple[Any, ...]:
         """The values of the screen's `outputs`."""
         clip = self.proofreading.clips[self.place]
@@ -117,12 +121,14 @@ class ProofreadScreen:
 
     def _save_changes(self, shown: str, text: str, speaker: str) -> _Position:
         at = self._at(shown)
-        clip = at.proofreading.clips[at.place]
-        if (clean(text), clean(speaker)) != (clip.text, clip.speaker or ""):
+        if at.differs_from(text, speaker):
             at.proofreading.keep(at.place, text, speaker)
         return at
 
-    def _leave_field(self, shown: str, text: str, speaker: str) -> tuple[str, str]:
+    def _leave_field(self, shown: str, text: str, speaker: str) -> Any:
+        # A move to the next clip shifts the focus too. Drawing this one again would put it over that one.
+        if not self._at(shown).differs_from(text, speaker):
+            return gr.skip()
         at = self._save_changes(shown, text, speaker)
         return _heading(at.proofreading, at.place), _heard(at.proofreading, at.place)
 
