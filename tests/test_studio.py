@@ -121,7 +121,7 @@ def test_data_takes_uploads_a_take_and_a_folder_and_names_the_bad_files(tab):
     tab.refuses("Save", "There is no take to save")
     tab.page.locator("#take .record-button").click()
     tab.says("0:02", "#take")
-    with tab.page.expect_response(lambda response: "/upload?" in response.url):
+    with tab.page.expect_response(lambda response: "/gradio_api/upload" in response.url):
         tab.page.locator("#take .stop-button").click()
     tab.page.locator("#take").get_by_label("Play", exact=True).wait_for()
     tab.press("Save")

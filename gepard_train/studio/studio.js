@@ -8,7 +8,9 @@
   window.studio = {
     // After each move to a clip. The page is drawn a moment after the event that brings it.
     begin: () => setTimeout(() => {
-      if (matchMedia("(hover: hover)").matches) find("#transcript textarea")?.focus({ preventScroll: true });
+      // If a search has begun meanwhile, its Enter must not approve this clip.
+      const isSearching = document.activeElement?.closest("#search");
+      if (matchMedia("(hover: hover)").matches && !isSearching) find("#transcript textarea")?.focus({ preventScroll: true });
       play();
     }, 100),
   };

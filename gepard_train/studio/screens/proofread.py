@@ -87,7 +87,9 @@ class ProofreadScreen:
                 undo = gr.Button("Undo", elem_id="undo", min_width=80)
                 back = gr.Button("Previous", elem_id="back", min_width=80)
                 forward = gr.Button("Next", elem_id="forward", min_width=80)
-            search = gr.Textbox(label="Find a clip", placeholder="Words, a name or a speaker, then Enter", max_lines=1)
+            search = gr.Textbox(
+                label="Find a clip", placeholder="Words, a name or a speaker, then Enter", max_lines=1, elem_id="search"
+            )
             footer = panel("edits")
         self.outputs = [shown, heading, player, heard, text, speaker]
         self.whole = [*self.outputs, editor, footer]
