@@ -133,7 +133,7 @@ def test_data_takes_uploads_a_take_and_a_folder_and_names_the_bad_files(tab):
     tab.field("Folder of recordings").fill("folder")
     tab.page.get_by_role("button", name="Advanced").click()
     tab.field("Further keys").fill("corpus.chek=false")
-    tab.refuses("Prepare the clips", "Did you mean")
+    tab.refuses("Prepare the clips", "has no key 'chek'")
     tab.field("Further keys").fill("corpus.check.enabled=false corpus.workers=1 report.players=0")
     tab.press("Prepare the clips")
     tab.says("The clips are ready", "#data-job")
