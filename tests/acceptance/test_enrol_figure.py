@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,7 +46,7 @@ def test_a_minute_of_speech_beats_cloning(speech, out, name):
 
     judge, model = Judge(out, "resemblyzer"), gepard_train.load("builtin")
     enrolled = read_voice(result.out)
-    held_out = [judge.codec.encode(read_recording(path).samples) for path, _ in rows[count:][-10:]]
+    held_out = [judge.codec.encode(read_recording(Path(path)).samples) for path, _ in rows[count:][-10:]]
     person = ReferenceVoice(name, np.concatenate(held_out))
 
     def heard(voice):
