@@ -91,6 +91,11 @@ class _Worker:
             return {"outcome": FAILED, "reason": "its process died, perhaps for want of memory"}
         return {"outcome": FAILED, "reason": f"it had not finished after {seconds:.0f} s"}
 
+    def finish(self) -> None:
+        """So that it removes its semaphores."""
+        self._pipe.send(None)
+        self._process.join(20)
+
     def end(self) -> None:
         self._process.kill()
         self._process.join()
@@ -121,6 +126,7 @@ def _run(names: list[str], setting: Setting, seconds: float, out: Path) -> list[
             out.with_suffix(".partial").write_text(json.dumps(report, indent=2), encoding="utf-8")
             out.with_suffix(".partial").replace(out)
             print(_line(name, found), flush=True)
+        worker.finish()
     finally:
         worker.end()
     return [found["outcome"] for found in report["checks"].values()]
