@@ -173,7 +173,9 @@ def test_the_server_ends_quietly_on_sigterm_though_a_stream_is_open():
         with httpx.stream("POST", url, json=body, trust_env=False, timeout=60) as response:
             running.terminate()
             said = running.communicate(timeout=60)[1]
-    assert response.status_code == 200 and running.returncode == 0 and len(said.splitlines()) <= 3, said
+    device, *others = said.splitlines()
+    assert response.status_code == 200 and running.returncode == 0 and len(others) <= 2, said
+    assert device.startswith("The model runs on")
 
 
 def test_a_script_with_no_main_guard_runs_once():

@@ -26,9 +26,13 @@ def _keys_of(config: Any) -> dict[str, Any]:
     return keys
 
 
+def _record_file(out: Path) -> Path:
+    return files.beside(out, "stage.json")
+
+
 def stored_result(out: Path) -> Result | None:
     """What the stage that finished `out` returned then, whether or not its inputs have changed since."""
-    path = files.beside(out, "stage.json")
+    path = _record_file(out)
     stored = files.read_stamped(path, FORMAT_VERSION) if path.is_file() and out.exists() else {}
     if stored.get("printed") is None:
         return None
@@ -36,7 +40,7 @@ def stored_result(out: Path) -> Result | None:
 
 
 def was_ever_begun(out: Path | None) -> bool:
-    return out is not None and files.beside(out, "stage.json").is_file()
+    return out is not None and _record_file(out).is_file()
 
 
 class StageRecord:
@@ -45,7 +49,7 @@ class StageRecord:
     def __init__(self, config: Any, followed: Collection[str] = ()) -> None:
         """`followed` are keys that took a later stage's value. Another judge for `eval` must not redo the training."""
         self.out: Path = config.out
-        self._path = files.beside(self.out, "stage.json")
+        self._path = _record_file(self.out)
         keys = _keys_of(config)
         inputs = by_content(keys)
         # A path counts by what it holds, so that a project's folder can move.

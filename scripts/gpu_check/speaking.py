@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 import gepard_train
 from gepard_train import fsq
 from gepard_train.audio.nanocodec import NanoCodec
-from gepard_train.devices import choose_device
+from gepard_train.devices import autocast, choose_device
 from gepard_train.model.frames import by_channel
 from gepard_train.model.sequence import Row, pack
 from gepard_train.model.sources import find_checkpoint
@@ -40,7 +40,7 @@ def _worst_choice(voice: Synthesiser, text: str, codes: torch.Tensor) -> float:
     """How far a greedy code falls below the best one of a pass with no cache, in spreads of the logits."""
     model = voice.model
     packed = pack([Row(voice.prompt(text), codes.numpy())], model.config.slots, model.device)
-    with torch.autocast(model.device.type, torch.bfloat16, voice.dtype != torch.float32):
+    with autocast(model.device, voice.dtype):
         logits = model.decoder(packed, voice.prefix(None)[None]).codes[:-1].float().cpu()
     scores = by_channel(logits)
     return ((scores.amax(-1) - scores.gather(-1, codes[..., None])[..., 0]).max() / logits.std()).item()

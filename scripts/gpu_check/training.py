@@ -1,6 +1,5 @@
 """Resuming, memory, sharding, compiling and speed."""
 
-import json
 import math
 import shutil
 from pathlib import Path
@@ -13,6 +12,7 @@ from safetensors.torch import load_file
 import gepard_train
 from gepard_train.devices import choose_device, gpus, release_memory
 from gepard_train.model.lora import WEIGHTS_FILE
+from gepard_train.training.metrics import read_metrics
 from gepard_train.training.rehearsal import peak_gpu_memory
 from gpu_check.material import relative_error, workload
 from gpu_check.runner import Setting, Skipped
@@ -44,8 +44,7 @@ def _learnt(run: Path) -> torch.Tensor:
 
 
 def _norms(run: Path) -> list[float]:
-    lines = (run / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
-    return [json.loads(line)["gradient_norm"] for line in lines]
+    return [record["gradient_norm"] for record in read_metrics(run)]
 
 
 def _resumed(setting: Setting, precision: str) -> dict[str, Any]:

@@ -129,9 +129,10 @@ class ProofreadScreen:
 
     def _leave_field(self, shown: str, text: str, speaker: str) -> Any:
         # A move to the next clip shifts the focus too. Drawing this one again would put it over that one.
-        if not self._at(shown).differs_from(text, speaker):
+        at = self._at(shown)
+        if not at.differs_from(text, speaker):
             return gr.skip()
-        at = self._save_changes(shown, text, speaker)
+        at.proofreading.keep(at.place, text, speaker)
         return _heading(at.proofreading, at.place), _heard(at.proofreading, at.place)
 
     def _move(self, by: int, shown: str, text: str, speaker: str) -> tuple[Any, ...]:
