@@ -95,6 +95,8 @@ def test_enrol_and_speak(model, waits, tmp_path):
     keys = ON_IT | {"listen.texts": "texts.txt", "listen.limit": 2}
     cli("enrol", keys, checkpoint=model, source=corpus, out="them.voice")
     assert waits == [1, 1, 1]
+    keys = {"listen.texts": "texts.txt", "listen.limit": 2, "search.texts": "texts.txt", "search.frames": 3}
+    cli("enrol", keys | {"search.rounds": 1, "search.pairs": 64}, checkpoint=model, source=corpus, out="found.voice")
     cli("speak", checkpoint=model, text="one two.", reference="them.voice", out="said.wav")
 
 

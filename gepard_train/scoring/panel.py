@@ -104,17 +104,19 @@ class Panel:
             self._recogniser.listen_for(language)
             self.language = language
 
-    def _embed_voice(self, voice: ReferenceVoice) -> np.ndarray:
+    def embed(self, audio: np.ndarray) -> np.ndarray:
         assert self._speakers is not None
-        return self._speakers.embed(voice.audio(self.codec))
+        return self._speakers.embed(audio)
+
+    def _embed_voice(self, voice: ReferenceVoice) -> np.ndarray:
+        return self.embed(voice.audio(self.codec))
 
     @property
     def compares_voices(self) -> bool:
         return self._speakers is not None
 
     def similarities(self, audio: np.ndarray, voices: Sequence[ReferenceVoice]) -> list[float]:
-        assert self._speakers is not None
-        embedding = self._speakers.embed(audio)
+        embedding = self.embed(audio)
         return [float(embedding @ self._voice_embedding(voice)) for voice in voices]
 
     def _score(self, sample: Sample, audio: np.ndarray, heard: str, rate_quality: bool) -> Score:

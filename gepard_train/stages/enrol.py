@@ -3,7 +3,7 @@
 import shutil
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -16,26 +16,42 @@ from gepard_train.fsq import FRAME_RATE
 from gepard_train.model.default_voice import DefaultVoice
 from gepard_train.model.enrolled_voice import SUFFIX, write_voice
 from gepard_train.model.sources import REPLAY_FOLDER, Source, find_checkpoint
-from gepard_train.settings import LANGUAGE_TAG, Settings
+from gepard_train.settings import LANGUAGE_TAG, Settings, flattened, with_defaults
 from gepard_train.stages import dataset, dry_run, small_judges, training_run
 from gepard_train.stages.result import Result
+from gepard_train.synthesis.texts import read_prompts
 from gepard_train.training import launch, rehearsal
-from gepard_train.training.config import FinetuneConfig, ListenConfig, LossConfig, Rates, ReplayConfig, TrainerConfig
-from gepard_train.training.history import read_history
+from gepard_train.training.config import (
+    FinetuneConfig,
+    ListenConfig,
+    LossConfig,
+    Rates,
+    ReplayConfig,
+    SearchConfig,
+    TrainerConfig,
+)
 
 if TYPE_CHECKING:
+    from gepard_train.training.enrolment import Fit
     from gepard_train.training.objective import Job
 
 WITH_BUILTIN: dict[str, Any] = {
     **small_judges.judges("listen.judges", small_judges.QUICK_RECOGNISER),
     "trainer.learning_rate": 1e-2,
+    "method": "search",
 }
-check = training_run.check_listening
 look_up = training_run.look_up_judges
 fetch = training_run.fetch_judges
 # Cloning takes up to 15 s, so with less there is nothing more to learn from.
 _LEAST_SECONDS = 15
 _TEXTS_FOR_A_CLIP = 6
+# The starts of the keys that only one method reads.
+_OPTIMISING = ("steps", "epochs", "batch_size", "min_steps", "learning_rate", "rates", "warmup_steps", "weight_decay")
+_LOOPING = ("beta2", "epsilon", "clip_norm", "validate_every", "wandb", "tensorboard")
+_KEYS_OF = {
+    "search": ("search.",),
+    "likelihood": ("loss.", "replay.", "code_jitter", *(f"trainer.{key}" for key in _OPTIMISING + _LOOPING)),
+}
 
 
 class EnrolRates(Rates):
@@ -83,6 +99,9 @@ class Config(Settings):
     """What the voice is called. Unset: the corpus's speaker, or the file's name."""
     language: str | None = Field(default=None, pattern=LANGUAGE_TAG)
     """The tag before each text, if source is not a corpus. Unset: the checkpoint's."""
+    method: Literal["likelihood", "search"] = "likelihood"
+    """Train the prefix on the recordings, or search for the one that sounds most like them. builtin gets search."""
+    search: SearchConfig = SearchConfig()
     trainer: EnrolTrainer = EnrolTrainer()
     listen: EnrolListening = EnrolListening()
     loss: LossConfig = LossConfig()
@@ -101,8 +120,27 @@ class Unsuitable(GepardError):
     """The model cannot clone, or the speech is not enough of one person."""
 
 
+def _changed_keys(config: Config) -> list[str]:
+    """By their values, so that a config that was printed whole can be given again."""
+    defaults = flattened(Config(checkpoint=config.checkpoint, source=config.source).model_dump())
+    values = flattened(config.model_dump())
+    return [key for key, value in values.items() if value not in (defaults[key], WITH_BUILTIN.get(key, defaults[key]))]
+
+
 def resolve(config: Config) -> Config:
+    """Changing a key that only one method reads chooses that method, so that the key is never ignored."""
+    changed = _changed_keys(config)
+    implied = {method: key for method, starts in _KEYS_OF.items() for key in changed if key.startswith(starts)}
+    for method, key in implied.items():
+        config = with_defaults(config, {"method": method})
+        require(config.method == method, f"{key} is only for method={method}. Leave it out, or use that method alone.")
     return small_judges.with_defaults_for([config.checkpoint], config, WITH_BUILTIN)
+
+
+def check(config: Config) -> None:
+    training_run.check_listening(config)
+    if config.search.texts:
+        read_prompts(config.search.texts, "search.texts")
 
 
 def _corpus(config: Config, source: Source, work: Path) -> Corpus:
@@ -151,6 +189,16 @@ def _job(config: FinetuneConfig, source: Source, start: DefaultVoice) -> "Job":
     return enrolment_job(config, source, start)
 
 
+def _train(config: FinetuneConfig, source: Source, corpus: Corpus, start: DefaultVoice) -> "Fit":
+    from gepard_train.training.enrolment import best_of_run
+    from gepard_train.training.replay import write_replay
+
+    if config.replay.clips:
+        write_replay(config, source, corpus, start, config.out / REPLAY_FOLDER)
+    launch.on_every_rank(partial(training_run.train_job, partial(_job, config, source, start)), config.trainer)
+    return best_of_run(source, start, corpus, config.out)
+
+
 def _enrol(config: Config, source: Source, out: Path, work: Path) -> Result:
     # 1. Read the speech, and find the clip that the model clones best.
     if not source.config.slots:
@@ -159,8 +207,7 @@ def _enrol(config: Config, source: Source, out: Path, work: Path) -> Result:
     corpus.check_codec(source.config.codec_id, config.checkpoint)
     _check_speech(corpus)
     from gepard_train.export.cloning import best_reference
-    from gepard_train.training import enrolment
-    from gepard_train.training.replay import write_replay
+    from gepard_train.training.enrolment_search import search
 
     first = typical_clip(
         corpus, ExampleConfig().reference_max_seconds, config.name or corpus.value(0, "speaker") or out.stem
@@ -172,18 +219,15 @@ def _enrol(config: Config, source: Source, out: Path, work: Path) -> Result:
     shutil.rmtree(run, ignore_errors=True)
     run.mkdir(parents=True)
     settings = _as_finetune(config, corpus, run)
-    if config.replay.clips:
-        write_replay(settings, source, corpus, start, run / REPLAY_FOLDER)
-    launch.on_every_rank(partial(training_run.train_job, partial(_job, settings, source, start)), config.trainer)
-
+    if config.method == "search":
+        voice, best, cloned = search(settings, config.search, source, start)
+    else:
+        voice, best, cloned = _train(settings, source, corpus, start)
     if config.dry_run:
         rehearsal.leave_out(out, **rehearsal.left_out(run))
 
     # 3. Keep the step that sounded best.
-    history = read_history(run)
-    cloned = history.steps[0]
-    best = enrolment.best_figures(history, run)
-    write_voice(enrolment.fitted_voice(source, start, corpus, run, best.step), out)
+    write_voice(voice, out)
     account = f"Step {best.step:,} was the best: {best}. Cloning the best clip: {cloned}."
     if not best.step:
         account = f"Warning: no step did better than cloning the best clip ({cloned}), so the voice is just that."

@@ -197,6 +197,21 @@ class ReplayConfig(Settings):
     """How far each frame moves to the speaker's nearest frames. At 0 it takes only their mean and covariance."""
 
 
+class SearchConfig(Settings):
+    rounds: PositiveInt = 3
+    """Each round probes, moves the prefix once, and listens."""
+    pairs: int = Field(default=256, ge=64, le=100_000)
+    """Pairs of clips in a round. More measure the response with less noise."""
+    frames: int = Field(default=40, ge=1, le=600)
+    """Each clip is cut off here, at 21.5 frames a second."""
+    spread: PositiveFloat = 0.22
+    """How far a probe moves the prefix, as a share of its length."""
+    damping: PositiveFloat = 0.3
+    """More makes a move shorter, above all in the directions that change the voice least."""
+    texts: str | None = None
+    """A file with one text on each line. Unset: the English prompts that ship, or else the recordings' texts."""
+
+
 class FinetuneTrainer(TrainerConfig):
     """The published settings. Those that are not given follow the model and the corpus: see `sizing.py`."""
 

@@ -40,9 +40,9 @@ def test_a_minute_of_speech_beats_cloning(speech, out, name):
     rows = recordings(name, speech, out)
     count = np.searchsorted(np.cumsum([soundfile.info(path).duration for path, _ in rows]), 60)
     (out / f"{name}.csv").write_text("".join(f"{path}|{text}\n" for path, text in rows[:count]), encoding="utf-8")
-    started = time.process_time()
+    started = time.perf_counter()
     result = gepard_train.enrol("builtin", source=out / f"{name}.csv", out=out / f"{name}.voice", overwrite=True)
-    print(f"{result.summary}\n{(time.process_time() - started) / 60:.1f} core-minutes")
+    print(f"{result.summary}\n{(time.perf_counter() - started) / 60:.1f} minutes")
 
     judge, model = Judge(out, "resemblyzer"), gepard_train.load("builtin")
     enrolled = read_voice(result.out)
