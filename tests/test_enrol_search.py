@@ -25,6 +25,9 @@ class Spectrum:
         shape = bands - np.polyval(np.polyfit(range(len(bands)), bands, 1), range(len(bands)))
         return shape / np.linalg.norm(shape)
 
+    def embed_all(self, clips):
+        return np.stack([self.embed(audio) for audio in clips])
+
 
 def test_it_comes_closer_than_cloning_and_a_dry_run_keeps_nothing(monkeypatch):
     codec = builtin.BuiltinCodec
@@ -50,7 +53,6 @@ def test_it_comes_closer_than_cloning_and_a_dry_run_keeps_nothing(monkeypatch):
         np.mean([Spectrum().embed(one.audio) @ target for one in model.generate(TEXTS * 2, reference, seed=1)])
         for reference in ("found.voice", read_voice(Path("found.voice")).reference)
     )
-    print(figures, found, cloned)
     assert found > cloned + 0.05
 
     rehearsed = gepard_train.enrol("builtin", out="rehearsed.voice", dry_run=True, **keys)

@@ -209,6 +209,8 @@ def test_the_real_judges_tell_speakers_noise_and_languages(speech):
     clips, encoder, quality = [read_recording(path).samples for path in paths], speaker_encoder("resemblyzer"), Dnsmos()
     first, same, other = map(encoder.embed, clips)
     assert first @ same > first @ other + 0.1 and first @ encoder.embed(clips[0] / 10) > 0.99
+    assorted = [*clips, clips[0][:9_000], np.concatenate(clips)]
+    assert np.allclose(encoder.embed_all(assorted), [encoder.embed(clip) for clip in assorted], atol=1e-5)
     assert np.isfinite(encoder.embed(np.zeros(5_000, np.float32))).all()
     noise = np.random.default_rng(0).normal(0, clips[0].std(), len(clips[0])).astype(np.float32)
     assert quality.rate(clips[0]) > quality.rate(clips[0] + noise) + 0.5

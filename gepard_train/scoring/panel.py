@@ -104,19 +104,22 @@ class Panel:
             self._recogniser.listen_for(language)
             self.language = language
 
-    def embed(self, audio: np.ndarray) -> np.ndarray:
+    def embeddings(self, clips: Sequence[np.ndarray]) -> np.ndarray:
+        """The speaker judge's, [clips, width], from each clip's codes."""
         assert self._speakers is not None
-        return self._speakers.embed(audio)
+        return self._speakers.embed_all([self.codec.decode(codes) for codes in clips])
 
     def _embed_voice(self, voice: ReferenceVoice) -> np.ndarray:
-        return self.embed(voice.audio(self.codec))
+        assert self._speakers is not None
+        return self._speakers.embed(voice.audio(self.codec))
 
     @property
     def compares_voices(self) -> bool:
         return self._speakers is not None
 
     def similarities(self, audio: np.ndarray, voices: Sequence[ReferenceVoice]) -> list[float]:
-        embedding = self.embed(audio)
+        assert self._speakers is not None
+        embedding = self._speakers.embed(audio)
         return [float(embedding @ self._voice_embedding(voice)) for voice in voices]
 
     def _score(self, sample: Sample, audio: np.ndarray, heard: str, rate_quality: bool) -> Score:

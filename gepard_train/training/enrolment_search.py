@@ -51,7 +51,7 @@ def _speakers_embedding(corpus: Corpus, panel: Panel) -> np.ndarray:
     rows = np.random.default_rng(0).permutation(corpus.training_rows)[:_MOST_RECORDINGS]
     speech = np.concatenate([corpus.codes(row) for row in rows])
     pieces = np.array_split(speech, -(-len(speech) // _PIECE_FRAMES))
-    total = np.sum([panel.embed(panel.codec.decode(codes)) for codes in pieces], 0)
+    total = panel.embeddings(pieces).sum(0)
     return total / np.linalg.norm(total)
 
 
@@ -71,7 +71,7 @@ def search(config: FinetuneConfig, settings: SearchConfig, source: Source, start
     panel = Panel(listen.judges, language, model.codec, device, precision=config.trainer.precision)
     searcher = PrefixSearch(
         model,
-        lambda codes: panel.embed(model.codec.decode(codes)),
+        panel.embeddings,
         _texts(settings, corpus, language),
         _speakers_embedding(corpus, panel),
         settings,

@@ -42,12 +42,12 @@ class PrefixSearch:
     def __init__(
         self,
         model: Synthesiser,
-        embed: Callable[[np.ndarray], np.ndarray],
+        embed: Callable[[list[np.ndarray]], np.ndarray],
         texts: Sequence[str],
         target: np.ndarray,
         config: SearchConfig,
     ) -> None:
-        """`embed` gives the judge's embedding of a clip's codes, and `target` is the speaker's."""
+        """`embed` gives the judge's embeddings of clips of codes, and `target` is the speaker's."""
         self._model = model
         self._embed = embed
         self._texts = texts
@@ -101,14 +101,14 @@ class PrefixSearch:
             changes = change(probes[start : start + BATCH_SIZE // 2])
             seeds = [(*seed, 2, start + number) for number in range(len(changes))]
             said = self._requests(torch.cat([prefix + changes, prefix - changes]), seeds * 2, config.frames)
-            heard.append(np.reshape([self._embed(one.codes) for one in said], (2, len(changes), -1)))
+            heard.append(self._embed([one.codes for one in said]).reshape(2, len(changes), -1))
             advance(len(changes))
         forwards, backwards = np.concatenate(heard, axis=1)
 
         # 2. The probes blur the voice, and are short. So where it stands now is measured on whole clips without them.
         seeds = [(*seed, 3, number) for number in range(_WHOLE_CLIPS)]
         said = self._requests(prefix.expand(len(seeds), -1, -1), seeds, None)
-        embedding = np.mean([self._embed(one.codes) for one in said], 0)
+        embedding = self._embed([one.codes for one in said]).mean(0)
 
         # 3. Fit a linear response, and follow it no further than it was measured.
         response = np.linalg.lstsq(probes, (forwards - backwards) / 2, rcond=None)[0]
