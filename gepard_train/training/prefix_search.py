@@ -58,7 +58,7 @@ class PrefixSearch:
         """The seed decides the text as well as the noise."""
         model = self._model
         sampling = Sampling(max_frames=frames)
-        texts = (self._texts[np.random.default_rng(seed).integers(len(self._texts))] for seed in seeds)
+        texts = (self._texts[int(np.random.default_rng(seed).integers(len(self._texts)))] for seed in seeds)
         requests = [
             model.request(model.spoken(text), prefix, sampling, (*seed, 1))
             for text, prefix, seed in zip(texts, prefixes, seeds, strict=True)
