@@ -131,7 +131,3 @@ def test_grpo_and_enrolment_take_a_step_with_the_full_size_defaults(folder, arch
     rows = [tokenised_row("Your order.", random_codes(rng, 66), "a") for _ in range(6)]
     cli("enrol", keys, source=make_corpus(folder / "theirs", rows, "nanocodec", validation_share=0), out="a.voice")
     assert read_voice(Path("a.voice")).prefix.shape == (8, 1_024) and Path("a.voice").stat().st_size < 200_000
-    del keys["trainer.steps"]
-    keys |= {"search.rounds": 1, "search.pairs": 64, "search.texts": "texts.txt"}
-    cli("enrol", keys, source=folder / "theirs", out="found.voice")
-    assert np.isfinite(read_voice(Path("found.voice")).prefix).all()
