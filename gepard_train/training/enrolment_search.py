@@ -12,6 +12,7 @@ from gepard_train import console, fsq
 from gepard_train.corpus.store import Corpus
 from gepard_train.devices import choose_device, memory_errors
 from gepard_train.model.default_voice import DefaultVoice
+from gepard_train.model.enrolled_voice import EnrolledVoice
 from gepard_train.model.sources import Source
 from gepard_train.prompt import primary_language
 from gepard_train.resources import shipped
@@ -79,17 +80,16 @@ def search(config: FinetuneConfig, settings: SearchConfig, source: Source, start
     unfitted = unfitted_voice(source, model.model, start, corpus)
     texts = choosing_texts(listen, corpus)
 
-    def heard(number: int, prefix: Tensor) -> Fit:
+    def heard(number: int, prefix: Tensor) -> tuple[EnrolledVoice, StepFigures]:
         voice = replace(unfitted, prefix=prefix.cpu().numpy().copy())
         prompts = prompts_in_turn(texts, [ReferenceVoice.of_enrolled(voice)], clones=True)
         found: dict[str, Any] = measures.figures(generate_and_score("listening", model, prompts, panel))
         figures = StepFigures(number, **found)
         console.say(f"Step {number}: {figures}; {figures.run_on:.0%} run on, {figures.cut_short:.0%} cut short.")
-        return Fit(voice, figures, fits[0].best if fits else figures)
+        return voice, figures
 
-    fits: list[Fit] = []
     prefix = model.prefix(start.codes)
-    fits.append(heard(0, prefix))
+    steps = [heard(0, prefix)]
     with (
         memory_errors("Lower search.frames, or move the judges with listen.device=cpu"),
         console.progress("search", settings.rounds * settings.pairs, "pairs") as bar,
@@ -97,10 +97,12 @@ def search(config: FinetuneConfig, settings: SearchConfig, source: Source, start
         for number in range(1, 2 if config.dry_run else settings.rounds + 1):
             started = time.perf_counter()
             prefix = searcher.step(prefix, (config.trainer.seed, number), bar.update)
-            fits.append(heard(number, prefix))
+            steps.append(heard(number, prefix))
     if config.dry_run:
         peak = rehearsal.peak_gpu_memory(model.model.device)
         _note_other_rounds(config.out, settings.rounds, time.perf_counter() - started, peak)
 
     # Step 0 competes too, so the result is never worse than cloning.
-    return fits[most_similar(one.best for one in fits if is_no_harder(one.best, one.cloned, listen.margin)).step]
+    voices, figures = zip(*steps, strict=True)
+    best = most_similar(one for one in figures if is_no_harder(one, figures[0], listen.margin))
+    return Fit(voices[best.step], best, figures[0])
