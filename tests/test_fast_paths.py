@@ -1,6 +1,7 @@
 """Each way of going faster, against the plain way."""
 
 import shutil
+from copy import deepcopy
 from pathlib import Path
 from threading import Event
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import GOLDEN, MICRO, ROOT, cli, largest_difference, metrics, random_codes
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch.nn import functional as F
@@ -17,6 +18,8 @@ from transformers import WhisperConfig, WhisperModel
 import gepard_train
 from gepard_train.audio import whisper_attention
 from gepard_train.model import attention
+from gepard_train.model.cpu_attention import BLOCK
+from gepard_train.model.cpu_matrices import ArrangedLinear, arrange_frozen_matrices
 from gepard_train.model.sequence import Row, pack
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.decoding import DecodeLoop
@@ -49,6 +52,7 @@ def masked_attention(lengths, query, key, value):
     st.sampled_from([torch.float32, torch.bfloat16]),
     st.sampled_from([16, 128]),
 )
+@example([1, BLOCK, 2 * BLOCK + 1, BLOCK + 37], torch.bfloat16, 128)
 def test_attention_clip_by_clip_equals_one_masked_square(lengths, dtype, width):
     torch.manual_seed(0)
     inputs = [torch.randn(1, heads, sum(lengths), width).bfloat16().float().requires_grad_() for heads in (4, 2, 2)]
@@ -109,6 +113,24 @@ def test_whisper_hears_the_same_with_attention_in_blocks():
     assert 0 < (fast - plain).abs().max() < 1e-4
 
 
+@pytest.mark.parametrize("rows", [1, 7, 200])
+def test_arranged_matrices_give_the_plain_products_and_gradients(rows):
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(*(torch.nn.Linear(a, b, bias=False) for a, b in ((48, 80), (80, 80), (80, 80))))
+    fast = deepcopy(plain.bfloat16().requires_grad_(False))
+    # As in a mapped file, where all tensors lie in one storage.
+    fast[1].weight.data, fast[2].weight.data = torch.stack([plain[1].weight, plain[2].weight])
+    arrange_frozen_matrices(fast)
+    assert isinstance(fast[0], ArrangedLinear) == torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    inputs = torch.randn(1, rows, 48, requires_grad=True)
+    with torch.autocast("cpu"):
+        ours, theirs = (with_gradients(layers(inputs), [inputs]) for layers in (fast, plain))
+        with torch.no_grad():
+            assert torch.equal(fast(inputs), ours[0]) and torch.equal(deepcopy(fast)(inputs), ours[0])
+    assert all((a - b).norm() <= 0.01 * b.norm() for a, b in zip(ours, theirs, strict=True))
+    assert torch.equal(fast.float()(inputs), plain.float()(inputs))
+
+
 def test_quick_dropout_drops_its_share_at_random_and_keeps_the_mean():
     torch.manual_seed(0)
     dropout, ones = speed.QuickDropout(0.05), torch.ones(801, 501, requires_grad=True)
@@ -137,6 +159,7 @@ def test_training_the_used_text_rows_equals_training_them_all_and_resumes(corpus
 
 def test_holding_frozen_weights_in_bf16_changes_nothing(pretrained, corpus, monkeypatch):
     keys = ADAPTING | {"checkpoint": pretrained, "corpus": corpus, "trainer.precision": "bf16"}
+    monkeypatch.setattr(speed, "arrange_frozen_matrices", lambda *_: None)  # Its kernel may sum in another order.
     cli("finetune", keys, out="held")
     monkeypatch.setattr(speed, "halve_frozen_matrices", lambda *_: None)
     cli("finetune", keys, out="cast")
@@ -236,3 +259,24 @@ def test_compiled_layers_train_as_the_plain_ones_do(corpus):
     for compiled in ("true", "false"):
         cli("pretrain", EXACT | {"trainer.compile": compiled, "trainer.previews": 1}, corpus=corpus, out=compiled)
     assert 0 < largest_difference("true", "false") < 1e-4
+
+
+@pytest.mark.full
+def test_a_compiled_adapter_draws_the_plain_ones_masks_and_has_its_gradients():
+    torch.manual_seed(0)
+    frozen = torch.nn.Sequential(torch.nn.Linear(64, 96, bias=False)).bfloat16().requires_grad_(False)
+    arrange_frozen_matrices(frozen)
+    dropout, inputs = speed.QuickDropout(0.5), torch.randn(1, 33, 64, requires_grad=True)
+
+    def layer(rows):
+        # Two adapters read the same input, and a compiler must not give them one mask.
+        return torch.cat([frozen(dropout(rows)), frozen(dropout(rows))], 1).float()
+
+    found = []
+    for way in (layer, torch.compile(layer, dynamic=True, fullgraph=True)):
+        torch.manual_seed(1)
+        with torch.autocast("cpu"):
+            output = way(inputs)
+        found.append(with_gradients(output, [inputs]))
+    assert not torch.equal(*found[1][0].chunk(2, 1))
+    assert all((a - b).norm() <= 0.01 * b.norm() for a, b in zip(*found, strict=True))

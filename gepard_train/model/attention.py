@@ -19,6 +19,7 @@ from transformers import AttentionInterface
 from gepard_train import console
 from gepard_train.devices import to_device
 from gepard_train.errors import first_line
+from gepard_train.model.cpu_attention import by_products
 
 IMPLEMENTATION = "gepard_packed"
 # Narrower heads are too little work to repay the bf16 kernel that a CPU compiles for each length.
@@ -33,24 +34,15 @@ def _by_kernel(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
 
 
-def by_products(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """On a CPU in bf16, over twice as fast as torch's kernel at the length of a clip."""
-    (_, heads, length, width), kv_heads = query.shape, key.shape[1]
-    future = query.new_full((length, length), -torch.inf).triu(1).repeat(heads // kv_heads, 1)
-    scores = torch.baddbmm(future, query.reshape(kv_heads, -1, width), key[0].mT, alpha=width**-0.5)
-    return (scores.softmax(-1) @ value[0]).view(query.shape)
-
-
 def one_by_one(lengths: Sequence[int], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    way, dtype = _by_kernel, query.dtype
-    if query.is_cpu and dtype == torch.bfloat16:
-        if query.shape[3] < _WIDE_HEAD:
-            with torch.autocast("cpu", enabled=False):
-                return one_by_one(lengths, query.float(), key.float(), value.float()).to(dtype)
-        way = by_products
+    if query.is_cpu and query.dtype == torch.bfloat16:
+        if query.shape[3] >= _WIDE_HEAD:
+            return by_products(lengths, query, key, value)
+        with torch.autocast("cpu", enabled=False):
+            return one_by_one(lengths, query.float(), key.float(), value.float()).bfloat16()
     # Split as positions by heads, the order in memory, so that the backward pass joins the gradients without a shuffle.
     parts = zip(*(tensor.transpose(1, 2).split(list(lengths), 1) for tensor in (query, key, value)), strict=True)
-    return torch.cat([way(*(tensor.transpose(1, 2) for tensor in part)).transpose(1, 2) for part in parts], 1)
+    return torch.cat([_by_kernel(*(one.transpose(1, 2) for one in part)).transpose(1, 2) for part in parts], 1)
 
 
 @cache

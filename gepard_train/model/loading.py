@@ -13,6 +13,7 @@ from gepard_train.errors import require, some
 from gepard_train.model import lora, shards, upstream
 from gepard_train.model.checkpoint import checked, from_published, read_tensors, to_published
 from gepard_train.model.config import WEIGHTS_FILE
+from gepard_train.model.cpu_matrices import arrange_frozen_matrices
 from gepard_train.model.default_voice import DefaultVoice, voice_of
 from gepard_train.model.gepard import Gepard
 from gepard_train.model.sources import BASE_FILE, STATE_FILE, Source
@@ -120,4 +121,6 @@ def load_to_speak(source: Source, device: torch.device, dtype: torch.dtype, stre
     model = load_model(source, strength=strength, widens=dtype == torch.float32)
     if dtype != torch.float32:
         halve_frozen_matrices(model.decoder.requires_grad_(False), dtype)
+    if device.type == "cpu" and dtype == torch.bfloat16:
+        arrange_frozen_matrices(model.decoder.backbone)
     return model.to(device)

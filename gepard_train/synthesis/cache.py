@@ -56,9 +56,9 @@ def paged_attention(store: Tensor, places: Places) -> Attend:
         store[layer][:, pages, :, offsets] = torch.cat([key, value]).permute(2, 0, 1, 3)
         keys, values = store[layer, :, : len(owners)]
         # The heads that share a key head stand where a sequence of queries would, so keys are read once.
-        grouped = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1)).index_select(0, owners)
+        grouped = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1)) * query.shape[3] ** -0.5
         with torch.autocast(device.type, enabled=False):
-            scores = ((grouped * query.shape[3] ** -0.5) @ keys.mT).float()
+            scores = (grouped.index_select(0, owners) @ keys.mT).float()
             scores = scores.masked_fill(is_hidden[:, None, None], -torch.inf)
             of_pages = scores.amax(-1).flatten(1)
             peaks = of_pages.new_full((len(positions), of_pages.shape[1]), -torch.inf)

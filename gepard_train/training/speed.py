@@ -11,6 +11,7 @@ from gepard_train import console
 from gepard_train.devices import halve_frozen_matrices, keep_freed_memory
 from gepard_train.errors import first_line
 from gepard_train.model import lora, shards, text_rows
+from gepard_train.model.cpu_matrices import arrange_frozen_matrices
 from gepard_train.training.objective import Job, Objective, pass_size
 from gepard_train.training.ranks import Ranks
 
@@ -20,18 +21,24 @@ _FLOPS_THAT_REPAY_COMPILING = 1e14
 _SMALLEST_PASS = 512
 
 
-class QuickDropout(nn.Dropout):
-    """On a CPU, drawing torch's masks takes a tenth of a LoRA step. This cuts each random number in four."""
+@torch.library.custom_op("gepard_train::draw_", mutates_args=["draws"])
+def _draw(draws: Tensor) -> None:
+    """Cuts each random number in four. As an operator it stays in a compiled layer, which `random_` would split."""
+    flat = draws.view(-1)
+    whole = len(flat) - len(flat) % 4
+    flat[:whole].view(torch.int64).random_(-(2**63), None)
+    flat[whole:].random_(-(2**15), None)
 
-    @torch.compiler.disable
-    def _kept(self, like: Tensor) -> Tensor:
-        draws = torch.empty(-(-like.numel() // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
-        return draws[: like.numel()].view(like.shape)
+
+class QuickDropout(nn.Dropout):
+    """On a CPU, drawing torch's masks takes a tenth of a LoRA step."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.training:
             return input
-        return input * (self._kept(input) >= round(self.p * 2**16) - 2**15) / (1 - self.p)
+        draws = torch.empty(input.shape, dtype=torch.int16)
+        _draw(draws)
+        return input * (draws >= round(self.p * 2**16) - 2**15) / (1 - self.p)
 
 
 def keep_used_text_rows(job: Job, objective: Objective, ranks: Ranks, saved: Path | None) -> None:
@@ -76,6 +83,8 @@ def speed_up(job: Job, ranks: Ranks, compiled: bool) -> None:
     decoder = job.model.decoder
     if ranks.is_half and ranks.count == 1 and lora.attached_config(job.model):  # Sharding casts them as it gathers.
         halve_frozen_matrices(decoder, ranks.dtype)
+        if ranks.device.type == "cpu":
+            arrange_frozen_matrices(decoder.backbone)
     if compiled and _compiler_works(ranks.device):
         for layer in decoder.backbone.layers:
             layer.forward = torch.compile(layer.forward, dynamic=True)
