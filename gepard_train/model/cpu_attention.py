@@ -48,7 +48,7 @@ class _InBlocks(torch.autograd.Function):
         return mixed
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor, Tensor]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor, Tensor]:
         queries, keys, values, *all_weights = ctx.saved_tensors
         of_queries, of_keys, of_values = torch.empty_like(queries), torch.zeros_like(keys), torch.zeros_like(values)
         for (rows, seen), weights in zip(ctx.blocks, all_weights, strict=True):
