@@ -39,6 +39,7 @@ IF_UNRECORDED: dict[str, Any] = {
     **dict.fromkeys(("filter", "lora.layers", "pattern", "keep_voice", "lexicon", "edits")),
     "normalise": False,
     "pairs.graded": False,
+    "chosen_weight": 0.0,
     "same_speakers": False,
     **{key: [] for key in ("compare", "measures", "rewards")},
 }

@@ -194,6 +194,28 @@ def test_the_stages_one_by_one_equal_dpo_and_teach_the_preference(keys, pretrain
         assert likelihoods([capped])[0, 0] > likelihoods(pairs[:1])[0, 0]
 
 
+def test_chosen_weight_teaches_the_chosen_rollouts_at_their_temperature(keys, pretrained):
+    keys |= {"lora.dropout": 0, "trainer.batch_size": 64, "trainer.learning_rate": 1e-4}
+    cli("dpo", keys, out="plain")
+    cli("dpo", keys | {"chosen_weight": 3}, out="anchored")
+    pairs = Workspace(Path("anchored")).pairs()
+    frames = torch.tensor([[len(pair.chosen.codes), len(pair.rejected.codes)] for pair in pairs])
+    shares = torch.tensor([pair_weight(pair.gap) for pair in pairs])
+
+    def chosen_loss(checkpoint):
+        model = load_model(find_checkpoint(checkpoint))
+        model.decoder.register_forward_hook(lambda _, __, logits: logits._replace(codes=logits.codes / 0.4))
+        with torch.no_grad():
+            losses = -PairLikelihoods(model, Workspace(Path("anchored")))(pairs)[:, 0] / frames[:, 0]
+        return (losses @ shares / shares.sum()).item()
+
+    first = metrics(Path("anchored"))[0]
+    assert first["chosen_loss"] == pytest.approx(chosen_loss(pretrained), rel=1e-4)
+    assert first["loss"] == pytest.approx(math.log(2) + 3 * first["chosen_loss"], rel=1e-4)
+    assert chosen_loss("anchored/final") < min(chosen_loss("plain/final"), chosen_loss(pretrained))
+    assert "chosen_weight was 3" in refusal("dpo", keys, out="anchored")
+
+
 def test_stages_resume_and_refuse_leftovers(keys):
     for stage in ("dpo-sample", "dpo-score"):
         cli(stage, keys, out="run")

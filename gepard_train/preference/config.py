@@ -127,6 +127,8 @@ class DpoConfig(Settings):
     pairs: PairConfig = PairConfig()
     beta: PositiveFloat = 2.0
     """The sharpness of the preference loss."""
+    chosen_weight: NonNegativeFloat = 0.0
+    """Also learn the chosen rollouts themselves: the weight of their negative log-likelihood for each frame."""
     lora: LoraConfig
     trainer: TrainerConfig
 

@@ -47,6 +47,11 @@ def dpo_losses(margin: Tensor, beta: float) -> Tensor:
     return -F.logsigmoid(beta * margin)
 
 
+def chosen_losses(policy: Tensor, frames: Tensor) -> Tensor:
+    """From [pairs, 2] to [pairs]. A margin alone can grow while both rollouts become less likely."""
+    return -policy[:, 0] / frames[:, 0]
+
+
 class PairLikelihoods:
     """Log-likelihoods under the model as it now is. The frozen one's and the policy's both come from here."""
 
@@ -65,24 +70,31 @@ class PairLikelihoods:
 
     def __call__(self, pairs: Sequence[Pair]) -> Tensor:
         """[pairs, 2]."""
+        return self.at(pairs, [1.0])[0]
+
+    def at(self, pairs: Sequence[Pair], temperatures: Sequence[float]) -> list[Tensor]:
+        """[pairs, 2] for each temperature of the codes, from one pass through the model."""
         model = self._voice.model
         rollouts = [rollout for pair in pairs for rollout in (pair.chosen, pair.rejected)]
         rows = [Row(self.prompt(self._workspace.groups[r.group].text), r.codes) for r in rollouts]
         packed = pack(rows, model.config.slots, model.device)
         logits = model.decoder(packed, torch.stack([self._prefix(rollout.group) for rollout in rollouts]))
         stopped = to_device(np.array([rollout.stopped for rollout in rollouts]), model.device)
-        return likelihood(logits, packed).trajectory(stopped).view(-1, 2)
+        tempered = (logits._replace(codes=logits.codes / temperature) for temperature in temperatures)
+        return [likelihood(one, packed).trajectory(stopped).view(-1, 2) for one in tempered]
 
 
 class Preference:
     # It starts at log 2, and single batches swing by about that much.
-    watched_loss = "loss"
+    watched_loss = "preference_loss"
     diverged_at = 2.0
 
     def __init__(self, workspace: Workspace, pairs: list[Pair], config: DpoConfig, model: Gepard, ranks: Ranks) -> None:
         self._workspace, self._config, self._ranks = workspace, config, ranks
         self._likelihoods = PairLikelihoods(model, workspace)
         self._model = model
+        # At any other temperature than their own, learning the chosen rollouts would sharpen the model each round.
+        self._temperatures = [1.0, config.sample.temperature] if config.chosen_weight else [1.0]
         # Only for a curve, so that few are spared.
         share = min(split.default_share(len({self._text(pair) for pair in pairs})), _MOST_HELD_OUT)
         self._training = [pair for pair in pairs if not split.is_held_out(self._text(pair), share)]
@@ -120,7 +132,7 @@ class Preference:
             # A rank with no pair for a pass still has to take part in it, at weight zero.
             pairs, counts = [everyone[member] for member in members] or everyone[:1], bool(members)
             with ranks.autocast():
-                policy = self._likelihoods(pairs)
+                policy, *as_sampled = self._likelihoods.at(pairs, self._temperatures)
             frames = np.array([(len(pair.chosen.codes), len(pair.rejected.codes)) for pair in pairs])
             frozen = [(pair.chosen_reference, pair.rejected_reference) for pair in pairs]
             shares = [counts * pair_weight(pair.gap) / total_weight for pair in pairs]
@@ -129,7 +141,10 @@ class Preference:
             )
             margin = margins(policy, reference, lengths)
             metrics = {"margin": (weights * margin).sum(), "accuracy": (weights * (margin > 0)).sum()}
-            loss = (weights * dpo_losses(margin, self._config.beta)).sum()
+            loss = metrics["preference_loss"] = (weights * dpo_losses(margin, self._config.beta)).sum()
+            if as_sampled:
+                metrics["chosen_loss"] = (weights * chosen_losses(as_sampled[0], lengths)).sum()
+                loss = loss + self._config.chosen_weight * metrics["chosen_loss"]
             yield MicroBatch(loss, metrics, counts * sum(map(pair_cost, pairs)), counts * int(frames.sum()))
 
 

@@ -22,7 +22,7 @@ from gepard_train.training.objective import Job
 FORMAT_VERSION = 1
 # The starts of the keys that resuming may change, and that decide what a step does to the weights.
 _SHAPE_THE_UPDATES = (
-    *("data.", "loss.", "lora.", "beta ", "kl.", "reward.", "rewards ", "sample."),
+    *("data.", "loss.", "lora.", "beta ", "chosen_weight ", "kl.", "reward.", "rewards ", "sample."),
     *(
         f"trainer.{key}"
         for key in ("learning_rate", "rates", "warmup", "weight_decay", "beta2", "epsilon", "clip_norm")
