@@ -158,13 +158,14 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def memory_errors(fix: str) -> Iterator[None]:
+def memory_errors(fix: str, resumes: bool = True) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        raise GepardError(f"The device ran out of memory. {fix}, and give the command again: it resumes.") from error
+        ending = ": it resumes." if resumes else "."
+        raise GepardError(f"The device ran out of memory. {fix}, and give the command again{ending}") from error
 
 
 def release_memory() -> None:

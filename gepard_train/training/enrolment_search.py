@@ -91,7 +91,7 @@ def search(config: FinetuneConfig, settings: SearchConfig, source: Source, start
     prefix = model.prefix(start.codes)
     steps = [heard(0, prefix)]
     with (
-        memory_errors("Lower search.frames, or move the judges with listen.device=cpu"),
+        memory_errors("Lower search.frames, or move the judges with listen.device=cpu", resumes=False),
         console.progress("search", settings.rounds * settings.pairs, "pairs") as bar,
     ):
         for number in range(1, 2 if config.dry_run else settings.rounds + 1):
