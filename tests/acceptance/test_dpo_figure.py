@@ -24,7 +24,7 @@ from gepard_train.synthesis.voices import voice_of_file
 pytestmark = pytest.mark.acceptance
 PROMPTS = 200
 DPO = {
-    "rounds": 3,
+    "rounds": 6,
     "judges.recogniser": "facebook/wav2vec2-base-960h",
     "judges.speaker": "null",
     "validation.voice_share": 0,
@@ -36,17 +36,16 @@ DPO = {
     "sample.min_cap": 60,
     "pairs.per_group": 4,
     "pairs.min_gap": 0.4,
-    "pairs.graded": True,
+    "chosen_weight": 0.2,
     "lora.targets": "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj",
     "trainer.batch_size": 8,
     "trainer.epochs": 3,
     "trainer.learning_rate": 2e-4,
     "trainer.rates.stop_head": 1,
     "trainer.warmup_steps": 10,
-    "trainer.precision": "fp32",
     "trainer.previews": 0,
 }
-GRPO = {key: DPO[key] for key in ("judges.recogniser", "lora.targets", "trainer.precision", "trainer.previews")} | {
+GRPO = {key: DPO[key] for key in ("judges.recogniser", "lora.targets", "trainer.previews")} | {
     "reward.similarity": 0,
     "reward.quality": 0,
     "reward.likelihood": 0.9,
@@ -54,7 +53,7 @@ GRPO = {key: DPO[key] for key in ("judges.recogniser", "lora.targets", "trainer.
     "kl.weight": 0.1,
     "listen.enabled": False,
     "trainer.batch_size": 8,
-    "trainer.steps": 170,
+    "trainer.steps": 235,
     "trainer.learning_rate": 1e-3,
     "trainer.save_every": 20,
 }
