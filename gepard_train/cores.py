@@ -6,6 +6,7 @@ from pathlib import Path
 
 _CGROUP = Path("/sys/fs/cgroup")
 _SPINS = "3000"
+_LOG2_OF_BLAS_CYCLES = "16"
 
 
 def usable_cores() -> int:
@@ -26,9 +27,11 @@ def _cpu_quota() -> int | None:
 
 
 def set_thread_defaults() -> None:
-    """OpenMP reads these when torch is imported. What the user has set stays."""
+    """They are read when torch and NumPy are imported. What the user has set stays."""
     if usable_cores() < _visible_cores():
         os.environ.setdefault("OMP_NUM_THREADS", str(usable_cores()))
     # A thread that spins while it waits takes the core from the one that it is waiting for, if the machine is busy.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", _SPINS)
+    # NumPy's threads would spin for tens of milliseconds after each product, on the cores that torch needs next.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", _LOG2_OF_BLAS_CYCLES)

@@ -105,6 +105,16 @@ def test_threads_follow_a_containers_quota(files, usable, monkeypatch):
     assert int(os.environ.get("OMP_NUM_THREADS", 64)) == usable
 
 
+@pytest.mark.parametrize("name", ["GOMP_SPINCOUNT", "OPENBLAS_THREAD_TIMEOUT"])
+def test_threads_spin_briefly_unless_the_user_says_otherwise(name, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    cores.set_thread_defaults()
+    assert int(os.environ[name]) > 0
+    os.environ[name] = "29"
+    cores.set_thread_defaults()
+    assert os.environ[name] == "29"
+
+
 def test_fp16_follows_fp32_survives_an_overflow_and_resumes_exactly(corpus, monkeypatch):
     monkeypatch.setattr(LossScaling.__init__, "__defaults__", (2.0**22, 0))
     monkeypatch.setattr("gepard_train.training.loss_scaling._STEPS_TO_DOUBLE", 2)
