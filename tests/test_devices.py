@@ -105,11 +105,11 @@ def test_threads_follow_a_containers_quota(files, usable, monkeypatch):
     assert int(os.environ.get("OMP_NUM_THREADS", 64)) == usable
 
 
-@pytest.mark.parametrize("name", ["GOMP_SPINCOUNT", "OPENBLAS_THREAD_TIMEOUT"])
-def test_threads_spin_briefly_unless_the_user_says_otherwise(name, monkeypatch):
+@pytest.mark.parametrize(("name", "brief"), [("GOMP_SPINCOUNT", 3000), ("OPENBLAS_THREAD_TIMEOUT", 16)])
+def test_threads_spin_briefly_unless_the_user_says_otherwise(name, brief, monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     cores.set_thread_defaults()
-    assert int(os.environ[name]) > 0
+    assert int(os.environ[name]) == brief
     os.environ[name] = "29"
     cores.set_thread_defaults()
     assert os.environ[name] == "29"

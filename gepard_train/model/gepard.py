@@ -27,6 +27,10 @@ class Logits(NamedTuple):
     codes: Tensor  # [outputs, 216], fp32
     stop: Tensor  # [outputs], fp32
 
+    def at_temperature(self, temperature: float) -> "Logits":
+        """Only the codes are sampled, so only they have a temperature."""
+        return self if temperature == 1 else self._replace(codes=self.codes / temperature)
+
 
 class Voices(NamedTuple):
     prefixes: Tensor  # [rows, K, width]

@@ -80,7 +80,7 @@ class PairLikelihoods:
         packed = pack(rows, model.config.slots, model.device)
         logits = model.decoder(packed, torch.stack([self._prefix(rollout.group) for rollout in rollouts]))
         stopped = to_device(np.array([rollout.stopped for rollout in rollouts]), model.device)
-        tempered = (logits._replace(codes=logits.codes / temperature) for temperature in temperatures)
+        tempered = map(logits.at_temperature, temperatures)
         return [likelihood(one, packed).trajectory(stopped).view(-1, 2) for one in tempered]
 
 
@@ -93,7 +93,7 @@ class Preference:
         self._workspace, self._config, self._ranks = workspace, config, ranks
         self._likelihoods = PairLikelihoods(model, workspace)
         self._model = model
-        # At any other temperature than their own, learning the chosen rollouts would sharpen the model each round.
+        # At a higher temperature than their own, learning the chosen rollouts would sharpen the model each round.
         self._temperatures = [1.0, config.sample.temperature] if config.chosen_weight else [1.0]
         # Only for a curve, so that few are spared.
         share = min(split.default_share(len({self._text(pair) for pair in pairs})), _MOST_HELD_OUT)

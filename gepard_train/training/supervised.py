@@ -144,8 +144,7 @@ class Supervised:
         with self._ranks.autocast():
             logits = self._model.decoder(packed, prefixes, observe=self._guide.observe if self._guide else None)
         targets = to_device(np.concatenate([example.targets for example in examples]), device).long()
-        if config.temperature != 1:
-            logits = logits._replace(codes=logits.codes / config.temperature)
+        logits = logits.at_temperature(config.temperature)
         terms = likelihood(logits, packed, targets)
         channels = -terms.codes.sum(0) * (counts / frames)
         stop = terms.stop_cross_entropy(config.stop_positive_weight).sum() * (counts / outputs)

@@ -122,7 +122,7 @@ class GroupRelative:
         return {name: torch.tensor(float(mean) / self._ranks.count) for name, mean in means.items()}
 
     def _tempered(self, logits: Logits) -> Logits:
-        return logits._replace(codes=logits.codes / self._config.sample.temperature)
+        return logits.at_temperature(self._config.sample.temperature)
 
     @torch.no_grad()
     def _reference(self, whole: Gepard, part: Sequence[_Trajectory], packed: Packed, prefixes: Tensor) -> Logits:
