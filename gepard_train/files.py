@@ -1,4 +1,4 @@
-"""Writing that survives a crash, and reading that names the file when it fails."""
+"""Finding shipped files, writing that survives a crash, and reading that names the file when it fails."""
 
 import hashlib
 import json
@@ -12,6 +12,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from gepard_train.errors import GepardError, first_line, require
+
+
+def shipped(*parts: str) -> Path:
+    """A wheel carries these folders inside the package; a checkout has them beside it."""
+    package = Path(__file__).resolve().parent
+    root = package if (package / "conf").is_dir() else package.parent
+    return root.joinpath(*parts)
 
 
 class NewerFormat(GepardError):

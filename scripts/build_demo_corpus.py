@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from gepard_train import console, fsq
 from gepard_train.audio.codecs import BUILTIN_ID, load_codec
-from gepard_train.builtin.corpus import Clip, write_parquet
 from gepard_train.demo import phrases
+from gepard_train.demo.builtin_corpus import Clip, write_parquet
 from gepard_train.demo.piper import VOICES, PiperSpeaker
-from gepard_train.resources import shipped
+from gepard_train.files import shipped
 
 SENTENCES, DRILLS, SPANS = 2_400, 700, 800  # For each voice.
 

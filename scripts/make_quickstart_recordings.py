@@ -7,7 +7,7 @@ from gepard_train import console, files
 from gepard_train.audio.writing import write_wav
 from gepard_train.demo.piper import UNSEEN_VOICE, PiperSpeaker
 from gepard_train.errors import GepardError
-from gepard_train.resources import shipped
+from gepard_train.files import shipped
 from gepard_train.synthesis.texts import read_prompts
 
 CLIPS = 64

@@ -18,8 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gepard_train.model.sources import find_checkpoint
 from gepard_train.serving import launch
-from gepard_train.serving.address import bind
-from gepard_train.serving.config import ServerConfig
+from gepard_train.serving.config import ServerConfig, bind
 from gepard_train.serving.voice_folder import VoiceFolder, read_folder
 from gepard_train.synthesis import joins
 from gepard_train.text.sentences import split_text

@@ -18,7 +18,7 @@ from toy_speech import toy_corpus, use_toy_judges
 import gepard_train
 from gepard_train.audio.codecs import load_codec
 from gepard_train.audio.recogniser import Recogniser
-from gepard_train.model import frames
+from gepard_train.model import gepard
 from gepard_train.synthesis.graphs import Graphs
 from gepard_train.training.loop import Training
 
@@ -155,7 +155,7 @@ def test_the_real_recognisers():
 
 
 def test_a_planted_cpu_tensor_fails(corpus, monkeypatch):
-    forward = frames.FrameEmbedding.forward
-    monkeypatch.setattr(frames.FrameEmbedding, "forward", lambda self, codes: forward(self, codes) * torch.ones(1))
+    forward = gepard.FrameEmbedding.forward
+    monkeypatch.setattr(gepard.FrameEmbedding, "forward", lambda self, codes: forward(self, codes) * torch.ones(1))
     with pytest.raises(RuntimeError, match="same device"):
         cli("pretrain", MICRO | ON_IT, corpus=corpus, out="run")

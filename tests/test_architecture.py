@@ -5,8 +5,8 @@ import sys
 from helpers import ROOT
 
 LAYERS = [
-    "text", "pages", "audio", "model", "corpus", "synthesis", "scoring", "training", "preference", "evaluation",
-    "export", "serving", "demo", "builtin", "stages", "commands", "studio",
+    "text", "pages", "audio", "model", "corpus", "synthesis", "scoring", "training", "methods", "preference", "evaluation",
+    "export", "serving", "stages", "demo", "commands", "studio",
 ]  # fmt: skip
 
 

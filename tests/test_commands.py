@@ -6,7 +6,7 @@ from helpers import GOLDEN, MICRO, cli, process, refusal
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gepard_train.stages import composing, keys
+from gepard_train.stages import composing
 from gepard_train.stages.registry import COMMANDS, find_stage
 
 
@@ -44,7 +44,7 @@ def test_a_config_file_gives_keys_and_typed_ones_win():
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_key_is_explained(command):
-    assert all(field.description for _, field in keys.leaves(find_stage(command).config_class))
+    assert all(field.description for _, field in composing.leaves(find_stage(command).config_class))
 
 
 @pytest.mark.parametrize(

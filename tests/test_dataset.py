@@ -25,8 +25,7 @@ from gepard_train.audio import pauses
 from gepard_train.audio.reading import BadAudio
 from gepard_train.audio.voice_activity import VoiceDetector
 from gepard_train.corpus.advice import advice
-from gepard_train.corpus.split import default_share, text_key
-from gepard_train.corpus.store import Corpus
+from gepard_train.corpus.store import Corpus, default_share, text_key
 from gepard_train.corpus.survey import survey
 
 

@@ -17,10 +17,11 @@ from hypothesis import strategies as st
 
 import gepard_train
 from gepard_train import console, cores, devices
+from gepard_train.methods import supervised
 from gepard_train.synthesis.cache import PAGE, Cache
-from gepard_train.training import launch, supervised
+from gepard_train.training import launch
 from gepard_train.training.config import TrainerConfig
-from gepard_train.training.loss_scaling import LossScaling
+from gepard_train.training.optimiser import LossScaling
 
 KEYS = MICRO | {"trainer.steps": 4, "trainer.save_every": 2, "model.compressor.dropout": 0}
 
@@ -117,7 +118,7 @@ def test_threads_spin_briefly_unless_the_user_says_otherwise(name, brief, monkey
 
 def test_fp16_follows_fp32_survives_an_overflow_and_resumes_exactly(corpus, monkeypatch):
     monkeypatch.setattr(LossScaling.__init__, "__defaults__", (2.0**22, 0))
-    monkeypatch.setattr("gepard_train.training.loss_scaling._STEPS_TO_DOUBLE", 2)
+    monkeypatch.setattr("gepard_train.training.optimiser._STEPS_TO_DOUBLE", 2)
     keys = KEYS | {"corpus": corpus, "trainer.precision": "fp16"}
     cli("pretrain", keys, out="half")
     cli("pretrain", KEYS, corpus=corpus, out="whole")

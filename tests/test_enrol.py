@@ -17,7 +17,7 @@ from toy_speech import toy_corpus, use_toy_judges
 import gepard_train
 from gepard_train.export.simplest import CLONING, ENROLMENT, FINE_TUNE, simplest_as_good
 from gepard_train.model.enrolled_voice import read_voice
-from gepard_train.serving.voice_store import VoiceStore
+from gepard_train.serving.voices import VoiceStore
 from gepard_train.training.history import StepFigures
 
 STORED = ROOT / "tests/stored"

@@ -16,9 +16,9 @@ from torch.nn import functional as F
 from transformers import WhisperConfig, WhisperModel
 
 import gepard_train
-from gepard_train.audio import whisper_attention
+from gepard_train.audio import recogniser
 from gepard_train.model import attention
-from gepard_train.model.cpu_attention import BLOCK
+from gepard_train.model.attention import BLOCK
 from gepard_train.model.cpu_matrices import ArrangedLinear, arrange_frozen_matrices
 from gepard_train.model.sequence import Row, pack
 from gepard_train.synthesis.config import Sampling
@@ -108,7 +108,7 @@ def test_whisper_hears_the_same_with_attention_in_blocks():
     model = WhisperModel(WhisperConfig(**sizes, d_model=16, init_std=0.3)).eval()
     inputs = {"input_features": torch.randn(2, 80, 3_000), "decoder_input_ids": torch.tensor([[1, 2, 3], [4, 5, 6]])}
     plain = model(**inputs).last_hidden_state
-    model.set_attn_implementation(whisper_attention.IMPLEMENTATION)
+    model.set_attn_implementation(recogniser.IMPLEMENTATION)
     fast = model(**inputs).last_hidden_state
     assert 0 < (fast - plain).abs().max() < 1e-4
 
@@ -185,7 +185,7 @@ def test_shared_prefills_and_company_change_no_frame(voice, monkeypatch):
     alone = [next(DecodeLoop(voice.model, 1).run([one])).codes for one in requests(lambda who: prefixes[who].clone())]
     prefilled = []
     for kept, most_prefills in ((4_096, 8), (30, 36)):
-        monkeypatch.setattr("gepard_train.synthesis.prefills._KEPT_POSITIONS", kept)
+        monkeypatch.setattr("gepard_train.synthesis.cache._KEPT_POSITIONS", kept)
         together = requests(prefixes.__getitem__)
         prefilled.clear()
         with voice.model.decoder.register_forward_pre_hook(

@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 
 import gepard_train
 from gepard_train import fsq
+from gepard_train.methods.supervised import contrastive_loss, diversity_losses
 from gepard_train.model.checkpoint import write_checkpoint
 from gepard_train.model.likelihood import likelihood
 from gepard_train.model.sequence import Row, pack
-from gepard_train.training.speaker_losses import contrastive_loss, diversity_losses
 
 EXPECTED = json.loads((GOLDEN / "cases.json").read_text(encoding="utf-8"))
 TENSORS = load_file(GOLDEN / "cases.safetensors")

@@ -18,11 +18,10 @@ from toy_speech import ToyCodec, use_toy_judges
 
 import gepard_train
 from gepard_train import fsq
-from gepard_train.corpus.split import text_key
+from gepard_train.corpus.store import text_key
 from gepard_train.errors import Interrupted
-from gepard_train.evaluation.history import texts_in_training
-from gepard_train.model.frames import by_channel
-from gepard_train.model.gepard import Logits
+from gepard_train.evaluation.models import texts_in_training
+from gepard_train.model.gepard import Logits, by_channel
 from gepard_train.model.sources import find_checkpoint
 from gepard_train.preference.online import objective
 from gepard_train.preference.online.config import RewardWeights

@@ -6,7 +6,7 @@ from helpers import cli, largest_difference, refusal, weights
 
 import gepard_train
 from gepard_train.settings import CHANGE_NO_RESULT
-from gepard_train.stages import keys
+from gepard_train.stages import composing
 from gepard_train.stages.finetune import Config
 from gepard_train.synthesis.config import Sampling
 
@@ -71,7 +71,7 @@ def plain(pretrained, corpus, tmp_path_factory):
 
 
 def test_no_key_is_forgotten():
-    everything = {key for key, _ in keys.leaves(Config) if not key.startswith("listen.")}
+    everything = {key for key, _ in composing.leaves(Config) if not key.startswith("listen.")}
     assert everything - CHANGE_NO_RESULT == {*ANY_METHOD, *LORA_ONLY, *FULL_ONLY, *ELSEWHERE}
 
 

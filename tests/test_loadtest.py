@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 from servers import serving
 
 from gepard_train.audio.writing import wav_bytes
-from gepard_train.serving.load.figures import UNFINISHED, Attempt, summarise
-from gepard_train.serving.load.player import Player
+from gepard_train.serving.loadtest import UNFINISHED, Attempt, Player, summarise
 
 LOUD, SILENT = (np.full(1_000, value, "<i2").tobytes() for value in (9_000, 3))
 

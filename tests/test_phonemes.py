@@ -12,8 +12,8 @@ from toy_speech import SOUNDS
 
 import gepard_train
 from gepard_train.corpus.pronunciations import read_dictionary
+from gepard_train.methods.guided_attention import Aligner, best_path
 from gepard_train.model.phonemes import phoneme_tokenizer
-from gepard_train.training.aligner import Aligner, best_path
 
 DICTIONARY = {"box": "B AA K S", "knot": "N AA T", "not": "N AA T", "note": "N OW T", "it's": "IH T S", "2": "T UW"}
 

@@ -28,7 +28,7 @@ from helpers import (
 )
 
 import gepard_train
-from gepard_train.evaluation.history import parent_of
+from gepard_train.evaluation.models import parent_of
 from gepard_train.model.gepard import Logits
 from gepard_train.model.likelihood import likelihood
 from gepard_train.model.loading import load_adapted, load_model

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gepard_train.corpus.examples import favouring_short, source_weights
 from gepard_train.corpus.sampler import Sampler, divide
-from gepard_train.corpus.weights import favouring_short, source_weights
 
 speaker_lists = st.lists(st.integers(-1, 9), min_size=1, max_size=200).map(np.array)
 seeds = st.integers(0, 2**31)

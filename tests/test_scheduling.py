@@ -10,9 +10,8 @@ import gepard_train
 from gepard_train.audio.builtin import BuiltinCodec
 from gepard_train.serving.engine import TorchEngine
 from gepard_train.serving.formats import Format
-from gepard_train.serving.rendering import Renderer
 from gepard_train.serving.scheduler import Scheduler
-from gepard_train.serving.stream import LARGEST_CHUNK, UNREAD_SECONDS, Chunk, Done, Mark, Order, Stream
+from gepard_train.serving.stream import LARGEST_CHUNK, UNREAD_SECONDS, Chunk, Done, Mark, Order, Renderer, Stream
 from gepard_train.serving.voices import Voice
 from gepard_train.synthesis.config import Sampling
 from gepard_train.text.script import Utterance

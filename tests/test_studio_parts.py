@@ -15,11 +15,11 @@ from test_architecture import imports
 
 from gepard_train import GepardError, files
 from gepard_train.stages.last_command import read_command, write_command
-from gepard_train.studio import calls, intake, jobs, votes
+from gepard_train.studio import calls, intake, jobs
 from gepard_train.studio.config import PASSWORD_VARIABLE
-from gepard_train.studio.contenders import Contender, contenders
-from gepard_train.studio.guard import Guard
+from gepard_train.studio.contenders import Contender, contenders, tally
 from gepard_train.studio.recipe_call import PUBLISHED, RecipeCall, recipe_names
+from gepard_train.studio.server import Guard
 from gepard_train.studio.workspace import Workspace
 
 
@@ -171,5 +171,5 @@ def test_the_stored_formats_open(workspace, stored):
     clips = {one.listed.id: one for one in stored.proofreading().clips}
     assert (clips["0"].text, clips["0"].listed.audio, clips["1"].is_dropped) == ("Won.", "uploads/0.wav", True)
     assert RecipeCall.last_of(stored).base == "builtin" and jobs.last_job(stored.folder).state == jobs.FINISHED
-    (standing,) = votes.tally(workspace.folder, [Contender(name, "builtin", stored) for name in ("Base", "Same")])
+    (standing,) = tally(workspace.folder, [Contender(name, "builtin", stored) for name in ("Base", "Same")])
     assert (standing.wins, standing.rounds) == (1, 1)

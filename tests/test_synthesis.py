@@ -6,7 +6,7 @@ from helpers import GOLDEN, cli, random_codes, refusal, vowel, write_audio
 
 import gepard_train
 from gepard_train import GepardError, fsq
-from gepard_train.model.frames import by_channel
+from gepard_train.model.gepard import by_channel
 from gepard_train.model.sequence import Row, pack
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.request import Request

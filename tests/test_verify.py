@@ -16,7 +16,7 @@ from test_full_size import SHAPES, SIZES
 
 import gepard_train
 from gepard_train import GepardError
-from gepard_train.export import agreement, shapes, verify
+from gepard_train.export import agreement, rules, verify
 from gepard_train.export.contents import find_contents
 from gepard_train.model.config import CompressorConfig
 from gepard_train.settings import flattened
@@ -110,8 +110,8 @@ def test_the_quirks_of_published_checkpoints_pass_without_torch():
 
 def test_the_expected_tensors_are_the_published_ones():
     backbone = json.loads((GOLDEN / "checkpoint" / BACKBONE).read_text()) | SIZES
-    expected = shapes.backbone_shapes(backbone) | shapes.audio_shapes(1_024, 32)
-    expected |= shapes.compressor_shapes(1_024, CompressorConfig()) | {"null_prefix": (8, 1_024)}
+    expected = rules.backbone_shapes(backbone) | rules.audio_shapes(1_024, 32)
+    expected |= rules.compressor_shapes(1_024, CompressorConfig()) | {"null_prefix": (8, 1_024)}
     assert expected == {name: tuple(shape) for name, shape in SHAPES.items() if not name.startswith("supcon_head.")}
 
 

@@ -6,6 +6,7 @@ from gepard_train.fsq import SAMPLE_RATE
 
 WINDOW = SAMPLE_RATE // 50
 SILENT_DB = -60.0
+THRESHOLD = 0.005  # -46 dB of full scale
 
 
 def window_levels(samples: np.ndarray, window: int = WINDOW) -> np.ndarray:
@@ -50,3 +51,8 @@ def at_level(samples: np.ndarray, target_db: float) -> np.ndarray:
     """Stops short of the target sooner than clip."""
     gain = min(10 ** ((target_db - speech_level(samples)) / 20), 0.98 / float(np.abs(samples).max()))
     return samples * np.float32(gain)
+
+
+def first_audible(samples: np.ndarray) -> int | None:
+    loud = np.abs(samples) > THRESHOLD
+    return int(loud.argmax()) if loud.any() else None

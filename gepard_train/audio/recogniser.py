@@ -4,14 +4,22 @@ import math
 import re
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import soxr
 import torch
-from transformers import AutoConfig, AutoModelForCTC, AutoModelForSpeechSeq2Seq, AutoProcessor
+from torch import Tensor
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    AutoConfig,
+    AutoModelForCTC,
+    AutoModelForSpeechSeq2Seq,
+    AutoProcessor,
+)
 
 from gepard_train import console, hub
-from gepard_train.audio import whisper_attention
 from gepard_train.audio.judge_files import is_named_english_only
 from gepard_train.devices import announce, compute_dtype, keep_freed_memory, release_memory
 from gepard_train.errors import GepardError, first_line, require
@@ -19,9 +27,29 @@ from gepard_train.fsq import SAMPLE_RATE
 from gepard_train.prompt import primary_language
 from gepard_train.settings import Precision
 
+IMPLEMENTATION = "gepard_blocks"
+# Queries at a time, so that their scores stay in the cache. The decoder never has so many.
+_BLOCK, _LONGEST_TEXT = 250, 448
 _RATE = 16_000
 _WHISPER_WINDOW = 30 * _RATE
 _SHORTEST = _RATE // 10  # A CTC model's convolutions fail on less.
+
+
+def in_blocks(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Unmasked. [batch, heads, positions, d] to [batch, positions, heads, d]."""
+    heads = zip((query * scale).flatten(0, 1), key.flatten(0, 1).mT.contiguous(), value.flatten(0, 1), strict=True)
+    mixed = [(block @ keys).softmax(-1) @ values for queries, keys, values in heads for block in queries.split(_BLOCK)]
+    return torch.cat(mixed).view(query.shape).transpose(1, 2).contiguous()
+
+
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **named: Any) -> tuple[Tensor, Any]:
+    if mask is not None or query.shape[2] <= _LONGEST_TEXT:
+        return AttentionInterface()["sdpa"](module, query, key, value, mask, **named)
+    return in_blocks(query, key, value, named.get("scaling") or query.shape[3] ** -0.5), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend)
+AttentionMaskInterface.register(IMPLEMENTATION, AttentionMaskInterface()["sdpa"])
 
 
 class Recogniser:
@@ -46,7 +74,7 @@ class Recogniser:
         announce("The recogniser", torch.device(device), dtype)
         self._model.to(device, dtype).eval()
         if self._is_whisper and self._model.device.type == "cpu" and self._model.dtype == torch.bfloat16:
-            self._model.set_attn_implementation(whisper_attention.IMPLEMENTATION)
+            self._model.set_attn_implementation(IMPLEMENTATION)
             keep_freed_memory()
         self._name = name
         self._options: dict[str, str | None] = {}

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 
 from gepard_train.settings import Settings, flattened
-from gepard_train.stages import composing, keys
+from gepard_train.stages import composing
 from gepard_train.stages.recipes import Recipe, planned_stages, read_recipe
 from gepard_train.stages.registry import COMMANDS, Stage
 
@@ -22,15 +22,15 @@ def _shown(value: Any) -> str:
 def _of_command(name: str, summary: str, kind: type[Settings]) -> str:
     composed = flattened(composing.defaults(name))
     rows = [("config=", "A YAML file of any of these keys. Typed keys win.")]
-    if not keys.find(kind, "config_dir"):
+    if not composing.find(kind, "config_dir"):
         rows.append(("config_dir=", "A folder laid out like conf/, with your own defaults and model sizes."))
-    if keys.find(kind, "model.layers"):
+    if composing.find(kind, "model.layers"):
         rows.append(("model=gepard", f"The size, with settings to suit: {' or '.join(composing.model_choices())}."))
-    for key, field in keys.leaves(kind):
+    for key, field in composing.leaves(kind):
         required = field.is_required() and key not in composed
         default = composed.get(key, None if field.is_required() else field.get_default(call_default_factory=True))
         description = field.description or ""
-        if get_origin(first := keys.alternatives(field.annotation)[0]) is Literal:
+        if get_origin(first := composing.alternatives(field.annotation)[0]) is Literal:
             description += f" One of {', '.join(get_args(first))}."
         rows.append((f"{key}={_shown(default)}", description + " Required." * required))
     lines = [f"  {key:<38} " + textwrap.fill(text, 78).replace("\n", "\n" + " " * 41) for key, text in rows]

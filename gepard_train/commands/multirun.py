@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, get_origin
 
 from gepard_train.errors import require
-from gepard_train.stages import composing, keys
+from gepard_train.stages import composing
 from gepard_train.stages.recipes import planned_stages, read_recipe
 from gepard_train.stages.registry import Stage
 from gepard_train.stages.result import Result
@@ -18,8 +18,8 @@ _SEPARATOR = re.compile(r"(?<!\\),(?![^\[]*\])")
 
 def _takes_a_list(stage: Stage, key: str, typed: dict[str, str]) -> bool:
     if stage.name != "run":
-        field = keys.find(stage.config_class, key)
-        return field is not None and get_origin(keys.alternatives(field.annotation)[0]) is list
+        field = composing.find(stage.config_class, key)
+        return field is not None and get_origin(composing.alternatives(field.annotation)[0]) is list
     if key in ("skip", "redo"):
         return True
     if "recipe" not in typed or key == "recipe":

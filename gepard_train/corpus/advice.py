@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from gepard_train.corpus.edits import DROPPED
-from gepard_train.corpus.references import FEWEST_CLIPS
 from gepard_train.corpus.selection import WRONG_TRANSCRIPT
+from gepard_train.corpus.store import FEWEST_CLIPS
 from gepard_train.corpus.survey import Survey
 
 # With less, cloning does as well. docs/recording.md says what to expect of each amount.

@@ -11,7 +11,7 @@ from typing import Any
 
 from gepard_train import console, files
 from gepard_train.audio import codecs
-from gepard_train.corpus import split, store, voices
+from gepard_train.corpus import store, voices
 from gepard_train.corpus.clip_list import ClipLister
 from gepard_train.corpus.config import CorpusConfig, ReaderConfig, SourceConfig
 from gepard_train.corpus.edits import Edits, read_edits, storable
@@ -19,8 +19,7 @@ from gepard_train.corpus.encoding import Encoder
 from gepard_train.corpus.readers.clip import Clip, Reading, Untranscribed
 from gepard_train.corpus.readers.detect import read_source
 from gepard_train.corpus.report import Report
-from gepard_train.corpus.reuse import EncodedBefore
-from gepard_train.corpus.screening import Outcome, Screening
+from gepard_train.corpus.screening import EncodedBefore, Outcome, Screening
 from gepard_train.corpus.selection import TranscriptChecker, filtered, normalised
 from gepard_train.corpus.store import Corpus, CorpusWriter, Entry
 from gepard_train.corpus.transcribing import clips_folder, read_untranscribed
@@ -161,7 +160,7 @@ def _entries(
                 yield None
                 continue
             lister.add(source.name, clip, report.kept, encoded.tokens.shape[1])
-            held_out = split.is_held_out(clip.text, share)
+            held_out = store.is_held_out(clip.text, share)
             report.keep(clip, encoded.tokens.shape[1], held_out)
             # Speaker 0 of one source is not speaker 0 of another.
             prefix = f"{source.name}/" if len(sources) > 1 and not same_speakers else ""
@@ -180,7 +179,7 @@ def _write(
     rows: int | None,
     expected: int,
 ) -> Report:
-    share = split.default_share(rows) if config.validation_share is None else config.validation_share
+    share = store.default_share(rows) if config.validation_share is None else config.validation_share
     checker = TranscriptChecker(config.check, codec_id, out) if config.check.enabled else None
 
     def outcomes(source: _Source, report: Report) -> Iterable[Outcome]:

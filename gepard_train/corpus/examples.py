@@ -8,15 +8,65 @@ import numpy as np
 
 from gepard_train import console, fsq
 from gepard_train.corpus.config import ExampleConfig
-from gepard_train.corpus.references import References
-from gepard_train.corpus.store import Corpus
-from gepard_train.corpus.weights import favouring_short, source_weights
+from gepard_train.corpus.store import FEWEST_CLIPS, NO_SPEAKER, Corpus
 from gepard_train.model.config import GepardConfig
 from gepard_train.model.sequence import Row
 from gepard_train.model.tokenizer import TextTokenizer
 from gepard_train.prompt import prompt_ids, tagged
 
 _TOKENISED_AT_ONCE = 4_096
+
+
+class References:
+    """Draws only from training rows, so that no validation clip is ever an input of training."""
+
+    def __init__(self, corpus: Corpus, config: ExampleConfig) -> None:
+        self._corpus = corpus
+        self._shortest = max(round(config.reference_min_seconds * fsq.FRAME_RATE), 1)
+        self._longest = max(round(config.reference_max_seconds * fsq.FRAME_RATE), 1)
+        rows = corpus.training_rows
+        # Two shelves for each speaker, the unknown one first: clips long enough to crop, then the rest.
+        shelves = (corpus.index["speaker"][rows] + 1) * 2 + (corpus.index["frames"][rows] < self._shortest)
+        self._rows = rows[np.argsort(shelves, kind="stable")]
+        sizes = np.bincount(shelves, minlength=2 * (corpus.description["speakers"] + 1))
+        self._starts = np.concatenate([[0], np.cumsum(sizes)])
+
+    def clips_of(self, speaker: int) -> np.ndarray:
+        return self._rows[self._starts[2 * speaker + 2] : self._starts[2 * speaker + 4]]
+
+    def draw(self, speaker: int, rng: np.random.Generator, avoiding: int = -1) -> np.ndarray | None:
+        """Codes [T, 32], or None where the speaker is unknown or has too few clips."""
+        clips = self.clips_of(speaker)
+        if speaker == NO_SPEAKER or len(clips) < FEWEST_CLIPS:
+            return None
+        long = clips[: self._starts[2 * speaker + 3] - self._starts[2 * speaker + 2]]
+        choices = long if len(long) > 1 or (len(long) == 1 and long[0] != avoiding) else clips
+        while (chosen := choices[rng.integers(len(choices))]) == avoiding:
+            pass
+        tokens = self._corpus.tokens(chosen)
+        length = min(int(rng.integers(self._shortest, self._longest + 1)), tokens.shape[1])
+        start = rng.integers(tokens.shape[1] - length + 1)
+        return fsq.unfold(tokens[:, start : start + length])
+
+
+def source_weights(sources: np.ndarray, shares: Sequence[float | None]) -> np.ndarray | None:
+    """Sources without a share are seen once an epoch; the others are sampled up or down to theirs."""
+    counts = np.bincount(sources, minlength=len(shares))
+    given = np.array([share is not None for share in shares]) & (counts > 0)
+    if not given.any():
+        return None
+    wanted = np.array([share or 0.0 for share in shares]) * given
+    free = counts[~given].sum()
+    epoch = free / (1 - wanted.sum()) if free else len(sources) / wanted.sum()
+    return np.where(given, wanted * epoch / np.maximum(counts, 1), 1.0).astype(np.float32)[sources]
+
+
+def favouring_short(is_short: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Keeps every short row, and samples the long ones down until they are half of what the corpus was."""
+    weights = np.ones(len(is_short), np.float32) if weights is None else weights
+    long_total = float(weights[~is_short].sum())
+    keep = min(float(weights.sum()) / 2 / long_total, 1.0) if long_total else 1.0
+    return np.where(is_short, weights, weights * np.float32(keep))
 
 
 @dataclass(frozen=True)

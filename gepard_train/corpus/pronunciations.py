@@ -6,8 +6,7 @@ from pathlib import Path
 
 from gepard_train.corpus.readers.text_files import read_lines
 from gepard_train.errors import require
-from gepard_train.model.letter_to_sound import Sound
-from gepard_train.model.phonemes import MARKS
+from gepard_train.model.phonemes import MARKS, Sound
 
 _MAX_BYTES = 20_000_000
 

@@ -1,30 +1,84 @@
-"""Each row's fate: its tokens, or the reason it is rejected."""
+"""Each row's fate: the tokens that it already has, new ones, or the reason it is rejected."""
 
+import errno
 import hashlib
 import re
+import sqlite3
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 
 import ftfy
+import numpy as np
 
-from gepard_train import fsq
+from gepard_train import files, fsq
 from gepard_train.audio.reading import BadAudio
 from gepard_train.corpus.config import AudioConfig
 from gepard_train.corpus.encoding import Encoder, Task, content_digest, duration_problem
 from gepard_train.corpus.readers.clip import Clip, clean
-from gepard_train.corpus.reuse import EncodedBefore
-from gepard_train.corpus.split import text_key
-from gepard_train.corpus.store import Encoded
+from gepard_train.corpus.store import Corpus, Encoded, text_key
 from gepard_train.errors import GepardError
 
 MAX_TEXT_CHARACTERS = 4_000
 # What a conversion leaves for characters that it cannot write: U+FFFD, a surrogate, or question marks within words.
 _LOST_CHARACTERS = re.compile(r"[\ufffd\ud800-\udfff]|(?<!\S)\?{2,}[.,!]? \?{2,}|[a-z]\?[a-z].*[a-z]\?[a-z]")
 Outcome = tuple[Clip, Encoded | None]
+
+
+class EncodedBefore:
+    def __init__(self, out: Path, previous: Corpus | None) -> None:
+        self._previous = previous
+        keys = previous.columns("audio_key") if previous else ()
+        self._rows = {key: row for row, (key,) in enumerate(keys) if key}
+        self._path = files.beside(out.resolve(), "encoded")
+        with self._disk_errors():
+            try:
+                self._open()
+            except sqlite3.DatabaseError:  # A power cut can damage it, and it is only a cache.
+                self.discard()
+                self._open()
+
+    @contextmanager
+    def _disk_errors(self) -> Iterator[None]:
+        """SQLite reports a full disk in several ways, and never as an OSError."""
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            raise OSError(errno.ENOSPC, f"it cannot be written ({error})", str(self._path)) from error
+
+    def _open(self) -> None:
+        self._journal = sqlite3.connect(self._path, isolation_level=None)
+        # An exclusive lock lets the write-ahead log work without shared memory, which network disks lack.
+        self._journal.executescript(
+            "PRAGMA locking_mode=EXCLUSIVE; PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL;"
+            "CREATE TABLE IF NOT EXISTS clips (key PRIMARY KEY, tokens, sample_rate, speech_db, noise_db)"
+        )
+
+    def get(self, key: str) -> Encoded | None:
+        if self._previous and key in self._rows:
+            return self._previous.encoded(self._rows[key])
+        with self._disk_errors():
+            row = self._journal.execute("SELECT * FROM clips WHERE key = ?", (key,)).fetchone()
+        return row and Encoded(np.frombuffer(row[1], "<u2").reshape(fsq.GROUPS, -1), key, *row[2:])
+
+    def add(self, clip: Encoded) -> None:
+        row = (clip.audio_key, clip.tokens.astype("<u2").tobytes(), clip.sample_rate, clip.speech_db, clip.noise_db)
+        with self._disk_errors():
+            self._journal.execute("INSERT OR REPLACE INTO clips VALUES (?, ?, ?, ?, ?)", row)
+
+    def close(self) -> None:
+        if hasattr(self, "_journal"):
+            self._journal.close()
+
+    def discard(self) -> None:
+        self.close()
+        for ending in ("", "-wal"):
+            Path(f"{self._path}{ending}").unlink(missing_ok=True)
 
 
 def text_problem(text: str) -> tuple[str, str] | None:

@@ -1,6 +1,8 @@
 """The corpus on disk: an Arrow table that `datasets.load_from_disk` opens, and a small index beside it."""
 
 import hashlib
+import re
+import unicodedata
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
@@ -15,11 +17,15 @@ from gepard_train import files, fsq
 from gepard_train.audio.codecs import short_name
 from gepard_train.errors import GepardError, first_line, require
 
+_USUAL_SHARE, _MOST_ROWS, _FEWEST_ROWS = 0.05, 2_000, 20
+# `eval` needs 8 texts for a verdict, and which are held out is a matter of chance.
+_ENOUGH_ROWS, _LARGEST_SHARE = 14, 0.15
 FORMAT_VERSION = 1
 CORPUS_FILE, REPORT_FILE = "corpus.json", "report.json"
 LAYERS = tuple(f"nano_layer_{number}" for number in range(1, fsq.GROUPS + 1))
 NO_SPEAKER = -1
-
+# A speaker with fewer clips gives no references.
+FEWEST_CLIPS = 3
 _SCHEMA = pa.schema(
     [(name, pa.string()) for name in ("id", "text", "speaker", "source", "language", "split", "audio_key")]
     + [("sample_rate", pa.int32()), ("speech_db", pa.float32()), ("noise_db", pa.float32())]
@@ -28,6 +34,25 @@ _SCHEMA = pa.schema(
 # What sampling needs of every row, so that it never scans the table.
 _INDEX = np.dtype([("frames", "<u2"), ("speaker", "<i4"), ("source", "<u2"), ("validation", "?")])
 _BATCH_ROWS, _SHARD_BATCHES = 2_048, 128
+
+
+def text_key(text: str) -> str:
+    """The same for texts that differ only in case, spacing or punctuation. Empty if there is nothing to say."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).casefold())
+
+
+def default_share(rows: int | None) -> float:
+    """It falls as a corpus grows, which only ever moves texts from validation to training."""
+    if rows is not None and rows < _FEWEST_ROWS:
+        return 0.0
+    share = min(max(_USUAL_SHARE, _ENOUGH_ROWS / (rows or 1_000_000)), _LARGEST_SHARE)
+    while share * (rows or 1_000_000) > _MOST_ROWS:
+        share /= 2
+    return share
+
+
+def is_held_out(text: str, share: float) -> bool:
+    return int.from_bytes(hashlib.blake2b(text_key(text).encode(), digest_size=8).digest()) < share * 2**64
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from functools import cache
 from itertools import islice
 from typing import Any, Literal
 
-from gepard_train.resources import shipped
+from gepard_train.files import shipped
 
 # Changing any of these changes which sentences are held out, and the shipped corpus must then be rebuilt.
 HELD_OUT_SEED, TEST_SENTENCES, DEVELOPMENT_SENTENCES = 2026, 80, 80

@@ -2,10 +2,15 @@
 
 from pathlib import Path
 
+from pydantic import PositiveInt
+
 from gepard_train import console, files
 from gepard_train.audio.writing import write_wav
 from gepard_train.demo import phrases
 from gepard_train.demo.piper import VOICES, PiperSpeaker
+from gepard_train.errors import import_extra
+from gepard_train.settings import Settings
+from gepard_train.stages.result import Result
 
 _REFERENCE_TEXT = "Hello. Thank you for calling, let me check your account."
 _SET_PHRASE_SHARE, _FRAGMENT_SHARE, _LONG_PROMPT_SHARE = 0.15, 0.2, 0.15
@@ -51,3 +56,22 @@ def write_texts(out: Path, prompts: int) -> None:
     for name, texts in lists.items():
         if not (out / f"{name}.txt").exists():
             files.write_text(out / f"{name}.txt", "\n".join(texts) + "\n")
+
+
+class Config(Settings):
+    out: Path
+    clips: PositiveInt
+    prompts: PositiveInt
+
+
+def check(config: Config) -> None:
+    import_extra("piper", "demo")
+
+
+def run(config: Config) -> Result:
+
+    if files.is_vacant(config.out):
+        record(config.out, config.clips)
+    write_texts(config.out, config.prompts)
+    console.say(f"The recordings are in {config.out}.")
+    return Result(config.out)

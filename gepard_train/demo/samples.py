@@ -2,13 +2,17 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from gepard_train import console, files
+from pydantic import PositiveInt
+
+from gepard_train import console, files, hub
 from gepard_train.audio.reading import read_recording
 from gepard_train.audio.recogniser import Recogniser
 from gepard_train.devices import choose_device
 from gepard_train.errors import require
+from gepard_train.settings import Settings
+from gepard_train.stages.result import Result
 from gepard_train.synthesis.api import load
 from gepard_train.text.wer import total_word_errors
 
@@ -38,3 +42,31 @@ def speak_and_measure(checkpoint: str, texts: list[str], reference: Path, judge:
         }
         files.write_json(folder / RESULTS_FILE, result)
     return result
+
+
+class Config(Settings):
+    checkpoint: str
+    reference: Path
+    out: Path
+    recogniser: str
+    sentences: Literal["test", "development"] = "test"
+    limit: PositiveInt | None = None
+
+
+def fetch(config: Config) -> None:
+    hub.locate(config.recogniser, "recogniser")
+
+
+def run(config: Config) -> Result:
+    from gepard_train.demo import phrases
+
+    texts = phrases.held_out_test() if config.sentences == "test" else phrases.held_out_development()
+    result = speak_and_measure(
+        config.checkpoint, texts[: config.limit], config.reference, config.recogniser, config.out
+    )
+    return Result(
+        config.out,
+        f"WER {result['wer']:.1%} ({result['errors']} errors in {result['words']} words, {config.recogniser}) on "
+        f"{len(result['samples'])} sentences never trained on. Listen to them in {config.out}.",
+        {"wer": result["wer"]},
+    )

@@ -14,12 +14,14 @@ from gepard_train.audio.reading import BadAudio, read_recording
 from gepard_train.corpus.store import NO_SPEAKER, Corpus
 from gepard_train.errors import GepardError, require
 from gepard_train.evaluation.config import NONE, EvalConfig
-from gepard_train.evaluation.history import texts_that_chose
+from gepard_train.evaluation.models import texts_that_chose
+from gepard_train.files import shipped
 from gepard_train.fsq import FRAME_RATE
 from gepard_train.model.default_voice import baked_voice
 from gepard_train.model.sources import Source
 from gepard_train.prompt import primary_language
-from gepard_train.resources import shipped
+from gepard_train.scoring.measures import Fraction, Measure
+from gepard_train.scoring.scores import Scored
 from gepard_train.synthesis.inputs import MAX_CHARACTERS
 from gepard_train.synthesis.samples import Prompt, Sample
 from gepard_train.synthesis.texts import Item, read_items, read_prompts
@@ -185,3 +187,16 @@ def case_sets(config: EvalConfig, source: Source, corpus: Corpus | None, codec: 
         check_english([case.text for one in sets if not one.is_shipped for case in one.cases])
     require(any(one.cases for one in sets), "There is nothing to speak. Give texts=, or leave out general=none.")
     return [replace(one, cases=_seeded(one.cases, config)) for one in sets if one.cases]
+
+
+def _missed(one: Scored) -> Fraction:
+    terms = case_of(one.sample).terms
+    if not terms:
+        return None
+    heard = words(one.score.heard, one.language)
+    # Any run of whole words: where a recogniser puts the spaces in a strange name is its own affair.
+    runs = {"".join(heard[start:end]) for end in range(len(heard) + 1) for start in range(end)}
+    return sum("".join(words(term, one.language)) not in runs for term in terms), len(terms)
+
+
+MISSED_TERMS = Measure("terms missed", "share", _missed, -1, 0.01)

@@ -9,20 +9,18 @@ from gepard_train.audio.codecs import Codec, load_codec
 from gepard_train.corpus.store import Corpus
 from gepard_train.devices import choose_device
 from gepard_train.errors import some
-from gepard_train.evaluation import history
-from gepard_train.evaluation.bootstrap import FEWEST_GROUPS
-from gepard_train.evaluation.cases import EDGES, GENERAL, HELD_OUT, SHORT, TERMS, CaseSet, case_sets
+from gepard_train.evaluation.cases import EDGES, GENERAL, HELD_OUT, MISSED_TERMS, SHORT, TERMS, CaseSet, case_sets
 from gepard_train.evaluation.comparisons import Check
 from gepard_train.evaluation.config import NONE, EvalConfig
 from gepard_train.evaluation.journal import Journal
-from gepard_train.evaluation.models import Models
+from gepard_train.evaluation.models import Models, texts_in_training
 from gepard_train.evaluation.session import CANDIDATE, BySet, Session
-from gepard_train.evaluation.terms import MISSED_TERMS
 from gepard_train.model.config import read_metadata
 from gepard_train.model.default_voice import DefaultVoice, voice_of
 from gepard_train.model.sources import Source
 from gepard_train.prompt import primary_language
 from gepard_train.scoring import measures as m
+from gepard_train.scoring.bootstrap import FEWEST_GROUPS
 from gepard_train.scoring.scores import Scored
 from gepard_train.synthesis.samples import Sample
 from gepard_train.synthesis.voices import ReferenceVoice
@@ -78,7 +76,7 @@ def _notes(config: EvalConfig, models: Models, sets: list[CaseSet], corpus: Corp
         notes.append(
             f"Under {FEWEST_GROUPS} held-out texts give no interval, and no verdict on them. Give more in texts=."
         )
-    trained = history.texts_in_training(set().union(*texts.values()), models.candidate, corpus)
+    trained = texts_in_training(set().union(*texts.values()), models.candidate, corpus)
     if trained is None and HELD_OUT in texts:
         notes.append("Whether the held-out text was in training could not be checked. Name the corpus with corpus=.")
     for name, own in texts.items():

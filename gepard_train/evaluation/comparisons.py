@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gepard_train.evaluation.bootstrap import paired_interval, smallest_detectable
 from gepard_train.evaluation.cases import case_of
+from gepard_train.scoring.bootstrap import paired_interval, smallest_detectable
 from gepard_train.scoring.measures import WER, Measure, total
 from gepard_train.scoring.scores import Scored
 

@@ -1,4 +1,4 @@
-"""Settings for `eval`."""
+"""Settings for `eval`, and the files of its folder."""
 
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,12 @@ from gepard_train.scoring.config import Duration, Judges
 from gepard_train.settings import Seed, Settings
 from gepard_train.synthesis.config import Sampling
 from gepard_train.user_functions import Functions
+
+FORMAT_VERSION = 1
+RESULTS_FILE = "results.json"
+TABLE_FILE = "samples.parquet"
+PAGE_FILE = "report.html"
+
 
 NONE = "none"
 STEPS = "steps"

@@ -11,8 +11,7 @@ from gepard_train.evaluation.cases import SHORT
 from gepard_train.evaluation.checks import CLONING, VOICE, Evidence
 from gepard_train.evaluation.comparisons import BETTER, WORSE, Check, Comparison, compare, sensitivity, verdict
 from gepard_train.evaluation.config import EvalConfig
-from gepard_train.evaluation.lengths import failure_by_length, suggested_repetition
-from gepard_train.evaluation.onsets import ONSET_FRAMES
+from gepard_train.evaluation.short_phrases import ONSET_FRAMES, failure_by_length, suggested_repetition
 from gepard_train.scoring import measures, table
 from gepard_train.scoring.failures import CLEAN, OUTCOMES
 from gepard_train.scoring.scores import Scored

@@ -14,7 +14,7 @@ from gepard_train.devices import choose_device, release_memory
 from gepard_train.evaluation.cases import SHORT, CaseSet
 from gepard_train.evaluation.config import EvalConfig
 from gepard_train.evaluation.journal import Journal
-from gepard_train.evaluation.onsets import onset_entropies
+from gepard_train.evaluation.short_phrases import onset_entropies
 from gepard_train.model.config import read_metadata, trained_languages
 from gepard_train.model.sources import Source
 from gepard_train.prompt import primary_language

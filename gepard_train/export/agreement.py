@@ -9,8 +9,7 @@ from torch import Tensor
 
 from gepard_train import fsq
 from gepard_train.errors import require
-from gepard_train.model.frames import by_channel
-from gepard_train.model.gepard import Gepard
+from gepard_train.model.gepard import Gepard, by_channel
 from gepard_train.model.sequence import Row, pack
 from gepard_train.synthesis.api import Synthesiser
 

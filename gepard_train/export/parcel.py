@@ -1,5 +1,6 @@
 """What an upload consists of: chosen file by file, so that nothing leaves by lying in the same folder."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -8,13 +9,15 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from gepard_train import files, hub
 from gepard_train.corpus import store
 from gepard_train.errors import GepardError, require
-from gepard_train.model import tokenizer
+from gepard_train.model import shards, tokenizer
 from gepard_train.model.config import BACKBONE_FILE, GEPARD_FILE, METADATA_FILE, WEIGHTS_FILE
-from gepard_train.model.sources import BASE_FILE, STATE_FILE
-from gepard_train.scrubbing import TOKEN, scrubbed, scrubbed_text
+from gepard_train.model.sources import BASE_FILE, RUN_FILE, STATE_FILE, saved_steps
+from gepard_train.scrubbing import TOKEN, scrubbed, scrubbed_text, without_private_keys
 
 Files = dict[str, Path | bytes]
 _SERVABLE = (WEIGHTS_FILE, BACKBONE_FILE, GEPARD_FILE, METADATA_FILE, *tokenizer.FILES)
@@ -26,6 +29,7 @@ _REPLACED = {
 # Where a config may hold a path. Its other strings, such as a tokenizer's, can look like one and must stay.
 _PATH_KEY = re.compile(r"name_or_path$|_file$|^codec_id$")
 _TEXT = (".json", ".jsonl", ".md", ".yaml")
+_AS_THEY_ARE = ("metrics.jsonl", "voice.json", "*.parquet", "rollouts/*.parquet", "scores/*.parquet")
 
 
 @dataclass(frozen=True)
@@ -101,3 +105,47 @@ def corpus_files(corpus: store.Corpus) -> Files:
 
 def left_out(folder: Path, parcel: Parcel) -> Iterator[str]:
     return (path.name for path in sorted(folder.glob("[!.]*")) if path.name not in parcel.files)
+
+
+def _base_record(record: dict[str, Any]) -> dict[str, Any]:
+    """Its fingerprint is what identifies it; resuming names it again with checkpoint=."""
+    return record if record["on_hub"] else record | {"places": [scrubbed_text(record["places"][-1])]}
+
+
+def _step_files(step: Path) -> Files:
+    shards.check_sound(step)
+    state = shards.read_state(step)
+    found = {name: cleaned(step / name) for name in state["digests"]}
+    if BASE_FILE in found:
+        found[BASE_FILE] = as_json(_base_record(files.read_json(step / BASE_FILE)))
+    for name, content in found.items():
+        if isinstance(content, bytes):  # As `files.digest` will find it.
+            state["digests"][name] = hashlib.sha256(hashlib.sha256(content).digest()).hexdigest()[:32]
+    return {f"{step.name}/{name}": content for name, content in (found | {STATE_FILE: as_json(state)}).items()}
+
+
+def _records(run: Path) -> Files:
+    record = files.read_json(run / RUN_FILE)
+    config = scrubbed(record["config"], without=("out", "wandb"))
+    found: Files = {
+        RUN_FILE: as_json(record | {"identity": without_private_keys(record["identity"]), "config": config}),
+        "config.yaml": yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode(),
+    }
+    for name in ("dpo.json", "pairs.json", "scores/judges.json"):
+        if (run / name).is_file():
+            stored = files.read_json(run / name)
+            stored |= {key: without_private_keys(stored[key]) for key in ("settings", "judges") if key in stored}
+            if isinstance(stored.get("checkpoint"), dict):
+                stored["checkpoint"] = _base_record(stored["checkpoint"])
+            found[name] = as_json(stored)
+    return found
+
+
+def snapshot_files(run: Path) -> Files:
+    require(
+        (run / RUN_FILE).is_file() and saved_steps(run),
+        f"{run} is not a run with a saved step, so it has no snapshot. Give the run's folder as snapshot=.",
+    )
+    found: Files = {path.relative_to(run).as_posix(): path for name in _AS_THEY_ARE for path in sorted(run.glob(name))}
+    found |= _records(run) | _step_files(saved_steps(run)[-1])
+    return {f"{hub.SNAPSHOT_FOLDER}/{name}": content for name, content in found.items()}

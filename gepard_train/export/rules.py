@@ -8,7 +8,6 @@ from tokenizers import Tokenizer
 
 from gepard_train import fsq
 from gepard_train.errors import first_line, some
-from gepard_train.export import shapes
 from gepard_train.export.contents import Contents
 from gepard_train.files import read_json
 from gepard_train.model import upstream
@@ -17,12 +16,65 @@ from gepard_train.model.headers import EXPONENTS, is_finite
 from gepard_train.model.sources import BASE_FILE, STATE_FILE
 from gepard_train.prompt import Repetition, SpecialTokens
 
+Shapes = dict[str, tuple[int, ...]]
+MAX_LAYERS = 1_000
 Faults = Iterator[str]
 _SKIPPED = ("ref_compressor.", "supcon_head.", *LEFTOVERS)
 _SIZES = ["hidden_size", "intermediate_size", "vocab_size", "head_dim"]
-_SIZES += ["num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
 _REPAIR = "`gepard-train merge` writes a corrected copy."
 _REPLACE = "Get the checkpoint again, or export it again from its run."
+Rule = Callable[[Contents], Faults]
+
+
+def _repeated(prefix: str, count: int, shapes: Shapes) -> Shapes:
+    if count > MAX_LAYERS:
+        raise ValueError(f"{count:,} layers are more than the limit of {MAX_LAYERS:,}")
+    return {f"{prefix}.{number}.{name}": shape for number in range(count) for name, shape in shapes.items()}
+
+
+def _linear(name: str, inputs: int, outputs: int, bias: bool = False) -> Shapes:
+    weight: Shapes = {f"{name}.weight": (outputs, inputs)}
+    return weight | {f"{name}.bias": (outputs,)} if bias else weight
+
+
+def _swiglu(name: str, width: int, inner: int) -> Shapes:
+    widening = _linear(f"{name}.gate_proj", width, inner) | _linear(f"{name}.up_proj", width, inner)
+    return widening | _linear(f"{name}.down_proj", inner, width)
+
+
+def backbone_shapes(config: dict[str, Any]) -> Shapes:
+    width, head, bias = config["hidden_size"], config["head_dim"], config.get("attention_bias", False)
+    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    layer = _linear("self_attn.q_proj", width, 2 * queries, bias)  # The second half is a gate.
+    layer |= _linear("self_attn.k_proj", width, keys, bias) | _linear("self_attn.v_proj", width, keys, bias)
+    layer |= _linear("self_attn.o_proj", queries, width, bias) | _swiglu("mlp", width, config["intermediate_size"])
+    layer |= {f"self_attn.{name}_norm.weight": (head,) for name in "qk"}
+    layer |= {f"{name}_layernorm.weight": (width,) for name in ("input", "post_attention")}
+    ends: Shapes = {"model.embed_tokens.weight": (config["vocab_size"], width), "model.norm.weight": (width,)}
+    return ends | _repeated("model.layers", config["num_hidden_layers"], layer)
+
+
+def audio_shapes(width: int, table_width: int) -> Shapes:
+    shapes: Shapes = {"audio_embed_scale": (1,)}
+    shapes |= _linear("audio_embed_proj.0", fsq.CHANNELS * table_width, width, bias=True)
+    shapes |= _linear("audio_embed_proj.2", width, width, bias=True) | _linear("stop_head", width, 1, bias=True)
+    for channel, levels in enumerate(fsq.LEVELS):
+        shapes[f"audio_embeddings.{channel}.weight"] = (levels, table_width)
+        shapes |= _linear(f"codebook_heads.{channel}", width, levels, bias=True)
+    return shapes
+
+
+def compressor_shapes(width: int, config: CompressorConfig) -> Shapes:
+    block = _swiglu("ffn", width, width * config.ffn_hidden_size_multiplier)
+    block |= {f"norm_{name}.weight": (width,) for name in ("self", "cross", "ffn")}
+    for attention in ("self_attn", "cross_attn"):
+        block |= {f"{attention}.{name}_proj.weight": (width, width) for name in ("q", "k", "v", "out")}
+    shapes: Shapes = {"queries": (config.num_queries, width), "output_scale": (1,), "final_norm.weight": (width,)}
+    shapes |= _linear("input_proj", fsq.CHANNELS, width, bias=True) | _repeated("blocks", config.num_layers, block)
+    return {f"ref_compressor.{name}": shape for name, shape in shapes.items()}
+
+
+_SIZES += ["num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
 
 
 def merged(found: Contents) -> Faults:
@@ -49,7 +101,7 @@ def backbone(found: Contents) -> Faults:
     if odd := [key for key in _SIZES if type(found.backbone.get(key)) is not int]:
         yield f"{BACKBONE_FILE} must give {some(odd)} as whole numbers, without quotes or a point. Correct it."
         return
-    layers = ["full_attention"] * min(found.backbone["num_hidden_layers"], shapes.MAX_LAYERS)
+    layers = ["full_attention"] * min(found.backbone["num_hidden_layers"], MAX_LAYERS)
     if found.backbone.get("model_type") != "qwen3_5_text" or found.backbone.get("layer_types") != layers:
         yield f"{BACKBONE_FILE} must describe a qwen3_5_text model with full_attention in every layer. {_REPLACE}"
 
@@ -65,12 +117,12 @@ def rotary_factor(found: Contents) -> Faults:
         )
 
 
-def _expected(found: Contents) -> shapes.Shapes:
+def _expected(found: Contents) -> Shapes:
     width = found.backbone["hidden_size"]
-    expected = shapes.backbone_shapes(found.backbone)
-    expected |= shapes.audio_shapes(width, found.gepard.get("audio_embed_dim", 32))
+    expected = backbone_shapes(found.backbone)
+    expected |= audio_shapes(width, found.gepard.get("audio_embed_dim", 32))
     if found.cloning.get("enabled") and found.slots:
-        expected |= shapes.compressor_shapes(width, known_keys(CompressorConfig, found.cloning["compressor"]))
+        expected |= compressor_shapes(width, known_keys(CompressorConfig, found.cloning["compressor"]))
     return expected
 
 
@@ -178,7 +230,6 @@ def codec(found: Contents) -> Faults:
         yield f"codec.sample_rate in {GEPARD_FILE} is not {fsq.SAMPLE_RATE}, so speech would be out of pitch. {_REPAIR}"
 
 
-Rule = Callable[[Contents], Faults]
 # Nothing else can be judged until each of these holds.
 FIRST: tuple[Rule, ...] = (merged, files, backbone)
 OTHERS: tuple[Rule, ...] = (

@@ -7,8 +7,7 @@ import numpy as np
 from gepard_train import console, files, fsq
 from gepard_train.audio.codecs import load_codec
 from gepard_train.corpus.config import ExampleConfig
-from gepard_train.corpus.references import FEWEST_CLIPS
-from gepard_train.corpus.store import NO_SPEAKER, Corpus
+from gepard_train.corpus.store import FEWEST_CLIPS, NO_SPEAKER, Corpus
 from gepard_train.errors import require
 from gepard_train.model.config import GepardConfig, read_metadata
 from gepard_train.model.default_voice import DefaultVoice, voice_of

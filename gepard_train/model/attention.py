@@ -5,8 +5,9 @@ sequence begins. No mask is inferred from positions, which transformers gets sil
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import accumulate
 from typing import Any, cast
 
 import numpy as np
@@ -19,8 +20,10 @@ from transformers import AttentionInterface
 from gepard_train import console
 from gepard_train.devices import to_device
 from gepard_train.errors import first_line
-from gepard_train.model.cpu_attention import by_products
 
+# Queries go in blocks, and each meets only the keys up to its end. That spares a long clip nearly half of its products.
+# The backward pass is written out, because autograd would fill a gradient of the whole length for every block.
+BLOCK = 128
 IMPLEMENTATION = "gepard_packed"
 # Narrower heads are too little work to repay the bf16 kernel that a CPU compiles for each length.
 _WIDE_HEAD = 128
@@ -28,6 +31,59 @@ _WIDE_HEAD = 128
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 # Is shown each layer's number, query and key, for a loss on the attention itself.
 Observe = Callable[[int, Tensor, Tensor], None]
+
+
+def _blocks(lengths: Sequence[int], group: int) -> Iterator[tuple[slice, slice]]:
+    """Each block's rows among the grouped queries, and the keys that it sees."""
+    for end, length in zip(accumulate(lengths), lengths, strict=True):
+        for first in range(end - length, end, BLOCK):
+            last = min(first + BLOCK, end)
+            yield slice(first * group, last * group), slice(end - length, last)
+
+
+def _grouped(by_position: Tensor, kv_heads: int) -> Tensor:
+    """[1, N, heads, d] to [kv heads, N x group, d], so that the heads which share a key head share a product."""
+    return by_position[0].unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2)
+
+
+def _by_position(grouped: Tensor, positions: int) -> Tensor:
+    return grouped.unflatten(1, (positions, -1)).transpose(0, 1).flatten(1, 2)[None].contiguous()
+
+
+class _InBlocks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, lengths: Sequence[int], queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        group = queries.shape[1] // keys.shape[1]
+        future = queries.new_full((BLOCK, BLOCK), -torch.inf).triu(1).repeat_interleave(group, 0)
+        ctx.blocks = list(_blocks(lengths, group))
+        mixed, all_weights = torch.empty_like(queries), []
+        for rows, seen in ctx.blocks:
+            scores = queries[:, rows] @ keys[:, seen].mT
+            size = scores.shape[1] // group
+            scores[:, :, -size:] += future[: size * group, :size]
+            all_weights.append(scores.softmax(-1))
+            mixed[:, rows] = all_weights[-1] @ values[:, seen]
+        ctx.save_for_backward(queries, keys, values, *all_weights)
+        return mixed
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor, Tensor]:
+        queries, keys, values, *all_weights = ctx.saved_tensors
+        of_queries, of_keys, of_values = torch.empty_like(queries), torch.zeros_like(keys), torch.zeros_like(values)
+        for (rows, seen), weights in zip(ctx.blocks, all_weights, strict=True):
+            of_mixed = gradient[:, rows].contiguous()
+            of_scores = torch._softmax_backward_data(of_mixed @ values[:, seen].mT, weights, -1, weights.dtype)
+            of_queries[:, rows] = of_scores @ keys[:, seen]
+            of_keys[:, seen] += of_scores.mT @ queries[:, rows]
+            of_values[:, seen] += weights.mT @ of_mixed
+        return None, of_queries, of_keys, of_values
+
+
+def by_products(lengths: Sequence[int], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Its shapes are those of `attention.Attend`."""
+    queries = _grouped(query.transpose(1, 2), key.shape[1]) * query.shape[3] ** -0.5
+    mixed = _InBlocks.apply(lengths, queries, key[0].contiguous(), value[0].contiguous())
+    return _by_position(mixed, query.shape[2])
 
 
 def _by_kernel(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

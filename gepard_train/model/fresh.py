@@ -13,8 +13,7 @@ from gepard_train.errors import require
 from gepard_train.model.checkpoint import checked, read_tensors
 from gepard_train.model.config import GepardConfig, servable_backbone
 from gepard_train.model.gepard import Gepard
-from gepard_train.model.letter_to_sound import Sound
-from gepard_train.model.phonemes import phoneme_tokenizer
+from gepard_train.model.phonemes import Sound, phoneme_tokenizer
 from gepard_train.model.recipe import ModelConfig
 from gepard_train.model.tokenizer import TextTokenizer, train_tokenizer, with_markers
 

@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gepard_train.devices import to_device
-from gepard_train.model.frames import by_channel
-from gepard_train.model.gepard import Logits
+from gepard_train.model.gepard import Logits, by_channel
 from gepard_train.model.sequence import Packed
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from gepard_train import files, hub
 from gepard_train.errors import GepardError, require
+from gepard_train.files import shipped
 from gepard_train.model import upstream
 from gepard_train.model.config import GEPARD_FILE, WEIGHTS_FILE, GepardConfig, read_config, read_metadata
-from gepard_train.resources import shipped
 
 FORMAT_VERSION = 1
 # In a folder that holds only what training changed, this says what it was changed from.

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gepard_train import files
-from gepard_train.corpus import split
+from gepard_train.corpus import store
 from gepard_train.corpus.sampler import Sampler, divide
 from gepard_train.devices import to_device
 from gepard_train.model import lora
@@ -96,9 +96,9 @@ class Preference:
         # At a higher temperature than their own, learning the chosen rollouts would sharpen the model each round.
         self._temperatures = [1.0, config.sample.temperature] if config.chosen_weight else [1.0]
         # Only for a curve, so that few are spared.
-        share = min(split.default_share(len({self._text(pair) for pair in pairs})), _MOST_HELD_OUT)
-        self._training = [pair for pair in pairs if not split.is_held_out(self._text(pair), share)]
-        self._held_out = [pair for pair in pairs if split.is_held_out(self._text(pair), share)]
+        share = min(store.default_share(len({self._text(pair) for pair in pairs})), _MOST_HELD_OUT)
+        self._training = [pair for pair in pairs if not store.is_held_out(self._text(pair), share)]
+        self._held_out = [pair for pair in pairs if store.is_held_out(self._text(pair), share)]
         self._held_out = self._held_out[: config.trainer.validation_size]
         self._sampler = Sampler(len(self._training), config.trainer.batch_size, config.trainer.seed)
         self.items = len(self._training)

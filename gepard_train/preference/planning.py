@@ -9,11 +9,11 @@ from gepard_train import console
 from gepard_train.audio.codecs import load_codec
 from gepard_train.corpus.store import Corpus
 from gepard_train.errors import require
+from gepard_train.files import shipped
 from gepard_train.fsq import FRAME_RATE
 from gepard_train.model.sources import Source
 from gepard_train.preference.config import DpoConfig, SampleConfig
 from gepard_train.preference.workspace import Group, Workspace
-from gepard_train.resources import shipped
 from gepard_train.scoring.config import Duration, spoken_words
 from gepard_train.settings import differences
 from gepard_train.synthesis.texts import read_prompts

@@ -6,9 +6,8 @@ from gepard_train.preference.config import PairConfig, Reward
 from gepard_train.preference.workspace import Pair, Rollout
 from gepard_train.scoring.failures import WRONG_WORDS, Limits
 from gepard_train.scoring.scores import Scored
-from gepard_train.text.homophones import spelt_as_in
 from gepard_train.text.spoken_words import words
-from gepard_train.text.wer import character_errors
+from gepard_train.text.wer import character_errors, spelt_as_in
 
 # The starts of the terms' names that can get a rollout rejected though it has no fault. The other terms only decide
 # which clean rollout is paired with which failed one, and how much the pair weighs.

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from gepard_train import console, files
-from gepard_train.corpus.split import text_key
+from gepard_train.corpus.store import text_key
 from gepard_train.devices import choose_device
 from gepard_train.errors import require
 from gepard_train.model.sources import ROUNDS_FILE, Source

@@ -10,7 +10,7 @@ from pyarrow import parquet
 from gepard_train import fsq
 from gepard_train.audio.codecs import BUILTIN_ID, load_codec
 from gepard_train.corpus.store import LAYERS, Corpus
-from gepard_train.resources import shipped
+from gepard_train.files import shipped
 from gepard_train.scoring.panel import Panel
 from gepard_train.synthesis.voices import ReferenceVoice
 

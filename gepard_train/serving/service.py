@@ -10,12 +10,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
 from gepard_train.errors import GepardError
 from gepard_train.serving.bodies import Speaking, parse
 from gepard_train.serving.config import ServerConfig
 from gepard_train.serving.engine import Engine
 from gepard_train.serving.formats import Format
-from gepard_train.serving.metrics import Metrics
 from gepard_train.serving.refusals import Refusal
 from gepard_train.serving.scheduler import Scheduler
 from gepard_train.serving.stream import (
@@ -37,10 +38,29 @@ from gepard_train.synthesis.inputs import checked_text
 from gepard_train.text.markup import check_breaks
 from gepard_train.text.script import Line, script
 
+_LATENCIES = (0.01, 0.025, 0.05, 0.075, 0.1, 0.2, 0.3, 0.5, 1, 2, 5, 15)
 REMEMBERED_OUTCOMES = 1_000
 _WAITING_UPLOADS = 8
 Changed = TypeVar("Changed")
 _log = logging.getLogger(__name__)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()  # vLLM fills the global one.
+        ProcessCollector(registry=registry)
+        self.streams = Counter("gepard_streams", "Streams that have ended.", ["outcome"], registry=registry)
+        self.refusals = Counter("gepard_refusals", "Requests that were refused.", ["status"], registry=registry)
+        self.audio = Counter("gepard_audio_seconds", "Audio handed to clients.", registry=registry)
+        self.first_audio = Histogram(
+            "gepard_first_audio_seconds", "From a first utterance to its audio.", buckets=_LATENCIES, registry=registry
+        )
+        self.open = Gauge("gepard_streams_open", "Streams that are open.", registry=registry)
+        self.queued = Gauge("gepard_streams_queued", "Streams that wait for a slot.", registry=registry)
+        self.slots = Gauge("gepard_slots_in_use", "Utterances in the engine.", registry=registry)
+        self.voices = Gauge("gepard_voices", "Voices, the default included.", registry=registry)
+        for outcome in ("stopped", "capped", "cancelled", "failed"):
+            self.streams.labels(outcome)
 
 
 def _parts(language: str) -> list[str]:

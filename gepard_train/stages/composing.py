@@ -7,9 +7,10 @@ typed, and converted by the type of its key.
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+import types
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -21,11 +22,41 @@ from pydantic.fields import FieldInfo
 
 from gepard_train import console
 from gepard_train.errors import GepardError, first_line, require, suggestion
-from gepard_train.resources import shipped
+from gepard_train.files import shipped
 from gepard_train.settings import Config, Settings, flattened
-from gepard_train.stages import keys
 
+ANY_NAME = "NAME"
 MAX_FILE_BYTES = 1 << 20
+
+
+def alternatives(annotation: Any) -> list[Any]:
+    """The members of a union, without their constraints."""
+    if get_origin(annotation) is Annotated:
+        return alternatives(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, types.UnionType):
+        return [member for argument in get_args(annotation) for member in alternatives(argument)]
+    return [annotation]
+
+
+def leaves(kind: type[Settings], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key. Where users name the entries of a table, the key has NAME in that place."""
+    for name, field in kind.model_fields.items():
+        inner, path = alternatives(field.annotation)[0], prefix + name
+        if get_origin(inner) is dict:
+            inner, path = get_args(inner)[1], f"{path}.{ANY_NAME}"
+        if isinstance(inner, type) and issubclass(inner, Settings):
+            yield from leaves(inner, f"{path}.")
+        else:
+            yield path, field
+
+
+def find(kind: type[Settings], key: str) -> FieldInfo | None:
+    parts = key.split(".")
+    for path, field in leaves(kind):
+        pattern = path.split(".")
+        if len(pattern) == len(parts) and all(p in (ANY_NAME, part) for p, part in zip(pattern, parts, strict=True)):
+            return field
+    return None
 
 
 def _model_files(config_dir: Path | None) -> dict[str, Path]:
@@ -78,7 +109,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def _as_list(value: str, item: Any) -> list[str]:
-    if get_origin(item) is Literal or keys.alternatives(item)[0] is int:
+    if get_origin(item) is Literal or alternatives(item)[0] is int:
         return [part.strip(" '\"") for part in value.strip("[]").split(",") if part.strip()]
     # Paths may hold commas, so only brackets make a list of them.
     if value.startswith("[") and value.endswith("]") and not Path(value).exists():
@@ -87,7 +118,7 @@ def _as_list(value: str, item: Any) -> list[str]:
 
 
 def _converted(key: str, value: Any, field: FieldInfo) -> Any:
-    kinds = keys.alternatives(field.annotation)
+    kinds = alternatives(field.annotation)
     if isinstance(value, list) and value and get_origin(kinds[0]) is not list:
         raise GepardError(f"{key}= takes one value, and was given {len(value)}. Keep one.")
     if not isinstance(value, str):
@@ -103,7 +134,7 @@ def _converted(key: str, value: Any, field: FieldInfo) -> Any:
 
 
 def _unknown(command: str, kind: type[Settings], key: str) -> GepardError:
-    known = [path for path, _ in keys.leaves(kind)]
+    known = [path for path, _ in leaves(kind)]
     within = [path for path in known if path.endswith(f".{key}") or path.startswith(f"{key}.")]
     hint = f" Did you mean '{within[0]}'?" if within else suggestion(key, known)
     return GepardError(f"`{command}` has no key '{key}'.{hint} `gepard-train {command} --help` lists the keys.")
@@ -126,18 +157,18 @@ def build(command: str, kind: type[Config], pairs: Sequence[tuple[str, Any]], co
         require(config_dir.is_dir(), f"config_dir={config_dir} is not a folder. Give one laid out like conf/.")
         own = config_dir / f"{_config_name(command)}.yaml"
         pairs = [*(flattened(read_yaml(own)).items() if own.is_file() else ()), *pairs]
-    has_models = keys.find(kind, "model.layers") is not None
+    has_models = find(kind, "model.layers") is not None
     tree = defaults(command, dict(pairs).get("model") if has_models else None, config_dir)
     for key, value in pairs:
         if key == "model" and has_models:
             continue
-        if keys.find(kind, f"{key}.enabled"):  # listen=true is short for listen.enabled=true.
+        if find(kind, f"{key}.enabled"):  # listen=true is short for listen.enabled=true.
             key = f"{key}.enabled"
-        field = keys.find(kind, key)
+        field = find(kind, key)
         if field is None and kind.model_config.get("extra") == "allow":
             tree[key] = value
             continue
-        is_section = any(path.startswith(f"{key}.") for path, _ in keys.leaves(kind))
+        is_section = any(path.startswith(f"{key}.") for path, _ in leaves(kind))
         if field is None and not (is_section and value in ("null", None)):
             raise _unknown(command, kind, key)
         *parents, name = key.split(".")
@@ -160,7 +191,7 @@ def key_and_value(argument: str) -> tuple[str, str]:
 
 def _with_files(command: str, kind: type[Config], config_files: Sequence[Any], given: dict[str, Any]) -> Config:
     from_files = [pair for path in config_files for pair in flattened(read_yaml(Path(path).expanduser())).items()]
-    folder = given.get("config_dir") if keys.find(kind, "config_dir") else given.pop("config_dir", None)
+    folder = given.get("config_dir") if find(kind, "config_dir") else given.pop("config_dir", None)
     return build(command, kind, [*from_files, *given.items()], Path(folder).expanduser() if folder else None)
 
 
@@ -168,7 +199,7 @@ def from_arguments(command: str, kind: type[Config], arguments: Sequence[str]) -
     config_files: list[str] = []
     typed: dict[str, Any] = {}
     for key, value in map(key_and_value, arguments):
-        field = keys.find(kind, key)
+        field = find(kind, key)
         if key == "config":
             config_files.append(value)
         elif field and get_origin(field.annotation) is list:  # Repeating such a key adds to it.

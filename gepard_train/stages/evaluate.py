@@ -6,10 +6,10 @@ from typing import Any
 from gepard_train import console, files
 from gepard_train.corpus.store import CORPUS_FILE, Corpus
 from gepard_train.errors import import_extra, require, some
+from gepard_train.evaluation.config import FORMAT_VERSION, PAGE_FILE, RESULTS_FILE, TABLE_FILE
 from gepard_train.evaluation.config import EvalConfig as Config
 from gepard_train.evaluation.journal import Journal
 from gepard_train.evaluation.models import Models, find_models
-from gepard_train.evaluation.stored import FORMAT_VERSION, PAGE_FILE, RESULTS_FILE, TABLE_FILE
 from gepard_train.settings import CHANGE_NO_RESULT, IF_UNRECORDED, differences, flattened
 from gepard_train.stages import small_judges
 from gepard_train.stages.fingerprints import by_content, fingerprint, named_inputs

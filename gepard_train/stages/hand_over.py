@@ -6,8 +6,8 @@ from typing import Any
 
 from gepard_train import console, files
 from gepard_train.corpus.store import Corpus
-from gepard_train.evaluation.history import parent_of
-from gepard_train.evaluation.stored import FORMAT_VERSION, PAGE_FILE, RESULTS_FILE
+from gepard_train.evaluation.config import FORMAT_VERSION, PAGE_FILE, RESULTS_FILE
+from gepard_train.evaluation.models import parent_of
 from gepard_train.model.config import read_metadata
 from gepard_train.model.default_voice import DefaultVoice, baked_voice
 from gepard_train.model.enrolled_voice import read_voice

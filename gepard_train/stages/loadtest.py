@@ -6,8 +6,7 @@ from typing import Any
 from gepard_train import console, files
 from gepard_train.errors import Interrupted, require
 from gepard_train.serving.config import json_key
-from gepard_train.serving.load.config import LoadConfig
-from gepard_train.serving.load.figures import HEADING, table_rows
+from gepard_train.serving.loadtest import HEADING, LoadConfig, table_rows
 from gepard_train.stages.result import Result
 from gepard_train.synthesis.inputs import read_texts
 
@@ -22,7 +21,7 @@ def run(config: Config) -> Result:
         not {"response_format", "input"} & extra.keys(),
         "body= cannot set the format or the text. Use format= or texts=.",
     )
-    from gepard_train.serving.load.driver import TEXTS, measure
+    from gepard_train.serving.loadtest import TEXTS, measure
 
     texts = read_texts(config.texts, "texts", config.encoding) if config.texts else TEXTS
     levels: list[dict[str, Any]] = []

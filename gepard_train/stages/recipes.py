@@ -10,9 +10,9 @@ from string import Template
 from typing import Any
 
 from gepard_train.errors import GepardError, require, some, suggestion
-from gepard_train.resources import shipped
+from gepard_train.files import shipped
 from gepard_train.settings import flattened, is_given, overlaid, with_defaults
-from gepard_train.stages import composing, keys, small_judges
+from gepard_train.stages import composing, small_judges
 from gepard_train.stages.registry import Stage, find_stage
 
 _PARTS = ("extends", "inputs", "stages", "follows")
@@ -138,7 +138,7 @@ def _follow(planned: dict[str, Planned], follower: str, leader: str) -> None:
     if name not in planned or leading_name not in planned:  # A recipe that extends this one took the stage out.
         return
     config, leading = planned[name].config, planned[leading_name].config
-    if keys.find(type(config), key) and is_given(leading, leading_key) and not is_given(config, key):
+    if composing.find(type(config), key) and is_given(leading, leading_key) and not is_given(config, key):
         config = with_defaults(config, {key: attrgetter(leading_key)(leading)})
         planned[name] = replace(planned[name], config=config, followed=(*planned[name].followed, key))
 

@@ -76,7 +76,8 @@ def find_stage(name: str, in_recipe: bool = False) -> Stage:
         f"There is no command '{name}'.{suggestion(name, COMMANDS)} `gepard-train --help` lists them.",
     )
     module_name, function = _ELSEWHERE.get(name, (name.replace("-", "_"), "run"))
-    module = importlib.import_module(f"gepard_train.stages.{module_name}")
+    demo = {"builtin-corpus": "builtin_corpus", "demo-samples": "samples", "demo-voices": "recordings"}.get(name)
+    module = importlib.import_module(f"gepard_train.demo.{demo}" if demo else f"gepard_train.stages.{module_name}")
     return Stage(
         name,
         module.Config,

@@ -5,8 +5,7 @@ import importlib.util
 from gepard_train.audio.codecs import check_available
 from gepard_train.errors import Interrupted, missing_extra, require
 from gepard_train.model.sources import find_checkpoint
-from gepard_train.serving.address import bind
-from gepard_train.serving.config import ServerConfig
+from gepard_train.serving.config import ServerConfig, bind
 from gepard_train.serving.voice_folder import VoiceFolder, read_folder
 from gepard_train.stages.result import Result
 from gepard_train.synthesis.reading import read_lexicon

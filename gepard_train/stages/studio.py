@@ -3,7 +3,7 @@
 import importlib.util
 
 from gepard_train.errors import Interrupted, missing_extra
-from gepard_train.serving.address import bind
+from gepard_train.serving.config import bind
 from gepard_train.stages.result import Result
 from gepard_train.studio.config import StudioConfig
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from gepard_train import console, hub
 from gepard_train.corpus.store import Corpus
 from gepard_train.errors import GepardError, require, some
-from gepard_train.export import card, parcel, results, verify
+from gepard_train.export import card, parcel, verify
 from gepard_train.export.contents import find_contents
 from gepard_train.export.parcel import Parcel
 from gepard_train.model.config import read_metadata
@@ -74,11 +74,11 @@ def _own_card(path: Path) -> bytes:
 def _of_checkpoint(config: Config, name: str) -> tuple[Parcel, list[Path], str]:
     found = find_contents(name, with_weights=True)
     verify.check(found, f"Nothing was uploaded, since {found.source.name}")
-    evaluation = results.for_card(config.evaluation, found.source) if config.evaluation else None
+    evaluation = card.for_card(config.evaluation, found.source) if config.evaluation else None
     text = card.of_model(config.repo, found, scrubbed(read_metadata(found.folder)), evaluation, config.license)
     files, folders = parcel.checkpoint_files(found.folder), [found.folder]
     if config.snapshot and config.snapshot.lower() != "false":
-        from gepard_train.export.snapshot import snapshot_files
+        from gepard_train.export.parcel import snapshot_files
 
         run = found.folder.resolve().parent if config.snapshot.lower() == "true" else Path(config.snapshot).expanduser()
         files, folders = files | snapshot_files(run), [*folders, run]

@@ -1,10 +1,13 @@
-"""The models that can be heard side by side, and the commands that make one speak or export it."""
+"""The models that can be heard side by side, the commands that make one speak or export it, and the blind votes."""
 
 import hashlib
 import shutil
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
 
 from gepard_train import files
 from gepard_train.audio.writing import write_wav
@@ -16,6 +19,8 @@ from gepard_train.studio.workspace import EXPORTS_FOLDER, Voice, Workspace, chec
 from gepard_train.training.history import read_history
 
 _REFERENCES_FOLDER = "references"
+_VOTES_FILE = "votes.json"
+FORMAT_VERSION = 1
 
 
 @lru_cache(maxsize=256)
@@ -111,3 +116,38 @@ def export(workspace: Workspace, winner: Contender, name: str) -> Export:
     _, verified = map(calls.call, commands)
     archive = shutil.make_archive(str(workspace.scratch / out.name), "zip", out.parent, out.name)
     return Export(out, Path(archive), verified.summary, list(map(calls.shown, commands)))
+
+
+@dataclass(frozen=True)
+class Standing:
+    contender: Contender
+    wins: int
+    rounds: int
+
+
+def _rounds(workspace: Path) -> list[dict[str, Any]]:
+    path = workspace / _VOTES_FILE
+    return files.read_stamped(path, FORMAT_VERSION)["rounds"] if path.is_file() else []
+
+
+def add_vote(workspace: Path, text: str, heard: list[Contender], winner: Contender | None) -> None:
+    """No winner means that the listener could not tell."""
+    labels = {one.identity: one.label for one in heard}
+    vote = {"text": text, "heard": labels, "winner": winner and winner.identity}
+    with FileLock(files.beside(workspace / _VOTES_FILE, "lock")):
+        rounds = [*_rounds(workspace), vote]
+        files.write_json(workspace / _VOTES_FILE, {"format_version": FORMAT_VERSION, "rounds": rounds})
+
+
+def tally(workspace: Path, contenders: list[Contender]) -> list[Standing]:
+    """Of those that have been in a round, the one that won the largest share first."""
+    rounds = _rounds(workspace)
+    standings = []
+    # A recipe's result is also a step of its run. It gets one row, under its first name.
+    distinct: dict[str, Contender] = {}
+    for one in contenders if rounds else ():
+        distinct.setdefault(one.identity, one)
+    for identity, one in distinct.items():
+        if own := [vote for vote in rounds if identity in vote["heard"]]:
+            standings.append(Standing(one, sum(vote["winner"] == identity for vote in own), len(own)))
+    return sorted(standings, key=lambda standing: (-standing.wins / standing.rounds, -standing.rounds))

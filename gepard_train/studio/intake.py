@@ -12,7 +12,7 @@ from gepard_train.corpus.config import AudioConfig
 from gepard_train.corpus.encoding import checked_recording
 from gepard_train.corpus.readers import archives, manifests, pairing, timed
 from gepard_train.errors import GepardError, require
-from gepard_train.resources import shipped
+from gepard_train.files import shipped
 from gepard_train.studio.workspace import Voice
 from gepard_train.synthesis.texts import read_prompts
 

@@ -12,8 +12,8 @@ from gepard_train import files
 from gepard_train.audio.codecs import BUILTIN_ID
 from gepard_train.corpus.store import Corpus
 from gepard_train.errors import GepardError, first_line, require
+from gepard_train.files import shipped
 from gepard_train.model.sources import BUILTIN
-from gepard_train.resources import shipped
 from gepard_train.stages.last_command import Keys, read_command, write_command
 from gepard_train.stages.recipes import Planned, Recipe, planned_stages, read_recipe
 from gepard_train.stages.stage_records import StageRecord

@@ -14,10 +14,9 @@ from gepard_train.model.adapters import adapted
 from gepard_train.model.gepard import Gepard, Logits
 from gepard_train.model.sequence import continuation
 from gepard_train.prompt import prompt_ids
-from gepard_train.synthesis.cache import Cache, Places, paged_attention
+from gepard_train.synthesis.cache import Cache, Places, Prefills, paged_attention
 from gepard_train.synthesis.graphs import Graphs
 from gepard_train.synthesis.next_frames import Choice, Limits, choices, choose, limits
-from gepard_train.synthesis.prefills import Prefills
 from gepard_train.synthesis.request import Branch, Request
 
 # A row that has stopped runs on until the host looks. A CPU has nothing to wait for, and so looks at every frame.

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from gepard_train import fsq
 from gepard_train.devices import to_device
-from gepard_train.model.frames import WIDEST, by_channel
-from gepard_train.model.gepard import Logits
+from gepard_train.model.gepard import WIDEST, Logits, by_channel
 from gepard_train.synthesis.request import Branch
 from gepard_train.synthesis.sampling import PENALTY_WINDOW
 

@@ -10,8 +10,7 @@ from gepard_train.corpus.readers.text_files import read_lines
 from gepard_train.errors import GepardError, first_line, require
 from gepard_train.model.config import GepardConfig
 from gepard_train.settings import Normalise, Settings, Speed
-from gepard_train.text.lexicon import LONGEST_ENTRY, tokens
-from gepard_train.text.normalising import Reader
+from gepard_train.text.normalising import LONGEST_ENTRY, Reader, tokens
 
 MAX_LEXICON_BYTES = 2_000_000
 _LONGEST_RESPELLING = 200

@@ -11,7 +11,7 @@ from gepard_train.corpus.readers.clip import clean
 from gepard_train.corpus.readers.folder import Folder, is_audio
 from gepard_train.corpus.readers.records import column_for
 from gepard_train.corpus.readers.text_files import read_lines
-from gepard_train.corpus.split import text_key
+from gepard_train.corpus.store import text_key
 from gepard_train.errors import GepardError, require
 from gepard_train.synthesis.inputs import MAX_CHARACTERS, spoken_lines
 

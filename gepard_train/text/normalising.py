@@ -1,6 +1,7 @@
 """From what is written to what is said."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -8,12 +9,47 @@ from gepard_train.errors import require
 from gepard_train.prompt import primary_language
 from gepard_train.text import markup
 from gepard_train.text.english import spoken_english
-from gepard_train.text.lexicon import Lexicon
-from gepard_train.text.numbers import engine
-from gepard_train.text.other_languages import spoken_numbers
+from gepard_train.text.numbers import engine, spoken_numbers
 
+_TOKEN = re.compile(r"\w+|\S")
+# In words and signs. It bounds the work at each word of a text.
+LONGEST_ENTRY = 12
 _ODD_SPACE = re.compile("[\u00a0\u2009\u202f\t]")
 _GAP_BEFORE_A_MARK = re.compile(r" (?=[,.!?;:](?:\s|$))")
+
+
+def tokens(written: str) -> tuple[str, ...]:
+    return tuple(_TOKEN.findall(unicodedata.normalize("NFC", written).replace("’", "'")))
+
+
+class Lexicon:
+    """Whole words match, the longest entry first. An entry in capitals, such as US, matches only capitals."""
+
+    def __init__(self, respellings: Mapping[str, str]) -> None:
+        self._exact = {tokens(written): said for written, said in respellings.items()}
+        self._in_any_case = {
+            tokens(written.lower()): said for written, said in respellings.items() if not written.isupper()
+        }
+        self._longest = max(map(len, self._exact), default=0)
+
+    def respell(self, text: str) -> str:
+        if not self._longest:
+            return text
+        text = unicodedata.normalize("NFC", text)
+        found = list(_TOKEN.finditer(text.replace("’", "'")))
+        parts, place, copied = [], 0, 0
+        while place < len(found):
+            words = tuple(token[0] for token in found[place : place + self._longest])
+            length = 1
+            for length in range(len(words), 0, -1):
+                if said := self._exact.get(words[:length]) or self._in_any_case.get(
+                    tuple(map(str.lower, words[:length]))
+                ):
+                    parts += [text[copied : found[place].start()], said]
+                    copied = found[place + length - 1].end()
+                    break
+            place += length
+        return "".join(parts) + text[copied:]
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,8 @@ from gepard_train.model.checkpoint import write_description, write_tensors
 from gepard_train.model.config import METADATA_FILE
 from gepard_train.model.sources import BASE_FILE, STATE_FILE, saved_steps, step_of
 from gepard_train.training.divergence import LossTrend
-from gepard_train.training.loss_scaling import LossScaling
 from gepard_train.training.objective import Job
-from gepard_train.training.optimiser import Optimiser
+from gepard_train.training.optimiser import LossScaling, Optimiser
 from gepard_train.training.ranks import Ranks, local_part
 
 

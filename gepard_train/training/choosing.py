@@ -7,10 +7,10 @@ import numpy as np
 
 from gepard_train.corpus.store import Corpus
 from gepard_train.errors import require
+from gepard_train.files import shipped
 from gepard_train.model.config import GepardConfig
 from gepard_train.model.default_voice import DefaultVoice
 from gepard_train.prompt import primary_language
-from gepard_train.resources import shipped
 from gepard_train.synthesis.inputs import MAX_CHARACTERS
 from gepard_train.synthesis.samples import Prompt
 from gepard_train.synthesis.texts import read_prompts

@@ -11,11 +11,11 @@ from torch import Tensor
 from gepard_train import console, fsq
 from gepard_train.corpus.store import Corpus
 from gepard_train.devices import choose_device, memory_errors
+from gepard_train.files import shipped
 from gepard_train.model.default_voice import DefaultVoice
 from gepard_train.model.enrolled_voice import EnrolledVoice
 from gepard_train.model.sources import Source
 from gepard_train.prompt import primary_language
-from gepard_train.resources import shipped
 from gepard_train.scoring import measures
 from gepard_train.scoring.panel import Panel
 from gepard_train.scoring.scores import generate_and_score

@@ -10,6 +10,7 @@ from gepard_train import files, fsq
 from gepard_train.corpus.examples import Examples, training_texts
 from gepard_train.corpus.pronunciations import read_dictionary
 from gepard_train.corpus.store import Corpus
+from gepard_train.methods.supervised import Supervised
 from gepard_train.model import lora
 from gepard_train.model.default_voice import DefaultVoice
 from gepard_train.model.fresh import fresh_model
@@ -21,7 +22,6 @@ from gepard_train.training.config import FinetuneConfig, PretrainConfig, Supervi
 from gepard_train.training.objective import Job, Listening
 from gepard_train.training.optimiser import freeze
 from gepard_train.training.sizing import sized
-from gepard_train.training.supervised import Supervised
 
 
 def supervised_job(

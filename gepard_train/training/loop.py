@@ -1,10 +1,12 @@
 """The one training loop: pretraining, LoRA, full fine-tuning and DPO, on any number of devices."""
 
 import math
+import signal
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from statistics import fmean, median
 from threading import Event
@@ -22,7 +24,6 @@ from gepard_train.model.sources import RUN_FILE, saved_steps, step_of
 from gepard_train.model.tokenizer import TextTokenizer
 from gepard_train.training import checkpoints, rehearsal, speed
 from gepard_train.training.history import read_history
-from gepard_train.training.interrupts import stop_requests
 from gepard_train.training.monitor import Monitor, watched_text_rows
 from gepard_train.training.objective import Job, MicroBatch
 from gepard_train.training.optimiser import Optimiser
@@ -37,6 +38,27 @@ _FEWEST_REHEARSED_STEPS = 3
 _MOST_REHEARSED_STEPS = 40
 _REHEARSED_SECONDS = 30
 Outcome = TypeVar("Outcome")
+
+
+@contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """A second Ctrl-C leaves at once."""
+    asked, pressed = threading.Event(), threading.Event()
+
+    def handle(number: int, _: Any) -> None:
+        if number == signal.SIGINT:
+            if pressed.is_set():
+                raise KeyboardInterrupt
+            pressed.set()
+        asked.set()
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield asked
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def train(job: Job) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gepard_train import fsq
 from gepard_train.devices import autocast, to_device
-from gepard_train.model.frames import WIDEST, by_channel
+from gepard_train.model.gepard import WIDEST, by_channel
 from gepard_train.model.sequence import Row, pack
 from gepard_train.synthesis.api import BATCH_SIZE, Synthesiser
 from gepard_train.synthesis.config import Sampling

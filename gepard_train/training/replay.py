@@ -12,13 +12,12 @@ from pathlib import Path
 import numpy as np
 
 from gepard_train import console, files, fsq
-from gepard_train.corpus.split import text_key
-from gepard_train.corpus.store import Corpus, CorpusWriter, Encoded, Entry
-from gepard_train.corpus.weights import source_weights
+from gepard_train.corpus.examples import source_weights
+from gepard_train.corpus.store import Corpus, CorpusWriter, Encoded, Entry, text_key
 from gepard_train.errors import require
+from gepard_train.files import shipped
 from gepard_train.model.default_voice import DefaultVoice
 from gepard_train.model.sources import Source
-from gepard_train.resources import shipped
 from gepard_train.synthesis.api import load
 from gepard_train.synthesis.config import MAX_FRAMES, Sampling
 from gepard_train.synthesis.inputs import MAX_CHARACTERS

@@ -4,8 +4,7 @@ import math
 from typing import Any, TypeVar, get_args
 
 from gepard_train import files
-from gepard_train.corpus.references import FEWEST_CLIPS
-from gepard_train.corpus.store import NO_SPEAKER, Corpus
+from gepard_train.corpus.store import FEWEST_CLIPS, NO_SPEAKER, Corpus
 from gepard_train.model.config import read_metadata
 from gepard_train.model.recipe import Projection
 from gepard_train.model.sources import RUN_FILE, Source, saved_steps

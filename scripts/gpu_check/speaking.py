@@ -16,7 +16,7 @@ import gepard_train
 from gepard_train import fsq
 from gepard_train.audio.nanocodec import NanoCodec
 from gepard_train.devices import autocast, choose_device
-from gepard_train.model.frames import by_channel
+from gepard_train.model.gepard import by_channel
 from gepard_train.model.sequence import Row, pack
 from gepard_train.model.sources import find_checkpoint
 from gepard_train.synthesis.api import Synthesiser

@@ -8,7 +8,7 @@ import torch
 
 from gepard_train import files
 from gepard_train.audio.codecs import BUILTIN_ID, load_codec
-from gepard_train.resources import shipped
+from gepard_train.files import shipped
 from gepard_train.scoring.config import Duration, Judges
 from gepard_train.scoring.panel import Panel, Score
 from gepard_train.scoring.scores import Scored, score

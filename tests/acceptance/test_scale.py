@@ -66,7 +66,7 @@ def test_the_sampler_at_the_size_of_the_reference_corpus():
 import time, types, numpy as np
 from gepard_train.corpus import store
 from gepard_train.corpus.config import ExampleConfig
-from gepard_train.corpus.references import References
+from gepard_train.corpus.examples import References
 from gepard_train.corpus.sampler import Sampler
 index, rng = np.zeros(27_600_000, store._INDEX), np.random.default_rng(0)
 index["speaker"] = rng.integers(0, 1_700_000, len(index), np.int32)

@@ -8,7 +8,7 @@ import pytest
 from helpers import cli, kathleen, refusal, report
 
 import gepard_train
-from gepard_train.evaluation.bootstrap import paired_interval
+from gepard_train.scoring.bootstrap import paired_interval
 from gepard_train.stages.recipes import planned_stages
 from gepard_train.stages.registry import find_stage
 from gepard_train.text.wer import word_errors

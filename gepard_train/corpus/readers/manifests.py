@@ -12,8 +12,8 @@ from gepard_train.audio.reading import EXTENSIONS
 from gepard_train.corpus.config import ReaderConfig
 from gepard_train.corpus.readers import delimited, text_files
 from gepard_train.corpus.readers.clip import Clip
+from gepard_train.corpus.readers.delimited import guess_columns
 from gepard_train.corpus.readers.folder import Folder, is_audio, is_notes
-from gepard_train.corpus.readers.headerless import guess_columns
 from gepard_train.corpus.readers.records import USUAL_NAMES, Columns, choose_columns, clip_of, column_for
 from gepard_train.errors import GepardError
 

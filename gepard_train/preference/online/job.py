@@ -8,8 +8,9 @@ import torch
 
 from gepard_train import console
 from gepard_train.audio.codecs import load_codec
-from gepard_train.corpus.split import text_key
+from gepard_train.corpus.store import text_key
 from gepard_train.errors import require
+from gepard_train.files import shipped
 from gepard_train.model import lora
 from gepard_train.model.default_voice import DefaultVoice
 from gepard_train.model.loading import load_model
@@ -18,7 +19,6 @@ from gepard_train.preference.online.config import GrpoConfig
 from gepard_train.preference.online.objective import GroupRelative
 from gepard_train.preference.online.rollouts import Material
 from gepard_train.prompt import primary_language
-from gepard_train.resources import shipped
 from gepard_train.synthesis.texts import read_prompts
 from gepard_train.synthesis.voices import ReferenceVoice, check_trainable, read_voices
 from gepard_train.text.languages import check_english

@@ -7,8 +7,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional as F
 
-from gepard_train.model.frames import by_channel
-from gepard_train.model.gepard import Logits
+from gepard_train.model.gepard import Logits, by_channel
 
 _SMALLEST_SPREAD = 1e-4
 

@@ -16,7 +16,7 @@ from vllm.model_executor.models.utils import maybe_prefix
 from gepard_train import fsq
 from gepard_train.model.checkpoint import WEIGHTS_FILE, published_names
 from gepard_train.model.config import read_config
-from gepard_train.model.frames import FrameEmbedding
+from gepard_train.model.gepard import FrameEmbedding
 from gepard_train.serving.on_vllm.tokens import FIRST_HANDLE, HANDLES_KEY, SERVER_VARIABLE, first_text_id
 
 _BACKBONE = "model."

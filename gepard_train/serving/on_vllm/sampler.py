@@ -10,7 +10,7 @@ from vllm.v1.sample.logits_processor import LogitsProcessor
 from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 
 from gepard_train import fsq
-from gepard_train.model.frames import WIDEST, by_channel
+from gepard_train.model.gepard import WIDEST, by_channel
 from gepard_train.serving.on_vllm.model import frame_table
 from gepard_train.serving.on_vllm.tokens import CHOSEN, FAULT, FIRST_HANDLE, HANDLES_KEY, SETTINGS_KEY, STOP
 from gepard_train.synthesis.config import Sampling

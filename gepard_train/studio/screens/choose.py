@@ -9,8 +9,8 @@ from typing import Any
 import gradio as gr
 
 from gepard_train.errors import require
-from gepard_train.studio import calls, votes
-from gepard_train.studio.contenders import Contender, contenders, export
+from gepard_train.studio import calls
+from gepard_train.studio.contenders import Contender, add_vote, contenders, export, tally
 from gepard_train.studio.screens.common import notice, panel, view, wire
 from gepard_train.studio.workspace import Workspace
 from gepard_train.synthesis.inputs import checked_text
@@ -80,7 +80,7 @@ class ChooseScreen:
     def _standings(self, name: str) -> tuple[str, gr.Dropdown]:
         """The export starts at the tally's leader, or else at the recipe's result."""
         known = self._contenders(name)
-        standings = votes.tally(self._workspace.folder, list(known.values()))
+        standings = tally(self._workspace.folder, list(known.values()))
         own = [
             one.contender
             for one in standings
@@ -126,7 +126,7 @@ class ChooseScreen:
         require(spoken, "That round is over. Press 'Hear them blind' for another.")
         assert spoken is not None
         winner = None if letter == _NO_WINNER else spoken.heard[ascii_uppercase.index(letter)]
-        votes.add_vote(self._workspace.folder, spoken.text, spoken.heard, winner)
+        add_vote(self._workspace.folder, spoken.text, spoken.heard, winner)
         return None, spoken.players(False, winner), gr.Radio(value=None, visible=False), *self._standings(name)
 
     def _export(self, name: str, label: str | None, export_name: str) -> str:

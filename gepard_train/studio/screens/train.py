@@ -9,7 +9,7 @@ import gradio as gr
 from gepard_train import files
 from gepard_train.corpus.proofreading import totals_of
 from gepard_train.corpus.store import Corpus
-from gepard_train.evaluation.stored import FORMAT_VERSION, PAGE_FILE, RESULTS_FILE
+from gepard_train.evaluation.config import FORMAT_VERSION, PAGE_FILE, RESULTS_FILE
 from gepard_train.studio import jobs
 from gepard_train.studio.recipe_call import RecipeCall, recipe_names
 from gepard_train.studio.screens.common import (

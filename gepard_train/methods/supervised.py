@@ -1,4 +1,4 @@
-"""The objective of pretraining and fine-tuning: next-frame prediction, and the speaker regularisers."""
+"""The two regularisers on the Q-Former's normalised queries."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,12 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from gepard_train import fsq
 from gepard_train.corpus.examples import Example, Examples
 from gepard_train.corpus.sampler import Sampler, divide
 from gepard_train.corpus.store import NO_SPEAKER, Corpus
 from gepard_train.devices import to_device
+from gepard_train.methods.guided_attention import GuidedAttention
 from gepard_train.model.gepard import Gepard, Voices
 from gepard_train.model.likelihood import likelihood
 from gepard_train.model.sequence import Row, pack
@@ -19,14 +21,40 @@ from gepard_train.prompt import prompt_ids
 from gepard_train.synthesis.samples import Prompt
 from gepard_train.synthesis.voices import ReferenceVoice
 from gepard_train.training.config import SupervisedConfig
-from gepard_train.training.guided_attention import GuidedAttention
 from gepard_train.training.objective import PROMPT_ALLOWANCE, MicroBatch, pass_size
 from gepard_train.training.ranks import Ranks
-from gepard_train.training.speaker_losses import contrastive_loss, diversity_losses, query_similarities, ramp
 
 # A rank with no clip for a pass still has to take part in it, and runs this at weight zero.
 _BLANK = np.zeros((1, fsq.CHANNELS), np.uint8)
 FILLER = Example(Row([0], _BLANK), _BLANK, None, NO_SPEAKER)
+
+
+def ramp(step: int, start: int, length: int) -> float:
+    return 0.0 if step < start else min((step - start + 1) / max(length, 1), 1.0)
+
+
+def diversity_losses(queries: Tensor, margin: float) -> Tensor:
+    """[clips, K, width] to [clips]."""
+    variance = (queries - queries.mean(1, keepdim=True)).square().mean(1)
+    # Slots that have collapsed are just where the root's gradient would be infinite.
+    return F.relu(margin - (variance + 1e-12).sqrt()).mean(-1)
+
+
+def contrastive_loss(projections: Tensor, speakers: Tensor, temperature: float) -> Tensor:
+    """Supervised contrast over [clips, d]. Clips whose speaker is negative take no part."""
+    unit = F.normalize(projections, dim=-1)
+    known = speakers >= 0
+    others = known[:, None] & known & ~torch.eye(len(speakers), dtype=torch.bool, device=speakers.device)
+    positives = others & (speakers[:, None] == speakers)
+    log_shares = (unit @ unit.T / temperature).masked_fill(~others, -1e9).log_softmax(-1)
+    per_clip = -(log_shares * positives).sum(1) / positives.sum(1).clamp(min=1)
+    return per_clip.sum() / positives.any(1).sum().clamp(min=1)
+
+
+def query_similarities(queries: Tensor) -> Tensor:
+    """[clips]: the mean cosine between different slots. Near 1, they have collapsed."""
+    slots = queries.shape[1]
+    return (F.normalize(queries, dim=-1).sum(1).square().sum(-1) - slots) / max(slots * (slots - 1), 1)
 
 
 class _Batch(NamedTuple):

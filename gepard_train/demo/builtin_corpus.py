@@ -1,19 +1,35 @@
-"""New speakers from two voices, made by changing the vocoder's parameters.
+"""The first stage of `recipe=builtin`: each of Piper's utterances, said by several pseudo-speakers, as codes."""
 
-Speaking a text costs a hundred times as much as changing and encoding it, so each utterance is used many times.
-"""
-
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+from pyarrow import parquet
+from pydantic import PositiveInt
 from scipy.signal import lfilter
 
+from gepard_train import files, fsq
+from gepard_train.audio.builtin import BuiltinCodec
+from gepard_train.audio.codecs import BUILTIN_ID
 from gepard_train.audio.vocoder import BANDS, LOG_PITCH, PERIODICITY, POWER_FLOOR, STEPS_PER_FRAME
+from gepard_train.corpus.readers.huggingface import CODEC_KEY
+from gepard_train.corpus.store import LAYERS
+from gepard_train.demo.builtin_speech import Utterance
+from gepard_train.errors import import_extra
+from gepard_train.settings import Settings
+from gepard_train.stages.result import Result
 
+# Speaking a text costs a hundred times as much as changing and encoding it, so each utterance is used many times.
 # The median pitch of each voice, in Hz.
 _PITCHES = {"ljspeech": 200.0, "john": 113.0}
 # The vocoder's bands are evenly spaced in log(1 + hertz / 700).
 _BAND_HERTZ = 700 * np.expm1(np.linspace(np.log1p(60 / 700), np.log1p(10_000 / 700), BANDS))
+# Far more than the model could learn by heart, so it has to listen to its reference.
+_SPEAKERS_FOR_EACH_VOICE = 600
+_PLAIN_SHARE = 0.08
 
 
 def _curve(spreads: list[float], rng: np.random.Generator) -> np.ndarray:
@@ -77,3 +93,56 @@ class PseudoSpeaker:
         changed[:, LOG_PITCH] = np.clip(pitch, np.log(60), np.log(480))
         changed[:, PERIODICITY] = np.minimum(changed[:, PERIODICITY] * self.periodicity, 1)
         return changed.astype(np.float32)
+
+
+class Clip(NamedTuple):
+    speaker: str
+    text: str
+    tokens: np.ndarray  # [8, T]
+
+
+def by_pseudo_speakers(utterances: Iterable[Utterance], uses: int) -> Iterator[Clip]:
+    codec = BuiltinCodec()
+    rng = np.random.default_rng(0)
+    speakers: dict[str, PseudoSpeaker] = {}
+    for voice, text, parameters in utterances:
+        for _ in range(uses):
+            is_plain = rng.random() < _PLAIN_SHARE
+            name = voice if is_plain else f"{voice}-{rng.integers(_SPEAKERS_FOR_EACH_VOICE)}"
+            if name not in speakers:
+                speakers[name] = PseudoSpeaker(voice) if is_plain else PseudoSpeaker.random(voice, rng)
+            yield Clip(name, text, fsq.pack(codec.quantise(speakers[name].say(parameters, rng))))
+
+
+def write_parquet(clips: Iterable[Clip], path: Path) -> None:
+    """In the columns of the tokenised corpora on the Hub, which `dataset` reads."""
+    rows = [
+        {"text": text, "speaker": speaker, "encoded_len": tokens.shape[1], **dict(zip(LAYERS, tokens, strict=True))}
+        for speaker, text, tokens in clips
+    ]
+    table = pa.Table.from_pylist(rows).replace_schema_metadata({CODEC_KEY: BUILTIN_ID.encode()})
+    with files.atomic_file(path) as scratch:
+        parquet.write_table(table, scratch, compression="zstd", compression_level=19)
+
+
+class Config(Settings):
+    out: Path
+    shards: PositiveInt
+    """Hundreds of texts for Piper to speak. A hundred make about 8 minutes."""
+    uses: PositiveInt
+    """How many pseudo-speakers say each of them."""
+
+
+def check(config: Config) -> None:
+    import_extra("piper", "demo")
+
+
+def run(config: Config) -> Result:
+    from gepard_train.demo import builtin_speech
+
+    builtin_speech.speak(config.out / "shards", config.shards)
+    files.write_text(config.out / "pronunciations.txt", "\n".join(builtin_speech.dictionary_lines()) + "\n")
+    clips = by_pseudo_speakers(builtin_speech.utterances(config.out / "shards", config.shards), config.uses)
+    write_parquet(clips, config.out / "speech.parquet")
+    builtin_speech.write_default_voice(config.out / "ljspeech.wav")
+    return Result(config.out, f"The speech and the dictionary are in {config.out}.")

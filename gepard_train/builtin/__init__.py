@@ -1,1 +1,0 @@
-"""The speech that `checkpoint=builtin` learns from, and how it is made."""

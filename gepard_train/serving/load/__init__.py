@@ -1,1 +1,0 @@
-"""The load test, for any server with OpenAI's speech route."""
