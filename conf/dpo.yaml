@@ -7,8 +7,6 @@ trainer:
   epochs: 2
   batch_size: 16
   frame_budget: 2048
-  learning_rate: 1.0e-5
-  rates: {stop_head: 10.0}
   warmup_steps: 100
   clip_norm: 1.0
   save_every: 200

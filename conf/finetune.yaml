@@ -1,8 +1,18 @@
-# The published LoRA recipe. Its rate, batch, epochs and rank are not set here, because they follow the model's size
-# unless a config gives them. `gepard-train finetune --help` shows the published values.
+# Its rate, its batch and its judges follow the model: see preset/.
 checkpoint: nineninesix/gepard-1.0
 out: runs/finetune
 trainer:
+  epochs: 3
+  min_steps: 300
   frame_budget: 2048
   clip_norm: 1.0
   save_every: 200
+data:
+  # Guidance compares the model with itself without the text, so that branch has to learn the voice too.
+  textless_share: 0.3
+listen:
+  times: 3
+guidance:
+  scales: [2.5]
+  weights: [1.0, 0.5, 0.0]
+  frames: [4000]

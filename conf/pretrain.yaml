@@ -10,3 +10,6 @@ trainer:
   learning_rate: 9.0e-4
   warmup_steps: 500
   clip_norm: 3.0
+listen:
+  enabled: false
+  times: 10

@@ -119,9 +119,9 @@ def unused_path(path: Path) -> Path:
 
 
 @contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
+def exclusive(folder: Path, lock_file: Path | None = None) -> Iterator[None]:
     """Refuses a second process. The system frees the lock when its holder dies."""
-    path = beside(folder.resolve(), "lock")
+    path = lock_file or beside(folder.resolve(), "lock")
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path, timeout=0, is_singleton=True)  # A singleton, so that a stage may lock inside its pipeline.
     try:

@@ -1,6 +1,6 @@
 """The base of every typed config. A key's docstring is what `--help` shows for it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -19,29 +19,38 @@ class Settings(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
 
+    def _sections(self, prefix: str) -> Iterator[tuple["Settings", str]]:
+        """Those that are switched on, each with the start of its keys."""
+        for name, value in self:
+            if isinstance(value, Settings) and dict(value).get("enabled", True):
+                yield value, f"{prefix}{name}."
+
+    # A job gets ready in these three steps, and a recipe takes all its stages through each before the first one runs.
+
+    def check_offline(self, prefix: str = "") -> None:
+        """Finds a missing extra or a bad file, without the network."""
+        for section, inner in self._sections(prefix):
+            section.check_offline(inner)
+
+    def look_up(self, prefix: str = "") -> None:
+        """Finds a wrong name of a judge, and downloads no weights."""
+        for section, inner in self._sections(prefix):
+            section.look_up(inner)
+
+    def fetch(self, prefix: str = "") -> None:
+        """Downloads what the job will need, so that it does not fail at that after hours of training."""
+        for section, inner in self._sections(prefix):
+            section.fetch(inner)
+
 
 Config = TypeVar("Config", bound=Settings)
 
 # Keys that say where, how fast or how visibly a job runs. Changing one never redoes a result, and never refuses one.
 CHANGE_NO_RESULT = {
     *("out", "overwrite", "shrink", "device", "workers", "shards", "fail_on_regression", "listen.device", "callbacks"),
-    "dry_run",
+    *("dry_run", "decides"),
     *(f"trainer.{key}" for key in ("accelerator", "devices", "shard_size", "frame_budget", "activation_checkpointing")),
     *(f"trainer.{key}" for key in ("compile", "save_every", "keep", "previews", "log_every", "wandb", "tensorboard")),
-}
-
-# A result that was stored before one of these keys existed was made as if the key had this value.
-IF_UNRECORDED: dict[str, Any] = {
-    "strength": 1.0,
-    "replay.clips": 0,
-    "loss.temperature": 1.0,
-    "sampling.stop_threshold": 0.5,
-    **dict.fromkeys(("filter", "lora.layers", "pattern", "keep_voice", "lexicon", "edits")),
-    "normalise": False,
-    "pairs.graded": False,
-    "chosen_weight": 0.0,
-    "same_speakers": False,
-    **{key: [] for key in ("compare", "measures", "rewards")},
 }
 
 
@@ -57,7 +66,7 @@ def _with_value(config: Config, key: str, value: Any) -> Config:
 
 
 def with_defaults(config: Config, defaults: Mapping[str, Any]) -> Config:
-    """For defaults that depend on the checkpoint or the corpus: sets each of these dotted keys that was not given."""
+    """For defaults that follow other keys: sets each of these dotted keys that was not given."""
     for key, value in defaults.items():
         if not is_given(config, key):
             config = _with_value(config, key, value)

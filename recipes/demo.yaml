@@ -38,9 +38,12 @@ stages:
     corpus: $out/recordings-corpus
     out: $out/finetune
     # The tiny tokenizer makes one token of a word, so only one- and two-word phrases count as short.
-    repetition: {apply_below: 4, target_text_tokens: 6}
+    repetition: {enabled: true, apply_below: 4, target_text_tokens: 6}
     data: {reference_min_seconds: 1.5, reference_max_seconds: 3, code_jitter: 0.5, textless_share: 0.06}
-    trainer: {steps: 200, batch_size: 16, learning_rate: 1e-3, validate_every: 50}
+    lora: {rank: 16, alpha: 32, targets: [q_proj, k_proj, v_proj, o_proj]}
+    trainer: {steps: 200, batch_size: 16, min_steps: null, learning_rate: 1e-3, validate_every: 50}
+    # The texts that ship to listen to are ordinary English, and this model says nothing outside its grammar.
+    listen: false
 
   dpo:
     command: dpo
@@ -52,6 +55,7 @@ stages:
     # Not the recogniser that measures the result.
     judges: {recogniser: facebook/wav2vec2-base-960h, speaker: null}
     trainer: {batch_size: 8, learning_rate: 2e-4, rates: {stop_head: 1}, precision: fp32}
+    listen: false
 
   merge:
     command: merge

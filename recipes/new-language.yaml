@@ -2,7 +2,7 @@
 inputs:
   source: # Recordings in the new language.
   language: # Its tag, such as ar.
-  replay: nineninesix/emolia_filtered_nano_codec_21_dataset # Speech in the languages that it already speaks.
+  replay: nineninesix/emolia_filtered_nano_codec_21_dataset # Speech in the languages that it already speaks, or null.
   replay_rows: 200000
   checkpoint: nineninesix/gepard-1.0
   out: runs/new-language
@@ -32,11 +32,12 @@ stages:
     corpus: $out/corpus
     voice: none
     out: $out/finetune
-    lora: {rank: 32, alpha: 64, targets: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]}
     # Off for now, so that the next stage sees which lengths fail in this language.
     repetition: {enabled: false}
     trainer: {learning_rate: 1e-4, min_steps: 1000}
-    listen: {enabled: true, judges: {language: $language, speaker: null}}
+    # The starting model does not know these words, so it has nothing to teach.
+    guidance: {weights: [0]}
+    listen: {judges: {language: $language, speaker: null}}
 
   lengths:
     command: eval
@@ -54,10 +55,10 @@ stages:
     corpus: $out/corpus
     voice: none
     out: $out/refit
-    repetition: {fit_on: $out/lengths}
+    repetition: {enabled: true, fit_on: $out/lengths}
     data: {favour_short: true}
-    trainer: {learning_rate: 1e-4, epochs: 1, min_steps: 300}
-    listen: {enabled: true, judges: {language: $language, speaker: null}}
+    trainer: {learning_rate: 1e-4, epochs: 1}
+    listen: {judges: {language: $language, speaker: null}}
 
   eval:
     command: eval
@@ -65,11 +66,14 @@ stages:
     baseline: $checkpoint
     corpus: $out/corpus
     judges: {language: $language}
+    decides: true
     out: $out/eval
 
   export:
-    command: merge
+    command: hand-over
     checkpoint: $out/refit/final
+    # If the evaluation finds the trained model worse, the result is this one.
+    fallback: $checkpoint
     out: $out/final
 
   verify:
@@ -77,5 +81,7 @@ stages:
     checkpoint: $out/final
 
 follows:
+  export.evaluation: eval.out
+  lengths.judges.recogniser: eval.judges.recogniser
   finetune.listen.judges.recogniser: eval.judges.recogniser
   refit.listen.judges.recogniser: eval.judges.recogniser

@@ -21,13 +21,19 @@ stages:
     baseline: $checkpoint
     voices: $voices
     judges: {language: $spoken}
+    decides: true
     out: $out/eval
 
   export:
-    command: merge
+    command: hand-over
     checkpoint: $out/grpo/final
+    # If the evaluation finds the trained model worse, the result is this one.
+    fallback: $checkpoint
     out: $out/final
 
   verify:
     command: verify
     checkpoint: $out/final
+
+follows:
+  export.evaluation: eval.out

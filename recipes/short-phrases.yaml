@@ -22,8 +22,8 @@ stages:
     corpus: $out/corpus
     out: $out/finetune
     data: {favour_short: true}
-    trainer: {min_steps: 300}
-    listen: {enabled: true, judges: {language: $spoken}}
+    repetition: {enabled: true}
+    listen: {judges: {language: $spoken}}
 
   dpo:
     command: dpo
@@ -41,11 +41,14 @@ stages:
     baseline: $checkpoint
     corpus: $out/corpus
     judges: {language: $spoken}
+    decides: true
     out: $out/eval
 
   export:
-    command: merge
+    command: hand-over
     checkpoint: $out/dpo/final
+    # If the evaluation finds the trained model worse, the result is this one.
+    fallback: $checkpoint
     out: $out/final
 
   verify:
@@ -53,5 +56,6 @@ stages:
     checkpoint: $out/final
 
 follows:
+  export.evaluation: eval.out
   finetune.listen.judges.recogniser: eval.judges.recogniser
   finetune.listen.judges.speaker: eval.judges.speaker

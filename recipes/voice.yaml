@@ -30,8 +30,8 @@ stages:
     checkpoint: $checkpoint
     source: $out/corpus
     listen: {judges: {language: $spoken}}
-    # With several speakers there is no one voice to fit.
-    required: false
+    # It is the fallback for when there is too little speech to train on.
+    only_under_seconds: 120
     out: $out/enrolled.voice
 
   finetune:
@@ -40,8 +40,7 @@ stages:
     corpus: $out/corpus
     voice: $voice
     out: $out/finetune
-    trainer: {min_steps: 300}
-    listen: {enabled: true, judges: {language: $spoken}}
+    listen: {judges: {language: $spoken}}
 
   polish:
     when: $polish
@@ -56,14 +55,14 @@ stages:
     baseline: $checkpoint
     corpus: $out/corpus
     judges: {language: $spoken}
+    decides: true
     out: $out/eval
 
   export:
     command: hand-over
     checkpoint: $out/polish/final
-    # If the fine-tune is worse, or no better, the result is this model with the voice cloned or enrolled.
+    # If the evaluation finds the trained model worse, the result is this one.
     fallback: $checkpoint
-    corpus: $out/corpus
     out: $out/final
 
   verify:
@@ -72,7 +71,7 @@ stages:
 
   samples:
     command: before-and-after
-    checkpoint: $out/polish/final
+    checkpoint: $out/final
     baseline: $checkpoint
     corpus: $out/corpus
     out: $out/samples
@@ -84,8 +83,6 @@ follows:
   corpus.check.recogniser: eval.judges.recogniser
   finetune.listen.judges.recogniser: eval.judges.recogniser
   finetune.listen.judges.speaker: eval.judges.speaker
-  # Enrolment competes with the fine-tune, so it listens as that does.
-  enrol.listen.enabled: finetune.listen.enabled
   enrol.listen.texts: finetune.listen.texts
   enrol.listen.device: finetune.listen.device
   enrol.listen.judges.recogniser: finetune.listen.judges.recogniser

@@ -24,7 +24,7 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 def _without_pages(request, monkeypatch):
     """Drawing a run's charts takes longer than most tests' training."""
     if not any(request.node.get_closest_marker(name) for name in ("full", "acceptance", "draws")):
-        monkeypatch.setattr("gepard_train.training.monitor.write_page", lambda run: None)
+        monkeypatch.setattr("gepard_train.training.page.write_page", lambda run: None)
 
 
 @pytest.fixture(scope="session")

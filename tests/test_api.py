@@ -16,9 +16,9 @@ import gepard_train
 from gepard_train import GepardError
 from gepard_train.commands import multirun
 from gepard_train.commands.cli import dispatch
-from gepard_train.preference.rounds import best_round
-from gepard_train.preference.workspace import Workspace
-from gepard_train.stages.registry import find_stage
+from gepard_train.methods.dpo.rounds import best_round
+from gepard_train.methods.dpo.workspace import Workspace
+from gepard_train.pipeline.registry import find_stage
 from gepard_train.user_functions import user_function
 
 TRAINER = {"steps": 2, "previews": 0, "precision": "fp32"}

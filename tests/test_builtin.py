@@ -12,8 +12,9 @@ import gepard_train
 from gepard_train.corpus.store import Corpus
 from gepard_train.model.config import read_metadata
 from gepard_train.model.sources import builtin_folder, find_checkpoint
-from gepard_train.stages import composing, finetune
-from gepard_train.stages.recipes import planned_stages
+from gepard_train.stages import finetune
+from gepard_train.pipeline import composing
+from gepard_train.pipeline.recipes import planned_stages
 from gepard_train.text.wer import word_errors
 
 SENTENCE = "Please leave the small box by the garden door."

@@ -6,8 +6,8 @@ from helpers import GOLDEN, MICRO, cli, process, refusal
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gepard_train.stages import composing
-from gepard_train.stages.registry import COMMANDS, find_stage
+from gepard_train.pipeline import composing
+from gepard_train.pipeline.registry import COMMANDS, find_stage
 
 
 def config_of(command, *arguments):

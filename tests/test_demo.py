@@ -3,7 +3,7 @@ from pyarrow import parquet
 
 from gepard_train.demo import phrases
 from gepard_train.demo.recordings import dpo_prompts, texts_to_record
-from gepard_train.stages.recipes import planned_stages
+from gepard_train.pipeline.recipes import planned_stages
 
 
 def test_held_out_sentences_are_in_nothing_that_the_demo_trains_on():

@@ -15,13 +15,13 @@ from gepard_train import GepardError
 from gepard_train.audio import levels
 from gepard_train.corpus.store import text_key
 from gepard_train.evaluation.cases import MISSED_TERMS, Case
-from gepard_train.evaluation.comparisons import Check, Comparison, compare_all, sensitivity, verdict
+from gepard_train.evaluation.verdict import Check, Comparison, compare_all, sensitivity, verdict
 from gepard_train.evaluation.short_phrases import LengthBin, suggested_repetition
 from gepard_train.scoring import measures
-from gepard_train.scoring.bootstrap import paired_interval
+from gepard_train.scoring.comparisons import paired_interval
 from gepard_train.scoring.measures import total
 from gepard_train.scoring.panel import Score
-from gepard_train.scoring.scores import Scored
+from gepard_train.scoring.panel import Scored
 from gepard_train.synthesis.samples import Sample
 from gepard_train.synthesis.texts import read_items, read_prompts
 from gepard_train.text.wer import marked_words
@@ -133,7 +133,7 @@ def noisy_pair(rng, count, rise):
 
 
 def test_the_stated_smallest_change_is_found_four_times_in_five(monkeypatch):
-    monkeypatch.setattr("gepard_train.scoring.bootstrap.RESAMPLES", 400)
+    monkeypatch.setattr("gepard_train.scoring.comparisons.RESAMPLES", 400)
     rng = np.random.default_rng(0)
     stated = np.mean([compare_all(noisy_pair(rng, 60, 0))[0].detectable for _ in range(5)])
     found = [compare_all(noisy_pair(rng, 60, stated))[0].outcome == "worse" for _ in range(60)]
@@ -155,7 +155,7 @@ def test_digits_are_scored_apart_and_a_loop_counts_as_one_wrong_clip():
 
 @pytest.mark.parametrize("texts", [10, 40])
 def test_intervals_cover_the_truth_when_takes_of_a_text_fail_together(texts, monkeypatch):
-    monkeypatch.setattr("gepard_train.scoring.bootstrap.RESAMPLES", 1_000)
+    monkeypatch.setattr("gepard_train.scoring.comparisons.RESAMPLES", 1_000)
     rng, groups, covered, widths = np.random.default_rng(0), np.repeat(np.arange(texts), 8), 0, []
     for _ in range(300):
         chances = rng.uniform((0.2, 0.0), (1.0, 0.8), (texts, 2))[groups]

@@ -23,12 +23,12 @@ from gepard_train.errors import Interrupted
 from gepard_train.evaluation.models import texts_in_training
 from gepard_train.model.gepard import Logits, by_channel
 from gepard_train.model.sources import find_checkpoint
-from gepard_train.preference.online import objective
-from gepard_train.preference.online.config import RewardWeights
-from gepard_train.preference.online.loss import advantages, kl_divergences, policy_loss
-from gepard_train.preference.online.rewards import group_rewards, reward_terms, starting_seconds
+from gepard_train.methods import grpo
+from gepard_train.methods.config import RewardWeights
+from gepard_train.methods.grpo import advantages, kl_divergences, policy_loss
+from gepard_train.methods.rewards import group_rewards, reward_terms, starting_seconds
 from gepard_train.scoring.panel import Score
-from gepard_train.scoring.scores import Scored
+from gepard_train.scoring.panel import Scored
 from gepard_train.synthesis.samples import Prompt, Sample
 from gepard_train.synthesis.texts import read_prompts
 from gepard_train.training.history import History, StepFigures, read_history
@@ -165,7 +165,7 @@ def test_it_resumes_to_the_same_weights(keys, monkeypatch):
     # As a kill leaves it.
     shutil.copytree("straight", "killed", ignore=shutil.ignore_patterns("final", "adapter", "checkpoint-4"))
     with monkeypatch.context() as patch, pytest.raises(Interrupted, match="step 1"):
-        patch.setattr(objective, "advantages", lambda r: os.kill(os.getpid(), signal.SIGTERM) or advantages(r))
+        patch.setattr(grpo, "advantages", lambda r: os.kill(os.getpid(), signal.SIGTERM) or advantages(r))
         cli("grpo", keys, out="stopped")
     for run in ("killed", "stopped"):
         cli("grpo", keys, out=run)

@@ -6,7 +6,7 @@ from helpers import cli, largest_difference, refusal, weights
 
 import gepard_train
 from gepard_train.settings import CHANGE_NO_RESULT
-from gepard_train.stages import composing
+from gepard_train.pipeline import composing
 from gepard_train.stages.finetune import Config
 from gepard_train.synthesis.config import Sampling
 

@@ -12,9 +12,9 @@ from helpers import COMMAND, ROOT, WORDS, succeed, vowel, write_audio
 from servers import served_by_the_command
 
 from gepard_train.commands import multirun
-from gepard_train.stages import composing
-from gepard_train.stages.recipes import planned_stages
-from gepard_train.stages.registry import find_stage
+from gepard_train.pipeline import composing
+from gepard_train.pipeline.recipes import planned_stages
+from gepard_train.pipeline.registry import find_stage
 
 SHORTENED = [
     "corpus.workers=1", "finetune.trainer.steps=2", "finetune.trainer.previews=0", "eval.limit=1", "eval.repeats=1",

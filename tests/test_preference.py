@@ -34,16 +34,16 @@ from gepard_train.model.likelihood import likelihood
 from gepard_train.model.loading import load_adapted, load_model
 from gepard_train.model.sequence import Row, pack
 from gepard_train.model.sources import find_checkpoint
-from gepard_train.preference.config import DpoConfig, PairConfig, Reward, SampleConfig
-from gepard_train.preference.objective import PairLikelihoods, dpo_losses, margins, pair_weight
-from gepard_train.preference.planning import Material, plan_groups
-from gepard_train.preference.reward import pair_up, rewarded
-from gepard_train.preference.rounds import best_round, held_out
-from gepard_train.preference.workspace import Workspace
+from gepard_train.methods.dpo.config import DpoConfig, PairConfig, Reward, SampleConfig
+from gepard_train.methods.dpo.objective import PairLikelihoods, dpo_losses, margins, pair_weight
+from gepard_train.methods.dpo.sampling import Material, plan_groups
+from gepard_train.methods.dpo.pairs import pair_up, rewarded
+from gepard_train.methods.dpo.rounds import best_round, held_out
+from gepard_train.methods.dpo.workspace import Workspace
 from gepard_train.scoring.config import Duration
 from gepard_train.scoring.panel import Score
-from gepard_train.scoring.scores import Scored
-from gepard_train.stages import composing
+from gepard_train.scoring.panel import Scored
+from gepard_train.pipeline import composing
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.samples import Prompt, Sample
 
@@ -156,7 +156,7 @@ class HalfDeaf:
 def keys(pretrained, corpus, monkeypatch):
     monkeypatch.setattr("gepard_train.scoring.panel.Recogniser", HalfDeaf)
     monkeypatch.setattr("gepard_train.scoring.config.check_recogniser", lambda *_: None)
-    monkeypatch.setattr("gepard_train.preference.workspace.GROUPS_PER_CHUNK", 2)
+    monkeypatch.setattr("gepard_train.methods.dpo.workspace.GROUPS_PER_CHUNK", 2)
     HalfDeaf.heard.clear()
     Path("prompts.txt").write_bytes("yes.\r\n\r\nYes!\r\n".encode("utf-16"))
     sample = {"sample.rollouts": 4, "sample.voices_per_text": 3, "sample.max_voices": 4, "judges.speaker": "null"}
@@ -277,7 +277,7 @@ def test_rounds_chain_hold_out_prompts_and_voices_and_keep_the_best(keys, monkey
         # Round 1 has the fewest failures. By WER, or in the held-out voices alone, another would win.
         rates = {("failures", 4): [0.6, 0.2, 0.4], ("failures", 2): [0.0, 0.5, 0.5], ("WER", 4): [0.3, 0.9, 0.1]}
         patch.setattr(
-            "gepard_train.preference.rounds.total", lambda m, scored: rates.get((m.name, len(scored)), [None]).pop(0)
+            "gepard_train.methods.dpo.rounds.total", lambda m, scored: rates.get((m.name, len(scored)), [None]).pop(0)
         )
         cli("dpo", keys, rounds=2)
     record, (first, second) = (
@@ -310,7 +310,7 @@ def test_rounds_from_a_bf16_model_are_cast_once_at_the_end(keys, monkeypatch):
     Path("prompts.txt").write_text("yes.\nYes, yes!\nhold.\nHold!\n")
     Path("validation.txt").write_text("hold\n")
     keys |= {"checkpoint": "half", "validation.prompts": "validation.txt", "trainer.steps": 2, "out": "run"}
-    monkeypatch.setattr("gepard_train.preference.rounds.best_round", lambda rounds, by_reward: 2)
+    monkeypatch.setattr("gepard_train.methods.dpo.rounds.best_round", lambda rounds, by_reward: 2)
     for _ in range(2):
         cli("dpo", keys, rounds=2)
     types = [find_checkpoint(f"run/{name}").config.dtype for name in ("round-1/final", "round-2/final", "final")]

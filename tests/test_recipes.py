@@ -21,8 +21,8 @@ from helpers import (
 )
 
 from gepard_train.commands.cli import dispatch
-from gepard_train.stages import composing
-from gepard_train.stages.recipes import planned_stages
+from gepard_train.pipeline import composing
+from gepard_train.pipeline.recipes import planned_stages
 from gepard_train.training.config import FinetuneConfig, PretrainConfig
 from gepard_train.training.sizing import sized
 

@@ -14,7 +14,7 @@ from gepard_train.errors import Interrupted
 from gepard_train.methods import supervised
 from gepard_train.model.sources import saved_steps, step_of
 from gepard_train.training import checkpoints
-from gepard_train.training.objective import MicroBatch
+from gepard_train.training.job import MicroBatch
 
 KEYS = MICRO | {"trainer.steps": 14, "trainer.save_every": 4, "model.compressor.dropout": 0.1}
 

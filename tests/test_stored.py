@@ -13,7 +13,7 @@ import gepard_train
 from gepard_train.audio.codecs import BUILTIN_ID
 from gepard_train.corpus.config import TranscriptCheck
 from gepard_train.corpus.selection import TranscriptChecker
-from gepard_train.preference.workspace import Workspace
+from gepard_train.methods.dpo.workspace import Workspace
 from gepard_train.scoring import table
 from gepard_train.training.history import read_history
 

@@ -14,7 +14,7 @@ from starlette.testclient import TestClient
 from test_architecture import imports
 
 from gepard_train import GepardError, files
-from gepard_train.stages.last_command import read_command, write_command
+from gepard_train.pipeline.records import read_command, write_command
 from gepard_train.studio import calls, intake, jobs
 from gepard_train.studio.config import PASSWORD_VARIABLE
 from gepard_train.studio.contenders import Contender, contenders, tally

@@ -1,5 +1,7 @@
 # @package _global_
 # The size of checkpoint=builtin: about the most that two CPU cores can train in an hour or two.
+preset: builtin
+
 model:
   backbone: null
   layers: 6

@@ -1,7 +1,6 @@
 """Speaker embeddings, for telling whether two clips have the same voice."""
 
 import sys
-from collections.abc import Sequence
 from types import ModuleType
 
 import numpy as np
@@ -16,9 +15,6 @@ from gepard_train.errors import GepardError, first_line, import_extra
 from gepard_train.fsq import SAMPLE_RATE
 
 _RATE = 16_000
-# The defaults of Resemblyzer's `embed_utterance`.
-_WINDOWS_A_SECOND = 1.3
-_LEAST_COVERAGE = 0.75
 
 
 class SpeakerEncoder:
@@ -47,10 +43,6 @@ class SpeakerEncoder:
         inputs = self._extractor(audio, sampling_rate=_RATE, return_tensors="pt").to(self._model.device)
         return torch.nn.functional.normalize(self._model(inputs["input_values"]).embeddings[0], dim=0).cpu().numpy()
 
-    def embed_all(self, clips: Sequence[np.ndarray]) -> np.ndarray:
-        """One at a time, since padding would change what it hears."""
-        return np.stack([self.embed(samples) for samples in clips])
-
 
 class Resemblyzer:
     """Weaker than WavLM, but its weights come in its package."""
@@ -74,18 +66,6 @@ class Resemblyzer:
 
     def embed(self, samples: np.ndarray) -> np.ndarray:
         return self._model.embed_utterance(self._prepared(samples))
-
-    @torch.inference_mode()
-    def embed_all(self, clips: Sequence[np.ndarray]) -> np.ndarray:
-        """What `embed` gives for each. The windows of all share one batch, which suits an LSTM far better."""
-        windows = []
-        for audio in map(self._prepared, clips):
-            spans, places = self._model.compute_partial_slices(len(audio), _WINDOWS_A_SECOND, _LEAST_COVERAGE)
-            mels = self._library.wav_to_mel_spectrogram(np.pad(audio, (0, max(spans[-1].stop - len(audio), 0))))
-            windows.append(np.stack([mels[place] for place in places]))
-        embeddings = self._model(torch.from_numpy(np.concatenate(windows)).to(self._model.device)).cpu()
-        sums = torch.stack([own.sum(0) for own in embeddings.split([len(own) for own in windows])])
-        return torch.nn.functional.normalize(sums).numpy()
 
 
 def speaker_encoder(name: str, device: torch.device | str = "cpu") -> SpeakerEncoder | Resemblyzer:

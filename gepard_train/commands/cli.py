@@ -9,7 +9,7 @@ from typing import NoReturn
 import gepard_train
 from gepard_train import console
 from gepard_train.errors import GepardError, Interrupted, os_errors
-from gepard_train.stages.registry import COMMANDS, find_stage
+from gepard_train.pipeline.registry import COMMANDS, find_stage
 
 _FLAGS = ("-h", "--help", "--cfg", "-m", "--multirun")
 
@@ -30,7 +30,7 @@ def dispatch(arguments: Sequence[str]) -> None:
         print(f"gepard-train {gepard_train.__version__}")
         return
     from gepard_train.commands import help_text, multirun
-    from gepard_train.stages import composing
+    from gepard_train.pipeline import composing
 
     name, *rest = arguments
     stage = find_stage(name)

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any
 
 from gepard_train.errors import require
-from gepard_train.stages import composing
-from gepard_train.stages.recipes import planned_stages, read_recipe
-from gepard_train.stages.registry import Stage
+from gepard_train.pipeline import composing
+from gepard_train.pipeline.recipes import planned_stages, read_recipe
+from gepard_train.pipeline.registry import Stage
+from gepard_train.pipeline.sweep import sweep
 from gepard_train.stages.result import Result
-from gepard_train.stages.sweep import sweep
 
 # A comma that is not inside brackets, and has no backslash before it.
 _SEPARATOR = re.compile(r"(?<!\\),(?![^\[]*\])")
@@ -18,15 +18,14 @@ _SEPARATOR = re.compile(r"(?<!\\),(?![^\[]*\])")
 
 def _takes_a_list(stage: Stage, key: str, typed: dict[str, str]) -> bool:
     if stage.name != "run":
-        field = composing.find(stage.config_class, key)
-        return field is not None and get_origin(composing.alternatives(field.annotation)[0]) is list
+        return composing.takes_a_list(stage.config_class, key)
     if key in ("skip", "redo"):
         return True
     if "recipe" not in typed or key == "recipe":
         return False
     config_dir = Path(typed["config_dir"]).expanduser() if "config_dir" in typed else None
     recipe = read_recipe(_SEPARATOR.split(typed["recipe"])[0], config_dir)
-    return any(_takes_a_list(kind, own_key, {}) for kind, own_key in recipe.keys_set_by(key))
+    return recipe.takes_a_list(key)
 
 
 def split(stage: Stage, arguments: Sequence[str]) -> tuple[list[str], dict[str, list[str]]]:

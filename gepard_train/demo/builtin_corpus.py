@@ -132,9 +132,8 @@ class Config(Settings):
     uses: PositiveInt
     """How many pseudo-speakers say each of them."""
 
-
-def check(config: Config) -> None:
-    import_extra("piper", "demo")
+    def check_offline(self, prefix: str = "") -> None:
+        import_extra("piper", "demo")
 
 
 def run(config: Config) -> Result:

@@ -63,9 +63,8 @@ class Config(Settings):
     clips: PositiveInt
     prompts: PositiveInt
 
-
-def check(config: Config) -> None:
-    import_extra("piper", "demo")
+    def check_offline(self, prefix: str = "") -> None:
+        import_extra("piper", "demo")
 
 
 def run(config: Config) -> Result:

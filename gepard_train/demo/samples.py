@@ -52,9 +52,8 @@ class Config(Settings):
     sentences: Literal["test", "development"] = "test"
     limit: PositiveInt | None = None
 
-
-def fetch(config: Config) -> None:
-    hub.locate(config.recogniser, "recogniser")
+    def fetch(self, prefix: str = "") -> None:
+        hub.locate(self.recogniser, "recogniser")
 
 
 def run(config: Config) -> Result:

@@ -21,7 +21,7 @@ from gepard_train.model.default_voice import baked_voice
 from gepard_train.model.sources import Source
 from gepard_train.prompt import primary_language
 from gepard_train.scoring.measures import Fraction, Measure
-from gepard_train.scoring.scores import Scored
+from gepard_train.scoring.panel import Scored
 from gepard_train.synthesis.inputs import MAX_CHARACTERS
 from gepard_train.synthesis.samples import Prompt, Sample
 from gepard_train.synthesis.texts import Item, read_items, read_prompts

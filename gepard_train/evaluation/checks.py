@@ -10,18 +10,18 @@ from gepard_train.corpus.store import Corpus
 from gepard_train.devices import choose_device
 from gepard_train.errors import some
 from gepard_train.evaluation.cases import EDGES, GENERAL, HELD_OUT, MISSED_TERMS, SHORT, TERMS, CaseSet, case_sets
-from gepard_train.evaluation.comparisons import Check
 from gepard_train.evaluation.config import NONE, EvalConfig
 from gepard_train.evaluation.journal import Journal
 from gepard_train.evaluation.models import Models, texts_in_training
 from gepard_train.evaluation.session import CANDIDATE, BySet, Session
+from gepard_train.evaluation.verdict import Check
 from gepard_train.model.config import read_metadata
 from gepard_train.model.default_voice import DefaultVoice, voice_of
 from gepard_train.model.sources import Source
 from gepard_train.prompt import primary_language
 from gepard_train.scoring import measures as m
-from gepard_train.scoring.bootstrap import FEWEST_GROUPS
-from gepard_train.scoring.scores import Scored
+from gepard_train.scoring.comparisons import FEWEST_GROUPS
+from gepard_train.scoring.panel import Scored
 from gepard_train.synthesis.samples import Sample
 from gepard_train.synthesis.voices import ReferenceVoice
 
@@ -144,7 +144,8 @@ def gather(config: EvalConfig, models: Models, journal: Journal) -> Evidence:
 
     # 3. Real speech sets the marks for the first check, and for the voice.
     ceiling, recordings = session.real_speech()
-    checks[0] = replace(checks[0], ceiling=ceiling, recordings=recordings)
+    strangers = session.other_speakers()
+    checks[0] = replace(checks[0], ceiling=ceiling, recordings=recordings, other_speakers=strangers)
     custom = [m.custom(function.label) for function in config.measures]
     checks.append(replace(checks[0], name=VOICE, measures=[*_MEASURES[VOICE], *custom]))
 
@@ -153,10 +154,10 @@ def gather(config: EvalConfig, models: Models, journal: Journal) -> Evidence:
     sentences = [one for one in sets if one.name in wanted]
     ours, theirs = ({one.name: side[one.name] for one in sentences if side} for side in (ours, theirs))
     if cloning := _against_cloning(session, config, models, sentences, ours, theirs):
-        checks.append(replace(cloning, ceiling=ceiling, recordings=recordings))
+        checks.append(replace(cloning, ceiling=ceiling, recordings=recordings, other_speakers=strangers))
     ranked = {models.baseline.name: _sentences(theirs)} if models.baseline else {}
     ranked[candidate.name] = _sentences(ours)
     for other in models.others:
         ranked[other.name] = _sentences(session.speak(other.name, other, config.sampling, sentences))
     ranked = ranked if models.others else {}
-    return Evidence(models, checks, notes, codec, language, session.entropies, ranked, session.other_speakers())
+    return Evidence(models, checks, notes, codec, language, session.entropies, ranked, strangers)

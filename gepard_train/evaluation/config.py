@@ -21,9 +21,6 @@ STEPS = "steps"
 
 
 class EvalJudges(Judges):
-    # Not DPO's default, whose mistakes a model may have learnt to please.
-    recogniser: str = "openai/whisper-large-v3-turbo"
-    """A Whisper or CTC model. After DPO, use another one than gave the rewards. With builtin: whisper-base."""
     quality: bool = True
     """Rate the sound with DNSMOS."""
 
@@ -70,6 +67,8 @@ class EvalConfig(Settings):
     """The worst texts of each check that get players on the page."""
     fail_on_regression: bool = False
     """Exit with a non-zero status if the verdict is worse."""
+    decides: bool = False
+    """For recipes: the report says that a candidate which is worse is not handed over."""
     seed: Seed = 0
     """Decides the texts drawn and every clip."""
     device: str = "auto"

@@ -7,14 +7,14 @@ from typing import Any
 from gepard_train.audio.codecs import Codec
 from gepard_train.audio.writing import mp3_bytes
 from gepard_train.evaluation.checks import CLONING, COVERAGE, VOICE, Evidence
-from gepard_train.evaluation.comparisons import Check, Comparison
 from gepard_train.evaluation.results import is_of_enrolment, systems
+from gepard_train.evaluation.verdict import Check
 from gepard_train.fsq import SAMPLE_RATE
 from gepard_train.pages import charts, render
+from gepard_train.scoring.comparisons import Comparison
 from gepard_train.scoring.failures import CAPPED, CLEAN, CUT_SHORT, NOTHING_HEARD, RUNAWAY, WRONG_WORDS
 from gepard_train.scoring.measures import SIMILARITY
-from gepard_train.scoring.panel import audio_of
-from gepard_train.scoring.scores import Scored
+from gepard_train.scoring.panel import Scored, audio_of
 from gepard_train.text.wer import marked_words
 
 _LONGEST_PLAYER_SECONDS = 40
@@ -88,7 +88,7 @@ def _rows(check: Check, count: int, codec: Codec) -> list[dict[str, Any]]:
     by_case = {
         name: {(one.text, one.sample.prompt.seed): one for one in samples} for name, samples in systems(check).items()
     }
-    reference = cache(lambda voice: url(voice.audio(codec)) if voice and check.name in (VOICE, CLONING) else None)
+    reference = cache(lambda voice: url(voice.audio(codec)[0]) if voice and check.name in (VOICE, CLONING) else None)
     cases = [check.candidate[number].sample.prompt for number in _worst(check, count)]
     return [
         {

@@ -9,12 +9,13 @@ import numpy as np
 
 from gepard_train.evaluation.cases import SHORT
 from gepard_train.evaluation.checks import CLONING, VOICE, Evidence
-from gepard_train.evaluation.comparisons import BETTER, WORSE, Check, Comparison, compare, sensitivity, verdict
 from gepard_train.evaluation.config import EvalConfig
 from gepard_train.evaluation.short_phrases import ONSET_FRAMES, failure_by_length, suggested_repetition
+from gepard_train.evaluation.verdict import Check, compare, sensitivity, verdict
 from gepard_train.scoring import measures, table
+from gepard_train.scoring.comparisons import BETTER, WORSE, Comparison
 from gepard_train.scoring.failures import CLEAN, OUTCOMES
-from gepard_train.scoring.scores import Scored
+from gepard_train.scoring.panel import Scored
 
 
 def systems(check: Check) -> dict[str, list[Scored]]:
@@ -107,6 +108,7 @@ def results(config: EvalConfig, evidence: Evidence, comparisons: Sequence[Compar
     return {
         "outcome": outcome,
         "verdict": sentence,
+        "is_rejected": config.decides and outcome == WORSE,
         "sensitivity": sensitivity(comparisons),
         "cloning": _cloning_sentence(comparisons, is_of_enrolment(evidence)),
         "notes": evidence.notes,

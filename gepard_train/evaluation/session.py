@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +18,8 @@ from gepard_train.evaluation.short_phrases import onset_entropies
 from gepard_train.model.config import read_metadata, trained_languages
 from gepard_train.model.sources import Source
 from gepard_train.prompt import primary_language
-from gepard_train.scoring import marks, table
-from gepard_train.scoring.panel import Panel, Score
-from gepard_train.scoring.scores import Scored
+from gepard_train.scoring import listening, table
+from gepard_train.scoring.panel import Panel, Score, Scored
 from gepard_train.synthesis.api import Synthesiser, load
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.samples import Prompt, Sample, generate
@@ -61,14 +60,14 @@ class Session:
     def _score(self, name: str, samples: Sequence[Sample], rate_quality: bool) -> list[Scored]:
         """Nothing is heard twice. A baked voice, for one, says just what its reference makes the model say."""
         keys = [self._key(sample, rate_quality) for sample in samples]
-        self._known |= {key: Score(**stored) for key in keys if (stored := self._journal.get(key))}
+        self._known |= {key: table.score_of(stored) for key in keys if (stored := self._journal.get(key))}
         new = {key: sample for key, sample in zip(keys, samples, strict=True) if key not in self._known}
         if new:
             new_keys = list(new)
             with console.progress(f"{name}: listening", len(new), "clips") as bar:
                 for number, found in self._panel.hear(list(new.values()), rate_quality):
                     self._known[new_keys[number]] = found
-                    self._journal.add(new_keys[number], asdict(found))
+                    self._journal.add(new_keys[number], table.score_row(found))
                     bar.update()
         expected = self._config.duration.expected
         return [
@@ -110,7 +109,7 @@ class Session:
         return found
 
     def other_speakers(self) -> float | None:
-        return marks.other_speakers(self._panel, (case.voice for case in self.main.cases))
+        return listening.other_speakers(self._panel, (case.voice for case in self.main.cases))
 
     def real_speech(self) -> tuple[list[Scored], list[Scored]]:
         """Through the codec, which is the best that any model can do, and as recorded."""

@@ -11,7 +11,7 @@ from gepard_train.devices import autocast
 from gepard_train.model.gepard import by_channel
 from gepard_train.model.sequence import Row, pack
 from gepard_train.scoring.failures import CLEAN
-from gepard_train.scoring.scores import Scored
+from gepard_train.scoring.panel import Scored
 from gepard_train.synthesis.api import Synthesiser
 from gepard_train.synthesis.samples import Sample, prefix_for
 

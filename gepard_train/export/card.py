@@ -22,7 +22,7 @@ from gepard_train.prompt import primary_language
 from gepard_train.scrubbing import scrubbed, scrubbed_text
 
 CARD_FILE = "README.md"
-_STAGES = {"pretrain": "Pretraining", "sft": "Fine-tuning", "dpo": "DPO", "grpo": "GRPO"}
+_STAGES = {"pretrain": "Pretraining", "sft": "Fine-tuning", "distil": "Distillation", "dpo": "DPO", "grpo": "GRPO"}
 
 
 class _Comparison(BaseModel):

@@ -34,6 +34,7 @@ class Options:
     codec_id: str | None = None
     strength: float = 1.0
     lexicon: dict[str, str] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)  # To lay over the source's.
 
 
 def _write(source: Source, folder: Path, options: Options) -> tuple[list[Row], Tensor, dict[str, Any]]:
@@ -71,7 +72,6 @@ def _metadata(source: Source, voice: DefaultVoice | None, record: dict[str, Any]
     earlier = scrubbed(read_metadata(source.folder)) or {"schema_version": 1}
     return earlier | {
         "voice": _description(voice) or earlier.get("voice"),
-        "from_builtin": source.comes_from_builtin,
         "exported_from": source.fingerprint,
         "export": record | {"voice": _description(voice)},
     }
@@ -105,13 +105,13 @@ def merge(source: Source, out: Path, options: Options, must_pass: bool = True) -
         record["logit_difference"] = (agreement.logits_on(load_model(export), rows) - logits).abs().max().item()
         record["changed_voice"] = options.changes_voice
         record["strength"] = options.strength
-        metadata = _metadata(source, options.voice, record)
+        metadata = _metadata(source, options.voice, record) | options.metadata
         files.write_json(folder / METADATA_FILE, metadata)
         files.carry_over(out, folder, lambda name: (folder / name).exists() or name in tokenizer.FILES)
     _report(metadata)
 
 
-def write_adapter(step: Source, out: Path) -> None:
+def write_adapter(step: Source, base: Source, out: Path) -> None:
     """peft's two files, beside what makes them a whole checkpoint again: the configs and the way to the base."""
     tensors = stored_tensors(step)
     adapters = {name: tensor for name, tensor in tensors.items() if ".lora_" in name}
@@ -119,25 +119,28 @@ def write_adapter(step: Source, out: Path) -> None:
         for path in step.folder.iterdir():
             if path.suffix != ".safetensors" and path.name != STATE_FILE:
                 shutil.copyfile(path, folder / path.name)
+        files.write_json(folder / BASE_FILE, base.as_base_of(out))
         record_voice(folder, voice_of(step))
         write_tensors(lora.to_peft_names(adapters), folder / lora.WEIGHTS_FILE)
         write_tensors({name: t for name, t in tensors.items() if name not in adapters}, folder / TRAINED_FILE)
 
 
-def finish_run(run: Path, chosen: Path, dtype: str | None = None) -> Path:
-    """Exports that step as `final/`, and as `adapter/` if it is one. Does nothing if that is done already."""
-    step, final = Source(str(chosen), chosen), run / "final"
-    earlier, voice = read_metadata(final), voice_of(step)
+def finish_run(run: Path, chosen: Source, start: Source | None, options: Options) -> Path:
+    """Exports a step, or `start` itself, as `final/`. Does nothing if that is done already."""
+    final, adapter = run / "final", run / "adapter"
+    earlier, voice = read_metadata(final), options.voice
     baked = earlier.get("export", {}).get("voice")
     same_voice = (baked and baked["fingerprint"]) == (voice and voice.description()["fingerprint"])
-    if earlier.get("exported_from") == step.fingerprint and same_voice:
+    if earlier.get("exported_from") == chosen.fingerprint and same_voice:
         return final
     if final.exists():
         # Adapters may have been trained on it, and they find it again under this name.
         kept = final.rename(files.unused_path(run / f"final-{earlier.get('global_step', 'old')}"))
         console.say(f"The run's earlier result is now {kept}.")
-    if (chosen / BASE_FILE).is_file():
-        write_adapter(step, run / "adapter")
+    if start and (chosen.folder / BASE_FILE).is_file():
+        write_adapter(chosen, start, adapter)
+    elif adapter.exists():  # `strength=` would take it for the result's.
+        adapter.rename(files.unused_path(run / "adapter-earlier"))
     # A run's result is kept even if vLLM cannot serve it: `speak` and `serve` still can.
-    merge(step, final, Options(voice=voice, dtype=dtype), must_pass=False)
+    merge(chosen, final, options, must_pass=False)
     return final

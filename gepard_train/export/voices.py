@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gepard_train import console, files, fsq
+from gepard_train import console, fsq
 from gepard_train.audio.codecs import load_codec
 from gepard_train.corpus.config import ExampleConfig
 from gepard_train.corpus.store import FEWEST_CLIPS, NO_SPEAKER, Corpus
@@ -12,7 +12,7 @@ from gepard_train.errors import require
 from gepard_train.model.config import GepardConfig, read_metadata
 from gepard_train.model.default_voice import DefaultVoice, voice_of
 from gepard_train.model.enrolled_voice import CANNOT_BE_TRAINED_WITH, is_voice_file, read_voice
-from gepard_train.model.sources import RUN_FILE, Source, saved_steps
+from gepard_train.model.sources import Source, read_run, saved_steps
 from gepard_train.synthesis.inputs import reference_audio
 
 
@@ -50,10 +50,9 @@ def _only_speaker(corpus: Corpus, settings: ExampleConfig) -> DefaultVoice | Non
 
 
 def _has_chosen(run: Path) -> bool:
-    """Resuming must not change the result, also of a run that began before there was a `voice` key."""
-    if not saved_steps(run) or not (run / RUN_FILE).is_file():
-        return False
-    return files.read_json(run / RUN_FILE).get("config", {}).get("voice", "auto") == "auto"
+    """Resuming must not change the result."""
+    record = read_run(run)
+    return record is not None and record["config"].get("voice", "auto") == "auto"
 
 
 def for_finetuning(key: str, corpus: Corpus, source: Source, settings: ExampleConfig, run: Path) -> DefaultVoice | None:

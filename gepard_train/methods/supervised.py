@@ -1,29 +1,40 @@
-"""The two regularisers on the Q-Former's normalised queries."""
+"""Pretraining and fine-tuning: next-frame prediction on recordings, and the speaker regularisers."""
 
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gepard_train import fsq
-from gepard_train.corpus.examples import Example, Examples
+from gepard_train import files, fsq, migrations
+from gepard_train.corpus.examples import Example, Examples, training_texts
+from gepard_train.corpus.pronunciations import read_dictionary
 from gepard_train.corpus.sampler import Sampler, divide
 from gepard_train.corpus.store import NO_SPEAKER, Corpus
 from gepard_train.devices import to_device
+from gepard_train.methods.config import FinetuneConfig, PretrainConfig, SupervisedConfig
 from gepard_train.methods.guided_attention import GuidedAttention
+from gepard_train.model import lora
+from gepard_train.model.default_voice import DefaultVoice
+from gepard_train.model.fresh import fresh_model
 from gepard_train.model.gepard import Gepard, Voices
 from gepard_train.model.likelihood import likelihood
+from gepard_train.model.loading import load_model
 from gepard_train.model.sequence import Row, pack
+from gepard_train.model.sources import Source
 from gepard_train.prompt import prompt_ids
 from gepard_train.synthesis.samples import Prompt
 from gepard_train.synthesis.voices import ReferenceVoice
-from gepard_train.training.config import SupervisedConfig
-from gepard_train.training.objective import PROMPT_ALLOWANCE, MicroBatch, pass_size
+from gepard_train.training.job import PROMPT_ALLOWANCE, Job, MicroBatch, pass_size
+from gepard_train.training.optimiser import freeze
 from gepard_train.training.ranks import Ranks
 
+_DIVERGED_AT = 0.15
 # A rank with no clip for a pass still has to take part in it, and runs this at weight zero.
 _BLANK = np.zeros((1, fsq.CHANNELS), np.uint8)
 FILLER = Example(Row([0], _BLANK), _BLANK, None, NO_SPEAKER)
@@ -67,24 +78,40 @@ class _Batch(NamedTuple):
 class Supervised:
     # The other terms are left out, since their weights rise on a schedule.
     watched_loss = "code_loss"
-    diverged_at = 0.15
 
     def __init__(
         self, corpus: Corpus, config: SupervisedConfig, model: Gepard, ranks: Ranks, reference: np.ndarray | None = None
     ) -> None:
         """With `reference`, every row is spoken from those codes, and not from another clip of its speaker."""
         self._corpus, self._config, self._model, self._ranks = corpus, config, model, ranks
-        self._examples = Examples(corpus, model.config, model.tokenizer, config.data, reference)
-        self._guide = GuidedAttention(self._examples, model.config) if config.loss.alignment_weight else None
+        self._reference = reference
         rows, trainer = corpus.training_rows, config.trainer
-        speakers = corpus.index["speaker"][rows]
-        self._sampler = Sampler(len(rows), trainer.batch_size, trainer.seed, speakers, self._examples.weights())
         self._held_out = np.random.default_rng(0).permutation(corpus.validation_rows)[: trainer.validation_size]
         self.positions_per_step = (corpus.description["frames"] / len(corpus) + PROMPT_ALLOWANCE) * trainer.batch_size
         self.items = len(rows)
         self._upcoming: dict[int, _Batch] = {}
         self._trains_voice = any(parameter.requires_grad for parameter in model.voice.parameters())
-        self.steps_per_epoch, self.has_validation = self._sampler.steps_per_epoch, len(self._held_out) > 0
+        self.has_validation = len(self._held_out) > 0
+        self.diverged_at = _DIVERGED_AT if trainer.stop_on_divergence else math.inf
+
+    # These wait for their first use, since a run that resumes brings the tokenizer that it began with.
+
+    @cached_property
+    def _examples(self) -> Examples:
+        return Examples(self._corpus, self._model.config, self._model.tokenizer, self._config.data, self._reference)
+
+    @cached_property
+    def _guide(self) -> GuidedAttention | None:
+        return GuidedAttention(self._examples, self._model.config) if self._config.loss.alignment_weight else None
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        trainer, speakers = self._config.trainer, self._corpus.index["speaker"][self._corpus.training_rows]
+        return Sampler(self.items, trainer.batch_size, trainer.seed, speakers, self._examples.weights())
+
+    @cached_property
+    def steps_per_epoch(self) -> int:
+        return self._sampler.steps_per_epoch
 
     def summary(self) -> str:
         corpus = self._corpus
@@ -206,3 +233,62 @@ class Supervised:
             config.diversity_weight * ramp(step, config.regularisers_start, config.diversity_ramp) * diversity
             + config.contrast_weight * ramp(step, config.regularisers_start, config.contrast_ramp) * contrast
         )
+
+
+def supervised_job(stage: str, config: SupervisedConfig, model: Gepard, ranks: Ranks, identity: dict[str, Any]) -> Job:
+    corpus = Corpus(config.corpus)
+    learns_voice = model.voice.trains_compressor and "voice" not in config.freeze
+    if learns_voice and model.voice.supcon_head is None:
+        model.voice.add_contrast_head()
+    freeze(model, config.freeze)
+    normalise = next(filter(None, (source.get("normalise") for source in corpus.sources)), model.config.normalise)
+    model.config = replace(model.config, language=corpus.sources[0]["language"], normalise=normalise)
+    identity = identity | {
+        "corpus": f"{len(corpus):,} clips with fingerprint {corpus.fingerprint}",
+        "repetition": model.config.repetition.model_dump(),
+        "freeze": sorted(config.freeze),
+        "data": {"favour_short": config.data.favour_short},
+    }
+    data = {
+        "clips": len(corpus),
+        "hours": round(corpus.description["frames"] / fsq.FRAME_RATE / 3_600, 3),
+        "speakers": corpus.description["speakers"],
+        "languages": sorted({source["language"] for source in corpus.sources if source["language"]}),
+    }
+    described = config.model_dump(mode="json")
+    weights = (
+        Examples(corpus, model.config, model.tokenizer, config.data).weights() if config.trainer.min_steps else None
+    )
+    epoch = len(corpus.training_rows) if weights is None else max(round(float(weights.sum())), 1)
+    trainer = config.trainer.sized_for(epoch)
+    objective = Supervised(corpus, config.model_copy(update={"trainer": trainer}), model, ranks)
+    rates = config.trainer.rates.model_dump()
+    return Job(stage, config.out, trainer, model, objective, described, identity, data=data, rates=rates)
+
+
+def pretraining_job(config: PretrainConfig, ranks: Ranks) -> Job:
+    corpus = Corpus(config.corpus)
+    path = config.model.pronunciations
+    dictionary = read_dictionary(path) if path else None
+    model = fresh_model(config.model, corpus.codec_id, training_texts(corpus), config.trainer.seed, dictionary)
+    model.config = replace(model.config, repetition=config.repetition)
+    # The dictionary may move, but not change.
+    identity = config.model.model_dump() | {
+        "pronunciations": path and f"a file with fingerprint {files.digest([path])}"
+    }
+    return supervised_job("pretrain", config, model, ranks, {"model": identity})
+
+
+def finetuning_job(config: FinetuneConfig, source: Source, voice: DefaultVoice | None, ranks: Ranks) -> Job:
+    model = load_model(source)
+    model.config = replace(model.config, repetition=config.repetition.applied_to(model.config.repetition))
+    identity: dict[str, Any] = {"checkpoint": f"weights with fingerprint {source.fingerprint}", "method": config.method}
+    torch.manual_seed(config.trainer.seed)
+    if config.method == "lora":
+        lora.attach(model, lora.peft_config(config.lora))
+        identity["lora"] = config.lora.model_dump(exclude={"dropout"})
+    job = replace(supervised_job("sft", config, model, ranks, identity), parent=source)
+    if held := migrations.held_corpus(config.out):
+        objective = Supervised(Corpus(held), config, model, ranks, voice.codes if voice else None)
+        job = replace(job, trainer=config.trainer, objective=objective)
+    return job

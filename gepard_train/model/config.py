@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import NonNegativeInt, PositiveInt, ValidationError
 
-from gepard_train import console, files, fsq
+from gepard_train import console, files, fsq, migrations
 from gepard_train.errors import GepardError, first_line, require
 from gepard_train.prompt import Repetition, SpecialTokens
 from gepard_train.scrubbing import scrubbed
@@ -133,7 +133,8 @@ def read_config(folder: Path) -> GepardConfig:
 
 
 def read_metadata(folder: Path) -> dict[str, Any]:
-    return files.read_json(folder / METADATA_FILE) if (folder / METADATA_FILE).is_file() else {}
+    path = folder / METADATA_FILE
+    return migrations.training_metadata(files.read_json(path)) if path.is_file() else {}
 
 
 def lineage_of(metadata: dict[str, Any]) -> list[dict[str, Any]]:

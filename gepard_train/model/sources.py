@@ -7,11 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from gepard_train import files, hub
+from gepard_train import files, hub, migrations
 from gepard_train.errors import GepardError, require
 from gepard_train.files import shipped
 from gepard_train.model import upstream
-from gepard_train.model.config import GEPARD_FILE, WEIGHTS_FILE, GepardConfig, read_config, read_metadata
+from gepard_train.model.config import GEPARD_FILE, WEIGHTS_FILE, GepardConfig, read_config
 
 FORMAT_VERSION = 1
 # In a folder that holds only what training changed, this says what it was changed from.
@@ -24,7 +24,9 @@ PLAN_FILE = "dpo.json"
 ROUNDS_FILE = "rounds.json"
 # The name of the small model that ships with the package.
 BUILTIN = "builtin"
-REPLAY_FOLDER = "replay"
+RUN_FORMAT_VERSION = 2
+# A fine-tune's second phase is a run of its own, in this folder of the first.
+DISTIL_FOLDER = "distil"
 DESCRIPTIONS = ("*.json", "*.txt", "*.jinja")
 
 
@@ -70,11 +72,6 @@ class Source:
     def is_builtin(self) -> bool:
         return self.folder.resolve() == builtin_folder().resolve()
 
-    @property
-    def comes_from_builtin(self) -> bool:
-        """Whether it is the built-in model, or was trained or exported from that."""
-        return self.is_builtin or read_metadata(self.folder).get("from_builtin") is True
-
     def for_strength(self, strength: float) -> "Source":
         """A run's final/ has its adapter folded in, so another strength needs the adapter that lies beside it."""
         require(0 <= strength <= 2, f"strength={strength} is out of range. Give a number from 0 to 2.")
@@ -86,6 +83,11 @@ class Source:
             f"strength= scales an adapter, and {self.name} has none. Name the LoRA run that it came from.",
         )
         return Source(str(adapter), adapter)
+
+    @property
+    def as_parent(self) -> str:
+        """How a child's metadata names it. That may be published, so it gives no path away."""
+        return self.hub_name or f"local checkpoint {self.fingerprint}"
 
     def check_outside(self, out: Path) -> None:
         require(
@@ -169,6 +171,13 @@ def saved_steps(run: Path) -> list[Path]:
     """Oldest first."""
     steps = [path for path in run.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdecimal()]
     return sorted(steps, key=step_of)
+
+
+def read_run(run: Path) -> dict[str, Any] | None:
+    """The record of a run that has saved a step. One that has not starts afresh."""
+    if not ((run / RUN_FILE).is_file() and saved_steps(run)):
+        return None
+    return migrations.run_record(files.read_stamped(run / RUN_FILE, RUN_FORMAT_VERSION))
 
 
 def step_of(folder: Path) -> int:

@@ -1,14 +1,16 @@
-"""Settings of the judges, and of how long a text should take. Listening, DPO and `eval` share them."""
+"""Settings of the judges, of a run's listening, and of how long a text should take."""
 
 from importlib.util import find_spec
+from pathlib import Path
 
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from gepard_train import hub
 from gepard_train.audio.judge_files import check_recogniser, is_named_english_only, speaker_model_folder
 from gepard_train.errors import missing_extra, require
 from gepard_train.prompt import primary_language
-from gepard_train.settings import Settings
+from gepard_train.settings import Settings, Share
+from gepard_train.synthesis.texts import read_prompts
 from gepard_train.text.english import spoken_english
 
 RESEMBLYZER = "resemblyzer"
@@ -34,31 +36,57 @@ class Duration(Settings):
 
 
 class Judges(Settings):
-    recogniser: str = "distil-whisper/distil-large-v3"
-    """A Whisper or CTC model. The default knows only English. With checkpoint=builtin the default is a small one."""
+    recogniser: str = "openai/whisper-large-v3-turbo"
+    """A Whisper or CTC model."""
     language: str | None = None
     """The language it listens for. Unset: the checkpoint's tag, or en."""
     speaker: str | None = "microsoft/wavlm-base-plus-sv"
     """An x-vector model, or resemblyzer, to compare speech with its reference. null leaves the voice unjudged."""
 
-    def check(self, key: str = "judges") -> None:
-        """What can be found wrong without the network."""
+    def check_offline(self, prefix: str = "judges.") -> None:
         require(
             primary_language(self.language or "en") == "en" or not is_named_english_only(self.recogniser),
             f"{self.recogniser} knows only English, but the language is '{self.language}'. Use "
-            f"{key}.recogniser=openai/whisper-large-v3-turbo.",
+            f"{prefix}recogniser=openai/whisper-large-v3-turbo.",
         )
         if self.speaker == RESEMBLYZER and not find_spec(RESEMBLYZER):
             raise missing_extra("eval", "Resemblyzer is not installed")
 
-    def look_up(self, key: str = "judges") -> None:
-        """Finds a wrong name. It downloads nothing but each model's config.json."""
-        check_recogniser(self.recogniser, f"{key}.recogniser")
+    def look_up(self, prefix: str = "judges.") -> None:
+        check_recogniser(self.recogniser, f"{prefix}recogniser")
         if self.speaker and self.speaker != RESEMBLYZER:
-            hub.locate(self.speaker, f"{key}.speaker", ["config.json"])
+            hub.locate(self.speaker, f"{prefix}speaker", ["config.json"])
 
-    def fetch(self) -> None:
-        """So that a recipe learns of a failing download before it trains."""
-        hub.locate(self.recogniser, "judges.recogniser")
+    def fetch(self, prefix: str = "judges.") -> None:
+        hub.locate(self.recogniser, f"{prefix}recogniser")
         if self.speaker and self.speaker != RESEMBLYZER:
             speaker_model_folder(self.speaker)
+
+
+def check_prompts(name: str | None, key: str) -> None:
+    """A file that is not there yet may be one that an earlier stage of a recipe writes."""
+    if name and Path(name).expanduser().exists():
+        read_prompts(name, key)
+
+
+class Hearing(Settings):
+    texts: str | None = None
+    """A file with one text on each line. Unset: the English ones that ship, or some of the job's own, held out."""
+    limit: PositiveInt = 48
+    """At most this many of them."""
+    judges: Judges = Judges()
+    margin: Share | None = None
+    """The rise in WER that counts as harm. Unset: any that chance does not explain."""
+    device: str = "auto"
+    """Where the judges run: cpu, cuda or cuda:N. auto is the model's device."""
+
+    def check_offline(self, prefix: str = "") -> None:
+        super().check_offline(prefix)
+        check_prompts(self.texts, f"{prefix}texts")
+
+
+class ListenConfig(Hearing):
+    enabled: bool = True
+    """Hear the starting model and several steps, and make the best of them the result. Also: listen=false."""
+    times: PositiveInt = 4
+    """How many steps to hear, evenly spaced, unless you set trainer.validate_every. A long run hears every 1,000th."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gepard_train.scoring import failures
-from gepard_train.scoring.scores import Scored
+from gepard_train.scoring.panel import Scored
 from gepard_train.text.spoken_words import words
 from gepard_train.text.wer import WordErrors, character_errors, errors_by_kind, standard_word_errors
 
@@ -53,12 +53,15 @@ def _standard_errors(one: Scored) -> Fraction:
     return counted if counted.words else None
 
 
+def spoken_letters(text: str, language: str) -> int:
+    # A digit is said as a word of about four letters.
+    return sum(4 if word.isdecimal() else len(word) for word in words(text, language))
+
+
 def _rate(one: Scored) -> Fraction:
     """Misheard clips count, since rushed speech is misheard. One that never ends tells nothing about pace."""
     is_telling = one.sample.stopped and one.score.speech_seconds > 0
-    # A digit is said as a word of about four letters.
-    letters = sum(4 if word.isdecimal() else len(word) for word in words(one.text, one.language))
-    return (letters, one.score.speech_seconds) if is_telling else None
+    return (spoken_letters(one.text, one.language), one.score.speech_seconds) if is_telling else None
 
 
 def _of_kind(digits: bool) -> Callable[[Scored], Fraction]:
@@ -94,6 +97,7 @@ QUALITY = Measure("DNSMOS", "MOS", lambda one: _mean(one.score.quality), 1, 0.1)
 # A baseline that skips half its text must not set the pace.
 RATE = Measure("speaking rate", "characters a second", _rate, 0, 0.1, baseline_max_wer=0.5)
 SILENCE = Measure("leading silence", "seconds", lambda one: (one.score.leading_silence, 1), -1, 0.15)
+REWARD = Measure("your rewards", "number", lambda one: _mean(sum(one.score.custom.values())), 1, 0)
 
 
 def figures(samples: Sequence[Scored]) -> dict[str, float | None]:

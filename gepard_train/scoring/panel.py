@@ -1,11 +1,12 @@
-"""The judges, behind one call: samples in, scores out."""
+"""The judges, behind one call. `score` is the one way in which training and evaluation judge what a model said."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,12 +19,12 @@ from gepard_train.audio.recogniser import Recogniser
 from gepard_train.audio.similarity import speaker_encoder
 from gepard_train.errors import require
 from gepard_train.fsq import SAMPLE_RATE
-from gepard_train.prompt import primary_language
-from gepard_train.scoring.config import Judges
+from gepard_train.scoring.config import Duration, Judges
+from gepard_train.scoring.failures import CLEAN, Limits, faults
 from gepard_train.settings import Precision
 from gepard_train.synthesis.samples import Sample
 from gepard_train.synthesis.voices import ReferenceVoice
-from gepard_train.text.english import spoken_english
+from gepard_train.text.wer import WordErrors, word_errors
 from gepard_train.user_functions import UserFunction
 
 # Two batches are in memory at a time: one is being decoded while the other is heard.
@@ -42,7 +43,6 @@ class Score:
     similarity: float | None = None
     quality: float | None = None
     custom: dict[str, float] = field(default_factory=dict)  # By the name of the user's function.
-    text_log_probability: float | None = None  # By the recogniser, for each letter of the text.
 
 
 @dataclass(frozen=True)
@@ -83,19 +83,12 @@ class Panel:
         quality: bool = False,
         precision: Precision = "auto",
         functions: Sequence[UserFunction] = (),
-        likelihood: bool = False,
     ) -> None:
         self.codec = codec
         self.language = language
         self._functions = functions
         self._quality = Dnsmos() if quality else None
         self._recogniser = Recogniser(judges.recogniser, language, device, precision)
-        self._measures_likelihood = likelihood
-        require(
-            not likelihood or self._recogniser.is_ctc,
-            f"reward.likelihood needs a CTC recogniser, and {judges.recogniser} is a Whisper. Set it to 0, or use "
-            "judges.recogniser=facebook/wav2vec2-base-960h.",
-        )
         self._speakers = speaker_encoder(judges.speaker, device) if judges.speaker else None
         self._voice_embedding = cache(self._embed_voice)
 
@@ -104,14 +97,10 @@ class Panel:
             self._recogniser.listen_for(language)
             self.language = language
 
-    def embeddings(self, clips: Sequence[np.ndarray]) -> np.ndarray:
-        """The speaker judge's, [clips, width], from each clip's codes."""
-        assert self._speakers is not None
-        return self._speakers.embed_all([self.codec.decode(codes) for codes in clips])
-
     def _embed_voice(self, voice: ReferenceVoice) -> np.ndarray:
         assert self._speakers is not None
-        return self._speakers.embed(voice.audio(self.codec))
+        total = np.sum([self._speakers.embed(clip) for clip in voice.audio(self.codec)], 0)
+        return total / np.linalg.norm(total)
 
     @property
     def compares_voices(self) -> bool:
@@ -133,14 +122,6 @@ class Panel:
         clip = JudgedClip(sample.prompt.text, audio, SAMPLE_RATE, seconds, sample.stopped, heard, score.similarity)
         return replace(score, custom={function.label: _value(function, clip) for function in self._functions})
 
-    def _heard(self, samples: Sequence[Sample], clips: list[np.ndarray]) -> Sequence[tuple[str, float | None]]:
-        if not self._measures_likelihood:
-            return [(text, None) for text in self._recogniser.transcribe(clips, BATCH)]
-        texts = (sample.prompt.text for sample in samples)
-        # A CTC model writes numbers as words.
-        spoken = map(spoken_english, texts) if primary_language(self.language) == "en" else texts
-        return list(map(self._recogniser.compare, clips, spoken))
-
     def hear(self, samples: Sequence[Sample], rate_quality: bool = False) -> Iterator[tuple[int, Score]]:
         """Yields each sample's index with its score, the shortest first."""
         # Whisper decodes a batch for as long as its longest clip takes.
@@ -155,7 +136,48 @@ class Panel:
             for batch, following in zip(batches, [*batches[1:], []], strict=False):
                 clips = upcoming.result()
                 upcoming = decoder.submit(decoded, following)
-                heard = self._heard([samples[number] for number in batch], clips)
-                for number, audio, (text, log_probability) in zip(batch, clips, heard, strict=True):
-                    score = self._score(samples[number], audio, text, rate_quality)
-                    yield number, replace(score, text_log_probability=log_probability)
+                heard = self._recogniser.transcribe(clips, BATCH)
+                for number, audio, text in zip(batch, clips, heard, strict=True):
+                    yield number, self._score(samples[number], audio, text, rate_quality)
+
+
+@dataclass(frozen=True, eq=False)
+class Scored:
+    sample: Sample
+    score: Score
+    expected_seconds: float
+    language: str = "en"  # What the recogniser listened for.
+
+    @property
+    def text(self) -> str:
+        return self.sample.prompt.text
+
+    @cached_property
+    def errors(self) -> WordErrors:
+        return word_errors(self.text, self.score.heard, self.language)
+
+    def faults(self, limits: Limits = Limits()) -> tuple[str, ...]:
+        relative_length = self.score.seconds / self.expected_seconds
+        return faults(self.text, self.score.heard, self.sample.stopped, relative_length, limits, self.language)
+
+    @cached_property
+    def outcome(self) -> str:
+        return (*self.faults(), CLEAN)[0]
+
+
+def score(
+    samples: Sequence[Sample],
+    panel: Panel,
+    duration: Duration,
+    rate_quality: bool = False,
+    advance: Callable[[int], Any] = lambda count: None,
+) -> list[Scored]:
+    """In the order of `samples`. `advance` is told of each one that is done."""
+    scores: dict[int, Score] = {}
+    for number, found in panel.hear(samples, rate_quality):
+        scores[number] = found
+        advance(1)
+    return [
+        Scored(one, scores[number], duration.expected(one.prompt.text), panel.language)
+        for number, one in enumerate(samples)
+    ]

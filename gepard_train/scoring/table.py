@@ -10,8 +10,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from gepard_train import files, fsq
-from gepard_train.scoring.panel import Score
-from gepard_train.scoring.scores import Scored
+from gepard_train.scoring.panel import Score, Scored
 from gepard_train.synthesis.samples import Sample
 
 # Version 1 has no stamp. It is DPO's: rollouts without their text, and scores with only `heard` and `similarity`.
@@ -42,18 +41,20 @@ def sample_row(sample: Sample) -> Row:
     }
 
 
-def scored_row(scored: Scored) -> Row:
-    found = asdict(scored.score)
-    del found["text_log_probability"]  # Only GRPO has it, which stores no rollouts.
+def score_row(score: Score) -> Row:
+    found = asdict(score)
     custom = {_CUSTOM + name: value for name, value in found.pop("custom").items()}
-    return sample_row(scored.sample) | found | custom | {"wer": scored.errors.rate, "outcome": scored.outcome}
+    return found | custom
 
 
-def score_of(row: Row, seconds: float) -> Score:
-    """`seconds` is for a row of version 1."""
-    found: Row = {"seconds": seconds} | {field.name: row[field.name] for field in fields(Score) if field.name in row}
+def scored_row(scored: Scored) -> Row:
+    return sample_row(scored.sample) | score_row(scored.score) | {"wer": scored.errors.rate, "outcome": scored.outcome}
+
+
+def score_of(row: Row) -> Score:
+    found: Row = {field.name: row[field.name] for field in fields(Score) if field.name in row}
     custom = {name.removeprefix(_CUSTOM): value for name, value in row.items() if name.startswith(_CUSTOM)}
-    return Score(**found, custom=custom)
+    return Score(**found) if "custom" in found else Score(**found, custom=custom)
 
 
 def write(rows: Iterable[Row], path: Path) -> None:

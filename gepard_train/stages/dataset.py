@@ -15,12 +15,8 @@ from gepard_train.corpus.selection import WRONG_TRANSCRIPT
 from gepard_train.fsq import FRAME_RATE
 from gepard_train.model.sources import find_checkpoint
 from gepard_train.settings import with_defaults
-from gepard_train.stages import small_judges
 from gepard_train.stages.result import Result
 
-# A recipe leaves the corpus in place, and only new recordings are encoded.
-UPDATES_ITS_RESULT = True
-WITH_BUILTIN = {"transcriber": small_judges.TRANSCRIBER, "check.recogniser": small_judges.QUICK_RECOGNISER}
 _LISTED = 10
 
 
@@ -35,19 +31,13 @@ class Config(CorpusConfig):
     @model_validator(mode="before")
     @classmethod
     def _with_its_own_edits(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        """Here and not in `resolve`, so that a recipe counts the file among its inputs, and sees when it changes."""
+        """So that a recipe counts the file among its inputs, and sees when it changes."""
         own = edits_file(Path(keys.get("out") or cls.model_fields["out"].default))
         return keys | {"edits": own} if not keys.get("edits") and own.is_file() else keys
 
-
-def resolve(config: Config) -> Config:
-    config = with_defaults(config, {"shrink": config.overwrite})
-    return small_judges.with_defaults_for([config.codec_of], config, WITH_BUILTIN)
-
-
-def look_up(config: Config) -> None:
-    if config.check.enabled:
-        check_recogniser(config.check.recogniser, "check.recogniser")
+    def look_up(self, prefix: str = "") -> None:
+        if self.check.enabled:
+            check_recogniser(self.check.recogniser, "check.recogniser")
 
 
 def _list_wrong_transcripts(report: Report) -> None:
@@ -62,8 +52,8 @@ def run(config: Config) -> Result:
     from gepard_train.corpus.building import build_corpus
 
     # 1. Check the transcript checker's name, and choose the codec.
-    config = resolve(config)
-    look_up(config)
+    config = with_defaults(config, {"shrink": config.overwrite})
+    config.look_up()
     if config.codec_of and not config.codec:
         codec_id = find_checkpoint(config.codec_of, "codec_of").config.codec_id
         config = config.model_copy(update={"codec": short_name(codec_id)})

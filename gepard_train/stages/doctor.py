@@ -14,7 +14,6 @@ from gepard_train import console, hub
 from gepard_train.audio.codecs import NANOCODEC_ID
 from gepard_train.cores import usable_cores
 from gepard_train.errors import first_line, install_command
-from gepard_train.evaluation.config import EvalJudges
 from gepard_train.scoring.config import Judges
 from gepard_train.settings import Settings
 from gepard_train.stages.result import Result
@@ -29,7 +28,13 @@ _EXTRAS = {
     "tensorboard": ("tensorboard", "logging to TensorBoard"),
     "wandb": ("wandb", "Weights & Biases"),
 }
-_MODELS = ["nineninesix/gepard-1.0", NANOCODEC_ID, EvalJudges().recogniser, Judges().recogniser, str(Judges().speaker)]
+_MODELS = [
+    "nineninesix/gepard-1.0",
+    NANOCODEC_ID,
+    Judges().recogniser,
+    "distil-whisper/distil-large-v3",
+    str(Judges().speaker),
+]
 # A fine-tune's exports, and the default models.
 _GIGABYTES_FOR_RUNS, _GIGABYTES_FOR_MODELS = 10, 6
 _TIMEOUT_SECONDS = 10

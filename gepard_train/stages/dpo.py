@@ -1,91 +1,67 @@
 """`dpo`: sample, score, pair and train. `dpo-sample`, `dpo-score`, `dpo-pairs` and `dpo-train` each run one."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gepard_train import console, files
 from gepard_train.errors import require
+from gepard_train.methods.dpo.config import DpoConfig as Config
 from gepard_train.model.config import read_metadata
 from gepard_train.model.sources import PLAN_FILE, ROUNDS_FILE, Source, find_checkpoint
-from gepard_train.preference.config import DpoConfig as Config
-from gepard_train.stages import dry_run, small_judges
+from gepard_train.stages import training
 from gepard_train.stages.result import Result
-from gepard_train.stages.training_run import check_run_folder, train_and_export
-from gepard_train.synthesis.texts import read_prompts
-from gepard_train.training import launch, rehearsal
+from gepard_train.training import dry_run, launch
 from gepard_train.user_functions import FunctionName
 
 if TYPE_CHECKING:
-    from gepard_train.preference.planning import Material
-    from gepard_train.training.objective import Job
+    from gepard_train.methods.rollouts import PromptSet
 
 STAGES = ("sample", "score", "pairs", "train")
-_REHEARSED_ROLLOUTS = 256
-WITH_BUILTIN = small_judges.judges("judges", small_judges.QUICK_RECOGNISER)
+_ROLLOUTS_IN_A_DRY_RUN = 256
 
 
-def resolve(config: Config) -> Config:
-    return small_judges.with_defaults_for([config.checkpoint], config, WITH_BUILTIN)
+@training.with_dry_run
+def run(config: Config, stages: Collection[str] = STAGES) -> Result:
+    # 1. Check the command. A new job has its judges checked before its checkpoint is downloaded.
+    require(
+        not launch.is_under_launcher() or set(stages) == {"train"},
+        "Only dpo-train runs under a launcher. Run the other stages without one.",
+    )
+    is_whole_job = set(stages) == set(STAGES)
+    require(is_whole_job or not config.dry_run, "dry_run=true times all four stages. Give it to `gepard-train dpo`.")
+    require(
+        is_whole_job or not config.rounds,
+        "rounds= chains all four stages. Give it to `gepard-train dpo`, or leave it out.",
+    )
+    if is_whole_job and config.checkpoint and files.is_vacant(config.out):
+        training.check_before_training(config)
 
-
-def check(config: Config) -> None:
-    config.check_prompts_suit(config.judges.language)
-    config.judges.check()
-    if config.prompts and Path(config.prompts).expanduser().exists():
-        read_prompts(config.prompts, "prompts")
-
-
-def look_up(config: Config) -> None:
-    config.judges.look_up()
-
-
-def fetch(config: Config) -> None:
-    config.judges.fetch()
-
-
-def _only_trains(stages: Collection[str]) -> bool:
-    return set(stages) == {"train"}
-
-
-def _job(config: Config, source: Source) -> "Job":
-    from gepard_train.preference.objective import preference_job
-
-    return preference_job(config, source)
-
-
-def _make_pairs(config: Config, source: Source, stages: Collection[str], material: "Material | None") -> None:
-    from gepard_train.preference import pairs, planning, rollouts, scoring
-    from gepard_train.preference.workspace import Workspace
-
-    workspace = Workspace(config.out)
-    # 1. Plan the groups: which text is said in which voice.
-    if "sample" in stages:
-        workspace = planning.prepare(config, source, material or planning.read_material(config, source))
-    # 2. Load the judges now, so that one that cannot be loaded shows before hours of sampling.
-    scorer = scoring.Scorer(config, source, workspace) if "score" in stages else None
-    # 3. Sample the rollouts, score them, and pair good ones with bad ones.
-    if "sample" in stages:
-        rollouts.sample(config, source, workspace)
-    if scorer:
-        scorer.score()
-    if "pairs" in stages:
-        pairs.make_pairs(config, source, workspace)
+    # 2. Run one round of sampling, scoring, pairing and training, or several and keep the best.
+    if config.dry_run:
+        return _short_round(config)
+    if config.rounds:
+        return _several_rounds(config, config.rounds)
+    require(
+        not (config.out / ROUNDS_FILE).is_file(),
+        f"out={config.out} holds several rounds. Give rounds= again, or name one of its round-N folders.",
+    )
+    return _one_round(config, stages)
 
 
 def _starting_point(config: Config, markers: tuple[str, ...]) -> Source:
     require(config.checkpoint, "checkpoint= is missing. Name the model to improve, such as runs/finetune/final.")
-    check_run_folder(config.out, markers)
-    source = find_checkpoint(str(config.checkpoint))
-    source.check_can_start(config.out)
-    return source
+    training.check_run_folder(config.out, markers)
+    return training.starting_model(str(config.checkpoint), config.out)
 
 
-def _one_round(
-    config: Config, stages: Collection[str], material: "Material | None" = None, dtype: str | None = None
-) -> Result:
-    from gepard_train.preference.workspace import Workspace
+def _one_round(config: Config, stages: Collection[str], prompts: "PromptSet | None" = None) -> Result:
+    """`prompts` are given to one of several rounds."""
+    from gepard_train.devices import memory_errors, release_memory
+    from gepard_train.methods.dpo import pairs, sampling
+    from gepard_train.methods.dpo.workspace import Workspace
 
     # 1. Find the model. Once it has been sampled from, the folder records which one that was.
     workspace = Workspace(config.out)
@@ -93,23 +69,82 @@ def _one_round(
         source = _starting_point(config, (PLAN_FILE, "voices.parquet"))
     else:
         source = workspace.source(config.checkpoint)
-    config = small_judges.with_defaults_for([str(source.folder)], config, WITH_BUILTIN)
 
-    # 2. Sample, score and pair, in this process.
-    if not _only_trains(stages):
-        from gepard_train.devices import memory_errors, release_memory
-
+    # 2. Plan the groups, sample their rollouts, score them, and pair good ones with bad ones.
+    if set(stages) != {"train"}:
         with files.exclusive(config.out), memory_errors("Lower batch_size or trainer.frame_budget"):
-            _make_pairs(config, source, stages, material)
+            if "sample" in stages:
+                workspace = sampling.prepare(config, source, prompts or sampling.read_dpo_prompts(config, source))
+            # The judges load first, so that one that cannot shows before hours of sampling.
+            scorer = sampling.Scorer(config, source, workspace) if "score" in stages else None
+            if "sample" in stages:
+                sampling.sample(config, source, workspace)
+            if scorer:
+                scorer.score()
+            if "pairs" in stages:
+                pairs.make_pairs(config, source, workspace)
+        del scorer
         release_memory()  # The training ranks are other processes, and need the same GPU.
     if "train" not in stages:
         return Result(config.out, f"Done, in {config.out}.")
 
     # 3. Train on the pairs, and export the result.
     workspace.check_pairs_are_of(config)
-    # The ranks never call the rewards, and could not load one that was written in a notebook.
-    config = config.model_copy(update={"rewards": [FunctionName(one.name, one.identity) for one in config.rewards]})
-    return train_and_export(partial(_job, config, source), config.trainer, config.out, dtype=dtype, is_small=True)
+    if not config.listen.enabled:  # The ranks then never call the rewards, and could not load one from a notebook.
+        config = config.model_copy(update={"rewards": [FunctionName(one.name, one.identity) for one in config.rewards]})
+    with training.opened_run(config.out):
+        launch.on_every_rank(config.trainer, _train, config, source, is_small=True)
+        if prompts:  # A round's update is near the precision of bf16, so rounding after each would lose much of it.
+            return training.export_last_step(config.out, source, None, "float32")
+        return training.export_result(config.out, source, None, config.listen.enabled)
+
+
+def _train(config: Config, source: Source) -> None:
+    """Every rank runs this. The loss is `Preference`, in `methods/dpo/objective.py`."""
+    from gepard_train.methods.dpo.objective import preference_job
+    from gepard_train.training import loop
+    from gepard_train.training.ranks import Ranks
+
+    with Ranks(config.trainer) as ranks:
+        loop.train(preference_job(config, source, ranks), ranks)
+
+
+def _several_rounds(config: Config, count: int) -> Result:
+    from gepard_train.methods.dpo.objective import goal_of
+    from gepard_train.methods.dpo.rounds import Rounds
+    from gepard_train.methods.dpo.sampling import read_dpo_prompts
+    from gepard_train.methods.dpo.workspace import NoPairs
+
+    require(config.listen.enabled, "rounds= chooses among the rounds by listening. Leave listen=false out.")
+    models = [_starting_point(config, (ROUNDS_FILE,))]
+    with files.exclusive(config.out):
+        # 1. Each round starts from the one before, and is heard on prompts and voices that none trains on.
+        rounds = Rounds(config, models[0], read_dpo_prompts(config, models[0]))
+        rounds.evaluate(0, models[0])
+        for number in range(1, count + 1):
+            console.say(f"Round {number} of {count}")
+            try:
+                console.result(_one_round(rounds.config(number, models[-1]), STAGES, rounds.training).summary)
+            except NoPairs as ending:
+                if number == 1:
+                    raise
+                console.say(f"The rounds end here. {ending}")
+                break
+            models.append(find_checkpoint(rounds.folder(number) / "final"))
+            rounds.evaluate(number, models[-1])
+
+        # 2. Keep the best of them and the starting model.
+        start, *trained = rounds.heard(len(models))
+        candidates = [training.Candidate(f"round {one.step}", models[one.step].folder, one) for one in trained]
+        chosen, _, reason = training.choose(candidates, start, goal_of(config))
+        best = chosen.heard if chosen else start
+        if chosen:
+            _keep(models[best.step], config.out / "final", models[0].config.dtype)
+        else:
+            training.export_start(config.out, models[0], None, reason)
+        rounds.record_best(best.step)
+    figures = {"round": best.step, "failures": best.failures, "wer": best.wer}
+    return Result(config.out, f"The model is in {config.out / 'final'}.\n{training.in_words(chosen, reason)}", figures)
 
 
 def _keep(best: Source, final: Path, dtype: str) -> None:
@@ -127,96 +162,48 @@ def _keep(best: Source, final: Path, dtype: str) -> None:
         files.carry_over(best.folder, folder, lambda name: name.startswith("."))
 
 
-def _several_rounds(config: Config, count: int) -> Result:
-    models = [_starting_point(config, (ROUNDS_FILE,))]
-    from gepard_train.preference.planning import read_material
-    from gepard_train.preference.rounds import Rounds
-    from gepard_train.preference.workspace import NoPairs
-
-    with files.exclusive(config.out):
-        rounds = Rounds(config, models[0], read_material(config, models[0]))
-        rounds.evaluate(0, models[0])
-        for number in range(1, count + 1):
-            console.say(f"Round {number} of {count}")
-            try:
-                # A round's update is near the precision of bf16, so rounding after each one would lose much of it.
-                done = _one_round(rounds.config(number, models[-1]), STAGES, rounds.training, dtype="float32")
-                console.result(done.summary)
-            except NoPairs as ending:
-                if number == 1:
-                    raise
-                console.say(f"The rounds end here. {ending}")
-                break
-            models.append(find_checkpoint(rounds.folder(number) / "final"))
-            rounds.evaluate(number, models[-1])
-        best = rounds.best(len(models))
-        _keep(models[best], config.out / "final", models[0].config.dtype)
-        rounds.record_best(best)
-    kept = f"Round {best} was the best, and" if best else "No round did better than the starting model, so that"
-    return Result(config.out, f"{kept} is in {config.out / 'final'}.", rounds.figures(best))
-
-
-def _rehearse(config: Config) -> None:
-    """One round on a few prompts. The rest is worked out from their pace."""
-    from gepard_train.preference import pairs, planning, rollouts, scoring
-    from gepard_train.preference.shards import shard_devices
-    from gepard_train.preference.workspace import NoPairs
+def _short_round(config: Config) -> Result:
+    """For a dry run: one round on a few prompts. The whole job is that many times longer."""
+    from gepard_train.methods.dpo import sampling
+    from gepard_train.methods.dpo.workspace import NoPairs
 
     source = _starting_point(config, ())
-    material = planning.read_material(config, source)
-    prompts = min(len(material.prompts), config.sample.limit or len(material.prompts))
-    for_each = config.sample.rollouts * max(min(len(material.voices), config.sample.voices_per_text), 1)
-    few = min(-(-_REHEARSED_ROLLOUTS // for_each), prompts)
-    times = (config.rounds or 1) * prompts / few
-    trainer = config.trainer
-    shards = len(shard_devices(config))
+    given = sampling.read_dpo_prompts(config, source)
+    prompts = min(len(given.texts), config.sample.limit or len(given.texts))
+    for_each = config.sample.rollouts * max(min(len(given.voices), config.sample.voices_per_text), 1)
+    few = min(-(-_ROLLOUTS_IN_A_DRY_RUN // for_each), prompts)
+    trainer, rounds, devices = config.trainer, config.rounds or 1, sampling.shard_devices(config)
     changes = {"sample": config.sample.model_copy(update={"limit": few}), "shards": 1, "rounds": None}
     small = config.model_copy(update=changes | {"trainer": trainer.model_copy(update={"min_steps": None})})
 
-    workspace = planning.prepare(small, source, material)
-    scorer = scoring.Scorer(small, source, workspace)
-    loading = rehearsal.timed(partial(rollouts.load, source.folder, shard_devices(small)[0], trainer.precision))
-    seconds = rehearsal.timed(partial(rollouts.sample, small, source, workspace)) + rehearsal.timed(scorer.score)
-    rehearsal.leave_out(config.out, max(seconds - loading, 0) * (times / shards - 1))
+    workspace = sampling.prepare(small, source, given)
+    scorer = sampling.Scorer(small, source, workspace)
+    loading = dry_run.timed(partial(sampling.load, source.folder, devices[0], trainer.precision))
+    seconds = dry_run.timed(partial(sampling.sample, small, source, workspace)) + dry_run.timed(scorer.score)
+    dry_run.leave_out(config.out, max(seconds - loading, 0) * (rounds * prompts / few / len(devices) - 1))
     del scorer
-    try:
-        pairs.make_pairs(small, source, workspace)
-    except NoPairs:
-        return
-    _one_round(small, ["train"])
-    found = rehearsal.left_out(config.out)
-    a_round = trainer.steps or max(round(found["steps"] * prompts / few), trainer.min_steps or 0)
-    steps = a_round * (config.rounds or 1)
-    rehearsal.leave_out(config.out, (steps - found["steps"]) * found["seconds_a_step"], steps=steps)
+    with suppress(NoPairs):
+        _one_round(small, ["pairs", "train"])
+        found = dry_run.left_out(config.out)
+        more = (
+            rounds * (trainer.steps or max(round(found["steps"] * prompts / few), trainer.min_steps or 0))
+            - found["steps"]
+        )
+        dry_run.leave_out(config.out, more * found["seconds_a_step"], steps=more)
+    return Result(None)
 
 
-def run(config: Config, stages: Collection[str] = STAGES) -> Result:
-    # 1. Check the command. A new job has its judges checked before its checkpoint is downloaded.
-    require(
-        not launch.is_under_launcher() or _only_trains(stages),
-        "Only dpo-train runs under a launcher. Run the other stages without one.",
-    )
-    config = resolve(config)
-    is_whole_job = set(stages) == set(STAGES)
-    if is_whole_job and config.checkpoint and files.is_vacant(config.out):
-        check(config)
-        look_up(config)
-    if config.dry_run:
-        require(is_whole_job, "dry_run=true times all four stages. Give it to `gepard-train dpo`.")
-        return dry_run.rehearse(config, _rehearse, fetch)
-
-    # 2. Run one round of sampling, scoring, pairing and training, or several and keep the best.
-    if config.rounds is not None:
-        require(is_whole_job, "rounds= chains all four stages. Give it to `gepard-train dpo`, or leave it out.")
-        return _several_rounds(config, config.rounds)
-    require(
-        not (config.out / ROUNDS_FILE).is_file(),
-        f"out={config.out} holds several rounds. Give rounds= again, or name one of its round-N folders.",
-    )
-    return _one_round(config, stages)
+def sample(config: Config) -> Result:
+    return run(config, ["sample"])
 
 
-sample = partial(run, stages=["sample"])
-score = partial(run, stages=["score"])
-pair = partial(run, stages=["pairs"])
-train = partial(run, stages=["train"])
+def score(config: Config) -> Result:
+    return run(config, ["score"])
+
+
+def pair(config: Config) -> Result:
+    return run(config, ["pairs"])
+
+
+def train(config: Config) -> Result:
+    return run(config, ["train"])

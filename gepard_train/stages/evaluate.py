@@ -3,53 +3,35 @@
 from pathlib import Path
 from typing import Any
 
-from gepard_train import console, files
+from gepard_train import console, files, migrations
 from gepard_train.corpus.store import CORPUS_FILE, Corpus
 from gepard_train.errors import import_extra, require, some
-from gepard_train.evaluation.config import FORMAT_VERSION, PAGE_FILE, RESULTS_FILE, TABLE_FILE
-from gepard_train.evaluation.config import EvalConfig as Config
+from gepard_train.evaluation.config import FORMAT_VERSION, PAGE_FILE, RESULTS_FILE, TABLE_FILE, EvalConfig
 from gepard_train.evaluation.journal import Journal
 from gepard_train.evaluation.models import Models, find_models
-from gepard_train.settings import CHANGE_NO_RESULT, IF_UNRECORDED, differences, flattened
-from gepard_train.stages import small_judges
+from gepard_train.settings import CHANGE_NO_RESULT, differences, flattened
 from gepard_train.stages.fingerprints import by_content, fingerprint, named_inputs
 from gepard_train.stages.result import Result
 from gepard_train.synthesis.texts import read_items
 from gepard_train.text.languages import check_english
 
-WITH_BUILTIN = small_judges.judges("judges", small_judges.RECOGNISER)
 # The models count by their weights and not their names. The batch changes only rounding.
 _NOT_COMPARED = {*CHANGE_NO_RESULT, "checkpoint", "baseline", "base", "compare", "batch_size"}
 
 
-def _read_lists(config: Config) -> list[str]:
-    """The texts of the user's own files that exist. Reading them shows a fault before anything loads."""
-    names = {key: getattr(config, key) for key in ("texts", "general", "edges", "short", "terms")}
-    present = {key: name for key, name in names.items() if name and Path(name).expanduser().exists()}
-    return [item.text for key, name in present.items() for item in read_items(name, key, plain=key != "texts")]
-
-
-def resolve(config: Config) -> Config:
-    return small_judges.with_defaults_for([config.checkpoint, config.baseline], config, WITH_BUILTIN)
-
-
-def check(config: Config) -> None:
-    if config.judges.quality:
-        import_extra("speechmos", "eval")
-    texts = _read_lists(config)
-    folder = Path(config.corpus or "").expanduser()
-    corpus = Corpus(folder) if (folder / CORPUS_FILE).is_file() else None
-    if corpus and not config.judges.language and not corpus.sources[0]["language"]:
-        check_english(texts + [corpus.value(row, "text") for row in corpus.validation_rows[: config.limit]])
-    config.judges.check()
-
-
-def look_up(config: Config) -> None:
-    config.judges.look_up()
-
-
-def fetch(config: Config) -> None:
-    config.judges.fetch()
+class Config(EvalConfig):
+    def check_offline(self, prefix: str = "") -> None:
+        if self.judges.quality:
+            import_extra("speechmos", "eval")
+        # Reading the user's own lists shows a fault in them before anything loads.
+        names = {key: getattr(self, key) for key in ("texts", "general", "edges", "short", "terms")}
+        present = {key: name for key, name in names.items() if name and Path(name).expanduser().exists()}
+        texts = [item.text for key, name in present.items() for item in read_items(name, key, plain=key != "texts")]
+        folder = Path(self.corpus or "").expanduser()
+        corpus = Corpus(folder) if (folder / CORPUS_FILE).is_file() else None
+        if corpus and not self.judges.language and not corpus.sources[0]["language"]:
+            check_english(texts + [corpus.value(row, "text") for row in corpus.validation_rows[: self.limit]])
+        super().check_offline(prefix)
 
 
 def _what_results_depend_on(config: Config, models: Models) -> dict[str, Any]:
@@ -76,7 +58,7 @@ def _earlier(out: Path, inputs: dict[str, Any], overwrite: bool) -> dict[str, An
     if overwrite or not is_ours:
         return None
     earlier = files.read_stamped(out / RESULTS_FILE, FORMAT_VERSION)
-    changes = differences(IF_UNRECORDED | earlier["inputs"], inputs)
+    changes = differences(migrations.recorded_keys(earlier["inputs"]), inputs)
     require(
         not changes,
         f"{out} holds another evaluation: {'; '.join(changes)}. Choose another out=, or add overwrite=true.",
@@ -87,9 +69,9 @@ def _earlier(out: Path, inputs: dict[str, Any], overwrite: bool) -> dict[str, An
 def _evaluate(config: Config, models: Models, inputs: dict[str, Any], out: Path) -> dict[str, Any]:
     from gepard_train.devices import memory_errors
     from gepard_train.evaluation.checks import gather
-    from gepard_train.evaluation.comparisons import compare_all
     from gepard_train.evaluation.page import page
     from gepard_train.evaluation.results import results, table_rows
+    from gepard_train.evaluation.verdict import compare_all
     from gepard_train.scoring import table
 
     journal = Journal(out, inputs)
@@ -119,11 +101,10 @@ def _figures(found: dict[str, Any]) -> dict[str, Any]:
 
 def run(config: Config) -> Result:
     # 1. Check the judges, and only then find the models, which may be a download.
-    config = resolve(config)
     out = config.out or files.unused_path(Path("runs/eval"))
     if config.overwrite or not (out / RESULTS_FILE).is_file():  # A stored verdict needs no judges.
-        check(config)
-        look_up(config)
+        config.check_offline()
+        config.look_up()
     models = find_models(config)
     inputs = _what_results_depend_on(config, models)
 

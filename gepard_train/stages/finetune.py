@@ -1,112 +1,129 @@
-"""`finetune`: a checkpoint, adapted to a corpus."""
+"""`finetune`: a checkpoint, trained on a corpus's recordings, with its guidance then distilled into one pass."""
 
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gepard_train import console
-from gepard_train.corpus.store import CORPUS_FILE, Corpus
-from gepard_train.errors import require
+from gepard_train import console, files
+from gepard_train.corpus.store import Corpus
 from gepard_train.export.voices import for_finetuning
 from gepard_train.fsq import FRAME_RATE
-from gepard_train.model.default_voice import DefaultVoice
-from gepard_train.model.sources import REPLAY_FOLDER, Source, find_checkpoint, saved_steps
-from gepard_train.settings import flattened
-from gepard_train.stages import dry_run, small_judges, training_run
+from gepard_train.methods.config import FinetuneConfig as Config
+from gepard_train.model.default_voice import DefaultVoice, record_voice
+from gepard_train.model.sources import DISTIL_FOLDER, Source, step_of
+from gepard_train.stages import training
 from gepard_train.stages.result import Result
 from gepard_train.training import launch
-from gepard_train.training.config import FinetuneConfig
-from gepard_train.training.sizing import can_replay, with_automatic_settings
 
 if TYPE_CHECKING:
-    from gepard_train.training.objective import Job
+    from gepard_train.methods.guidance import Teachers
+    from gepard_train.scoring.listening import Listener
+    from gepard_train.training.ranks import Ranks
 
-WITH_BUILTIN = small_judges.judges("listen.judges", small_judges.QUICK_RECOGNISER)
-# The hooks by which a recipe checks this stage before its first one runs. `Stage`, in registry.py, explains them.
-check = training_run.check_listening
-look_up = training_run.look_up_judges
-fetch = training_run.fetch_judges
 _HOURS_FOR_SEVERAL_GPUS = 20
-# The starts of the keys that each method has no use for. LoRA trains nothing outside the backbone's layers.
-_NOT_FOR = {
-    "full": ("lora.",),
-    "lora": (
-        *(f"trainer.rates.{group}" for group in ("text_table", "audio", "stop_head", "voice")),
-        *("loss.diversity_", "loss.contrast_", "loss.regularisers_"),
-    ),
-}
 
 
-class Config(FinetuneConfig):
-    voice: str = "auto"
-    """The result's default voice: a recording, none (as it was), or auto (the corpus's speaker, if it has just one)."""
-
-
-def _job(config: Config, source: Source, voice: DefaultVoice | None, automatic: list[str]) -> "Job":
-    from gepard_train.training.jobs import finetuning_job
-
-    return replace(finetuning_job(config, source, voice), automatic=automatic)
-
-
-def _warn_of_keys_that_do_nothing(config: Config) -> None:
-    """Not a refusal, since a recipe or a config_dir may set them for either method."""
-    given = flattened(config.model_dump(exclude_defaults=True))
-    for key in given:
-        if key.startswith(_NOT_FOR[config.method]):
-            console.say(f"Warning: {key}={given[key]} does nothing with method={config.method}.")
-
-
-def _prepare_replay(config: Config, source: Source, corpus: Corpus, voice: DefaultVoice | None) -> None:
-    """A run that has saved a step keeps the replay that it began with."""
-    folder = config.out / REPLAY_FOLDER
-    if not config.replay.clips or (folder.is_dir() and saved_steps(config.out)):
-        return
-    require(
-        voice and can_replay(config, source, corpus) and not launch.is_under_launcher(),
-        "Replay needs a corpus of one named speaker, a default voice, and a command that is not under a launcher. "
-        "Add replay.clips=0.",
-    )
-    from gepard_train.devices import release_memory
-    from gepard_train.training.replay import write_replay
-
-    assert voice is not None
-    write_replay(config, source, corpus, voice, folder)
-    release_memory()  # The ranks may be other processes, and need the same GPU.
-
-
-def resolve(config: Config) -> Config:
-    config = small_judges.with_defaults_for([config.checkpoint], config, WITH_BUILTIN)
-    source = small_judges.local_checkpoint(config.checkpoint)
-    if source is None or not (Path(config.corpus).expanduser() / CORPUS_FILE).is_file():
-        return config
-    return with_automatic_settings(config, source, Corpus(config.corpus))[0]
-
-
-def _run(config: Config) -> Result:
+@training.with_dry_run
+def run(config: Config) -> Result:
     # 1. Check the corpus, the folder and the judges, before the checkpoint is downloaded.
-    corpus = training_run.trainable_corpus(config.corpus)
-    training_run.check_run_folder(config.out)
-    check(config)
-    look_up(config)
-    _warn_of_keys_that_do_nothing(config)
-    source = find_checkpoint(config.checkpoint)
+    corpus = training.trainable_corpus(config.corpus)
+    training.check_before_training(config)
+    source = training.starting_model(config.checkpoint, config.out)
     corpus.check_codec(source.config.codec_id, config.checkpoint)
-    source.check_can_start(config.out)
 
-    # 2. Choose the settings that were not given, and the voice that the result will speak in.
-    config, automatic = with_automatic_settings(config, source, corpus)
+    # 2. Choose the voice that the result will speak in.
     voice = for_finetuning(config.voice, corpus, source, config.data, config.out)
 
-    # 3. Make any replay, train, and export the best step. Each rank builds the job for itself, from this function.
-    prepare = partial(_prepare_replay, config, source, corpus, voice)
-    job = partial(_job, config, source, voice, automatic)
+    # 3. Train both phases, and export the best of their steps and the starting model.
     is_small = config.method == "lora" and corpus.description["frames"] < _HOURS_FOR_SEVERAL_GPUS * 3_600 * FRAME_RATE
-    return training_run.train_and_export(
-        job, config.trainer, config.out, voice, config.listen.enabled, prepare, is_small=is_small
-    )
+    with training.opened_run(config.out, voice):
+        launch.on_every_rank(config.trainer, _train, config, source, voice, is_small=is_small)
+        if config.distils and launch.is_first_rank():
+            return training.export_best(config.out, source, voice, _candidates(config))
+        return training.export_result(config.out, source, voice, config.listen.enabled)
 
 
-def run(config: Config) -> Result:
-    config = small_judges.with_defaults_for([config.checkpoint], config, WITH_BUILTIN)
-    return dry_run.rehearse(config, _run, fetch) if config.dry_run else _run(config)
+def _train(config: Config, source: Source, voice: DefaultVoice | None) -> None:
+    """Every rank runs this. The first phase's loss is `Supervised`, in `methods/supervised.py`."""
+    from gepard_train.methods.guidance import Guidance, load_teachers
+    from gepard_train.methods.supervised import finetuning_job
+    from gepard_train.scoring.listening import corpus_listener
+    from gepard_train.training.loop import train
+    from gepard_train.training.ranks import Ranks
+
+    with Ranks(config.trainer) as ranks:
+        listener = None
+        if config.listen.enabled:
+            listener = corpus_listener(config.listen, Corpus(config.corpus), source.config.slots > 0, voice)
+        job = finetuning_job(config, source, voice, ranks).watched_by(config, config.listen, listener)
+        if not (listener and config.distils):
+            train(job, ranks)
+            return
+
+        # In one pass these steps may well be hard to understand. So they are heard as distillation will leave them,
+        # and since that guidance is only a first guess, no result of it stops the run.
+        teachers = load_teachers(source, config.guidance, listener.prompts[0].voice, ranks)
+        first = Guidance.first_of(config.guidance)
+        train(
+            replace(job, as_distilled=lambda model: (teachers.of(model, first), first.sampling), patience=None), ranks
+        )
+        del job
+        _distil(config, source, voice, teachers, listener, ranks)
+
+
+def _distil(
+    config: Config,
+    source: Source,
+    voice: DefaultVoice | None,
+    teachers: "Teachers",
+    listener: "Listener",
+    ranks: "Ranks",
+) -> None:
+    """The second phase. Its loss is `Distillation`, in `methods/distil.py`."""
+    from gepard_train.methods import distil, guidance
+    from gepard_train.training.loop import train
+
+    # 1. Take the first phase's best step, and listen for the guidance that suits it.
+    tuned = ranks.from_first(_best_first_step(config) if ranks.is_first else None)
+    assert tuned is not None
+    model = guidance.load_frozen(tuned, ranks)
+    out = config.out / DISTIL_FOLDER
+    if ranks.is_first:
+        earlier = guidance.read_search(config.out)
+        found = guidance.search(config.out, tuned, model, teachers, config.guidance, listener)
+        if out.exists() and (
+            earlier is None or (earlier.fingerprint, earlier.chosen) != (found.fingerprint, found.chosen)
+        ):
+            console.say(f"The earlier distillation is now {out.rename(files.unused_path(out))}.")
+    chosen = ranks.from_first(found.chosen if ranks.is_first else None)
+    if config.dry_run:  # After so few steps the search says nothing, and the real job may well distil.
+        chosen = guidance.Guidance.first_of(config.guidance)
+    if chosen is None:
+        console.say("No guidance did better than one pass, so there is nothing to distil.")
+        return
+
+    # 2. Teach that guidance to the same weights.
+    if ranks.is_first:
+        out.mkdir(exist_ok=True)
+        record_voice(out, voice)
+    prompts = distil.prompts_for_corpus(config, listener)
+    job = distil.second_phase_job(config, tuned, source, prompts, teachers.of(model, chosen), chosen, ranks)
+    train(replace(job.watched_by(config, config.listen, listener), patience=None), ranks)
+
+
+def _best_first_step(config: Config) -> Source:
+    from gepard_train.training.history import read_history
+
+    steps = {one.heard.step: one.folder for one in training.heard_steps(config.out)}
+    best = read_history(config.out).most_promising(steps)
+    assert best is not None
+    return Source(str(steps[best.step]), steps[best.step])
+
+
+def _candidates(config: Config) -> list[training.Candidate]:
+    """The first phase's best step in one pass, and the steps of its distillation."""
+    from gepard_train.methods.guidance import read_search
+
+    tuned, found = _best_first_step(config).folder, read_search(config.out)
+    assert found is not None
+    plain = training.Candidate(f"step {step_of(tuned):,}, without distillation", tuned, found.one_pass)
+    return [plain, *training.heard_steps(config.out / DISTIL_FOLDER, " of the distillation")]

@@ -1,160 +1,126 @@
-"""A stage of the voice recipes: export the simplest of cloning, enrolment and the fine-tune that is good enough."""
+"""The last stages of a recipe: export the trained model unless it is worse than the start, and samples to hear."""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gepard_train import console, files
+from pydantic import PositiveInt
+
+from gepard_train import files
 from gepard_train.corpus.store import Corpus
 from gepard_train.evaluation.config import FORMAT_VERSION, PAGE_FILE, RESULTS_FILE
-from gepard_train.evaluation.models import parent_of
+from gepard_train.export.voices import typical_clip
 from gepard_train.model.config import read_metadata
 from gepard_train.model.default_voice import DefaultVoice, baked_voice
 from gepard_train.model.enrolled_voice import read_voice
-from gepard_train.model.sources import RUN_FILE, Source, find_checkpoint
+from gepard_train.model.sources import Source, find_checkpoint
+from gepard_train.settings import Settings
 from gepard_train.stages import merge
 from gepard_train.stages.result import Result
-from gepard_train.training.config import ListenConfig
-from gepard_train.training.history import History, StepFigures, is_no_harder, read_history
+from gepard_train.synthesis.inputs import MAX_CHARACTERS, REFERENCE_SECONDS
 
-# A user may have taken the evaluation or the enrolment out of the recipe.
-OPTIONAL_INPUTS = ("evaluation", "enrolment")
-check = merge.check
-# About the most by which chance moves a difference in WER, on the 48 texts that a run listens to.
-_CHANCE_IN_LISTENING = 0.05
+_TEXTS_FILE = "texts.txt"
 
 
 class Config(merge.Config):
     fallback: str | None = None
-    """The model that it was trained from. null exports the fine-tune, however it did."""
+    """The model that the job started from. null exports the trained one, whatever its evaluation says."""
     evaluation: Path | None = None
     """The out= of its evaluation against that model."""
     enrolment: Path | None = None
-    """A voice that `enrol` fitted to that model. With one, the fine-tune is exported only if it is the best."""
-    corpus: str | None = None
-    """The corpus to take the cloned voice from."""
+    """A voice that `enrol` fitted to that model, for if training gave nothing better."""
 
 
-def _evaluation_of(tuned: Source, folder: Path | None) -> dict[str, Any] | None:
+def _evaluation_of(trained: Source, folder: Path | None) -> dict[str, Any] | None:
     if folder is None or not (folder / RESULTS_FILE).is_file():
         return None
     found = files.read_stamped(folder / RESULTS_FILE, FORMAT_VERSION)
-    return found if found["fingerprint"] == tuned.fingerprint else None
+    return found if found["fingerprint"] == trained.fingerprint else None
 
 
-def _was_chance(chosen: StepFigures, history: History, evaluation: dict[str, Any] | None) -> bool:
-    """Whether listening's rise in WER was small, and the evaluation heard more texts and found it within the margin."""
-    if evaluation is None or not is_no_harder(chosen, history.yardstick, history.margin + _CHANCE_IN_LISTENING):
-        return False
-    compared = [one for one in evaluation["comparisons"] if one["measure"] == "WER" and one["baseline"] is not None]
-    # A small set is as open to chance as listening was. If one is clearly worse, the verdict says so.
-    largest = max(compared, key=lambda one: one["count"], default=None)
-    if largest is None or largest["count"] <= len(history.texts):
-        return False
-    return bool(largest["candidate"] <= largest["baseline"] + history.margin)
-
-
-def _heard(model: Source) -> tuple[History, StepFigures | None]:
-    history = read_history(model.folder.parent)
-    return history, history.best([read_metadata(model.folder).get("global_step", -1)])
-
-
-def _before_polishing(model: Source) -> Source:
-    return (parent_of(model) if read_metadata(model.folder).get("stage") == "grpo" else None) or model
-
-
-def _worth_keeping(model: Source) -> Source:
-    """A polish that did harm must not cost the user the fine-tune that it started from."""
-    history, chosen = _heard(model)
-    return _before_polishing(model) if chosen and not history.is_good(chosen) else model
-
-
-def _listening_of(tuned: Source) -> tuple[ListenConfig, str | None]:
-    """How the fine-tune listened, and its voice= key."""
-    trained_with = files.read_json(_before_polishing(tuned).folder.parent / RUN_FILE)["config"]
-    return ListenConfig(**trained_with.get("listen", {})), trained_with.get("voice")
-
-
-def _objection(config: Config, tuned: Source) -> str | None:
-    history, chosen = _heard(tuned)
-    found = _evaluation_of(tuned, config.evaluation)
-    if chosen and not history.is_good(chosen) and not _was_chance(chosen, history, found):
-        return f"Every step was harder to understand than the start: at best {chosen}, against {history.steps[0]}."
+def _reason_to_fall_back(config: Config, trained: Source, found: dict[str, Any] | None) -> str | None:
+    """Each run has compared its steps with its own start. The evaluation compares their result with the job's."""
+    if not config.fallback:
+        return None
+    untrained = read_metadata(trained.folder).get("untrained", {})
+    start = find_checkpoint(config.fallback, "fallback")
+    if untrained.get("fingerprint") == read_metadata(start.folder).get("untrained", {}).get(
+        "fingerprint", start.fingerprint
+    ):
+        return str(untrained["reason"])
     if config.evaluation and found and found["outcome"] == "worse":
-        return f"Its evaluation, in {config.evaluation / PAGE_FILE}, says: {found['verdict']}"
+        page = config.evaluation / PAGE_FILE
+        return f"The trained model, which is in {trained.folder}, was rejected by {page}. {found['verdict']}"
     return None
 
 
-def _voice_to_clone(config: Config, tuned: Source, base: Source) -> DefaultVoice | None:
-    """A recording that the user named stays. One that was chosen by its length competes with others."""
-    voice = baked_voice(tuned)
-    if voice is None or config.corpus is None:
-        return voice
-    listen, voice_key = _listening_of(tuned)
-    if voice_key != "auto" or not listen.enabled:
-        return voice
-    from gepard_train.export.cloning import best_reference
-
-    return best_reference(base, voice, config.corpus, listen)
-
-
-def _simplest_way(config: Config, tuned: Source, is_sound: bool) -> tuple[str, DefaultVoice | None] | None:
-    """Its name and, for the base model, its voice. None if there is no choice, as when the user has named a voice."""
-    if not (config.fallback and config.corpus and config.enrolment and config.enrolment.is_file()):
-        return None
-    listen, voice_key = _listening_of(tuned)
-    if config.voice != "auto" or voice_key != "auto" or not baked_voice(tuned) or not listen.judges.speaker:
-        return None
-    if not listen.enabled or config.strength != 1:
-        return None
-    from gepard_train.export import simplest
-
-    base = find_checkpoint(config.fallback, "fallback")
-    enrolled = read_voice(config.enrolment)
-    heard = simplest.hear_the_ways(base, enrolled, tuned if is_sound else None, Corpus(config.corpus), listen)
-    for way, figures in heard.items():
-        console.say(f"{'Cloning' if way == simplest.CLONING else way.capitalize()}: {figures}.")
-    way = simplest.simplest_as_good(heard, listen.margin)
-    voices = {
-        simplest.CLONING: DefaultVoice(enrolled.name, enrolled.reference),
-        simplest.ENROLMENT: DefaultVoice(enrolled.name, enrolled.reference, enrolled),
-    }
-    return way, voices.get(way)
-
-
-def _export_base(config: Config, tuned: Source, voice: DefaultVoice | None, objection: str | None) -> Result:
-    exported = merge.run(config.model_copy(update={"checkpoint": config.fallback, "strength": 1.0}), voice)
-    is_enrolled = bool(voice and voice.enrolled)
-    what = "with your voice cloned from its best clip" if voice else "without the training"
-    what = f"with the voice enrolled in {config.enrolment}" if is_enrolled else what
-    lines = [
-        f"The fine-tune was not good enough. {objection}" if objection else "The fine-tune sounded no better.",
-        f"So {config.out} is the base model, {what}. The fine-tune is in {tuned.folder}, if you want to hear it.",
-        "To do better, try more or cleaner recordings, check the transcripts, or lower finetune.trainer.learning_rate."
-        if objection
-        else "The judges do not hear accent or manner. To export the fine-tune regardless, add export.enrolment=null.",
-    ]
-    return replace(exported, figures={"handed_over": "enrolment" if is_enrolled else "base"}, closing="\n".join(lines))
-
-
 def run(config: Config) -> Result:
-    # 1. Is the fine-tune sound?
-    tuned = given = find_checkpoint(config.checkpoint)
-    if config.fallback and (tuned := _worth_keeping(given)) is not given:
-        console.say(f"Polishing did harm, so {tuned.folder} takes its place.")
-        config = config.model_copy(update={"checkpoint": str(tuned.folder)})
-    objection = _objection(config, tuned) if config.fallback else None
+    # 1. Hand the trained model over, if nothing speaks against it.
+    trained = find_checkpoint(config.checkpoint)
+    found = _evaluation_of(trained, config.evaluation)
+    reason = _reason_to_fall_back(config, trained, found)
+    if reason is None:
+        unjudged = f"No evaluation is of just this model. Run `eval checkpoint={config.out}`."
+        verdict = found["verdict"] if found and config.strength == 1 else unjudged
+        closing = f"{config.out} is the trained model. {verdict}"
+        return replace(merge.run(config), figures={"handed_over": "fine-tune"}, closing=closing)
 
-    # 2. Is a simpler way as good?
-    if choice := _simplest_way(config, tuned, is_sound=objection is None):
-        _, voice = choice
-        if voice:
-            return _export_base(config, tuned, voice, objection)
-    elif config.fallback and objection:
-        base = find_checkpoint(config.fallback, "fallback")
-        voice = _voice_to_clone(config, tuned, base) if config.voice == "auto" else None
-        return _export_base(config, tuned, voice, objection)
+    # 2. Otherwise hand the starting model over, in the voice that the trained one would have had.
+    voice = baked_voice(trained) if config.voice == "auto" else None
+    what = f", with the voice '{voice.name}' cloned" if voice else ""
+    if voice and config.enrolment and config.enrolment.is_file():
+        enrolled = read_voice(config.enrolment)
+        voice = DefaultVoice(enrolled.name, enrolled.reference, enrolled)
+        what = f", with the voice enrolled in {config.enrolment}"
+    exported = merge.run(config.model_copy(update={"checkpoint": config.fallback, "strength": 1.0}), voice)
+    lines = [
+        f"{config.out} is the starting model, untrained{what}. {reason}",
+        "To do better, try more or cleaner material, check any transcripts, or lower the learning rate.",
+    ]
+    figures = {"handed_over": "enrolment" if voice and voice.enrolled else "base"}
+    return replace(exported, figures=figures, closing="\n".join(lines))
 
-    is_evaluated = config.strength == 1 and _evaluation_of(tuned, config.evaluation)
-    closing = "" if is_evaluated else f"No evaluation is of just this model. Run `eval checkpoint={config.out}`."
-    return replace(merge.run(config), figures={"handed_over": "fine-tune"}, closing=closing)
+
+class SamplesConfig(Settings):
+    checkpoint: str
+    """The result."""
+    baseline: str
+    """The model that it was trained from. It clones the same voice."""
+    corpus: str
+    """Gives the texts, and the real speech."""
+    out: Path
+    """The folder to write."""
+    limit: PositiveInt = 3
+    """How many texts."""
+    device: str = "auto"
+    """cpu, cuda or cuda:N."""
+
+
+def before_and_after(config: SamplesConfig) -> Result:
+    from gepard_train.audio.writing import write_wav
+    from gepard_train.synthesis.api import load
+
+    files.check_output_folder(config.out, "such samples", (config.out / _TEXTS_FILE).is_file())
+    corpus = Corpus(config.corpus)
+    rows = [*corpus.validation_rows[: config.limit], *corpus.training_rows[: config.limit]][: config.limit]
+    texts = [corpus.value(row, "text")[:MAX_CHARACTERS] for row in rows]
+    result = find_checkpoint(config.checkpoint)
+    has_own_voice = read_metadata(result.folder).get("voice") != read_metadata(
+        find_checkpoint(config.baseline).folder
+    ).get("voice")
+    # The result speaks as it will be served. The baseline has to clone the speaker for that.
+    reference = typical_clip(corpus, REFERENCE_SECONDS, "").codes if has_own_voice else None
+    with files.atomic_folder(config.out) as folder:
+        for name, checkpoint, voice in (("before", config.baseline, reference), ("after", config.checkpoint, None)):
+            model = load(checkpoint, config.device)
+            for number, speech in enumerate(model.generate(texts, voice, seed=0), 1):
+                speech.save(folder / f"{number}-{name}.wav")
+        for number, row in enumerate(rows, 1):
+            write_wav(folder / f"{number}-real.wav", model.codec.decode(corpus.codes(row)))
+        files.write_text(folder / _TEXTS_FILE, "\n".join(texts) + "\n")
+        files.carry_over(config.out, folder, lambda name: (folder / name).exists())
+    return Result(
+        config.out,
+        f"Listen in {config.out}: 1-before.wav is the starting model, 1-after.wav is {config.checkpoint}, "
+        "and 1-real.wav the speaker through the codec.",
+    )

@@ -38,6 +38,9 @@ class Config(Settings):
     overwrite: bool = False
     """Replace a checkpoint that is already at out."""
 
+    def check_offline(self, prefix: str = "") -> None:
+        read_lexicon(self.lexicon)
+
 
 def _codec_id(name: str, current: str) -> str:
     new = codecs.codec_id(name)
@@ -73,11 +76,6 @@ def _default_voice(config: Config, source: Source, model: GepardConfig) -> tuple
         "the step that it was exported from.",
     )
     return None, voice_file(source) is not None
-
-
-def check(config: Config) -> None:
-    """A recipe calls this before its first stage."""
-    read_lexicon(config.lexicon)
 
 
 def run(config: Config, cloned: DefaultVoice | None = None) -> Result:

@@ -1,45 +1,39 @@
 """`pretrain`: a new model, from a corpus."""
 
-from functools import partial
-from typing import TYPE_CHECKING
-
 from gepard_train import hub
 from gepard_train.corpus.pronunciations import read_dictionary
-from gepard_train.stages import dry_run, training_run
+from gepard_train.corpus.store import Corpus
+from gepard_train.methods.config import PretrainConfig as Config
+from gepard_train.stages import training
 from gepard_train.stages.result import Result
-from gepard_train.training.config import PretrainConfig as Config
-
-if TYPE_CHECKING:
-    from gepard_train.training.objective import Job
-
-check = training_run.check_listening
-look_up = training_run.look_up_judges
+from gepard_train.training import launch
 
 
-def fetch(config: Config) -> None:
-    training_run.fetch_judges(config)
-    if config.model.backbone:
-        hub.locate(config.model.backbone, "model.backbone")
-
-
-def _job(config: Config) -> "Job":
-    from gepard_train.training.jobs import pretraining_job
-
-    return pretraining_job(config)
-
-
-def _run(config: Config) -> Result:
-    training_run.trainable_corpus(config.corpus)
-    training_run.check_run_folder(config.out)
-    check(config)
-    look_up(config)
+@training.with_dry_run
+def run(config: Config) -> Result:
+    # 1. Check the corpus, the folder and the model's files.
+    training.trainable_corpus(config.corpus)
+    training.check_before_training(config)
     if config.model.pronunciations:
         read_dictionary(config.model.pronunciations)
     if config.model.backbone:
         hub.locate(config.model.backbone, "model.backbone")
-    job = partial(_job, config)
-    return training_run.train_and_export(job, config.trainer, config.out, listens=config.listen.enabled)
+
+    # 2. Train, and export the best step or the last.
+    with training.opened_run(config.out):
+        launch.on_every_rank(config.trainer, _train, config)
+        return training.export_result(config.out, None, None, config.listen.enabled)
 
 
-def run(config: Config) -> Result:
-    return dry_run.rehearse(config, _run, fetch) if config.dry_run else _run(config)
+def _train(config: Config) -> None:
+    from gepard_train.methods.supervised import pretraining_job
+    from gepard_train.scoring.listening import corpus_listener
+    from gepard_train.training.loop import train
+    from gepard_train.training.ranks import Ranks
+
+    with Ranks(config.trainer) as ranks:
+        job = pretraining_job(config, ranks)
+        listener = None
+        if config.listen.enabled:
+            listener = corpus_listener(config.listen, Corpus(config.corpus), job.model.config.slots > 0, None)
+        train(job.watched_by(config, config.listen, listener), ranks)

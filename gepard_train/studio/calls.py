@@ -4,9 +4,9 @@ import shlex
 import threading
 from collections.abc import Mapping
 
-from gepard_train.stages import composing
-from gepard_train.stages.last_command import Keys
-from gepard_train.stages.registry import find_stage
+from gepard_train.pipeline import composing
+from gepard_train.pipeline.records import Keys
+from gepard_train.pipeline.registry import find_stage
 from gepard_train.stages.result import Result
 
 # Hydra keeps its state in a global, and each request has a thread of its own.

@@ -14,9 +14,8 @@ from gepard_train.corpus.store import Corpus
 from gepard_train.errors import GepardError, first_line, require
 from gepard_train.files import shipped
 from gepard_train.model.sources import BUILTIN
-from gepard_train.stages.last_command import Keys, read_command, write_command
-from gepard_train.stages.recipes import Planned, Recipe, planned_stages, read_recipe
-from gepard_train.stages.stage_records import StageRecord
+from gepard_train.pipeline.recipes import Planned, Recipe, planned_stages, read_recipe
+from gepard_train.pipeline.records import Keys, StageRecord, read_command, write_command
 from gepard_train.studio import calls, jobs
 from gepard_train.studio.workspace import Voice
 

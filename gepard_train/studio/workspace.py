@@ -14,8 +14,7 @@ from gepard_train.corpus.store import CORPUS_FILE
 from gepard_train.errors import require
 from gepard_train.model.config import GEPARD_FILE
 from gepard_train.model.sources import RUN_FILE
-from gepard_train.stages.last_command import COMMAND_FILE, write_command
-from gepard_train.stages.stage_records import stored_result
+from gepard_train.pipeline.records import COMMAND_FILE, stored_result, write_command
 
 FILES_ROUTE = "/files"
 EXPORTS_FOLDER = "exports"

@@ -84,10 +84,16 @@ def _limited(scores: Tensor, limit: Limits) -> Tensor:
     return scores.masked_fill(scores < scores.sort().values.gather(-1, places), -torch.inf)
 
 
+def guided(with_text: Tensor, textless: Tensor, scale: Tensor | float) -> Tensor:
+    """[rows, 216]. Columns beyond those are a second model's, whose pull towards the text is added."""
+    pull, second_pull = (with_text - textless).tensor_split([fsq.TOTAL_LEVELS], 1)
+    own = textless[:, : fsq.TOTAL_LEVELS] + scale * pull
+    return own + second_pull if second_pull.shape[1] else own
+
+
 def choose(logits: Logits, choice: Choice, limit: Limits | None) -> Tensor:
     """[rows, 33]: the frame, and then the stop logit, which is NaN if any of the row's logits is not finite."""
-    plain = logits.codes.index_select(0, choice.textless)
-    scores = by_channel(plain + choice.scales[:, None] * (logits.codes - plain))
+    scores = by_channel(guided(logits.codes, logits.codes.index_select(0, choice.textless), choice.scales[:, None]))
     if limit:
         scores = _limited(scores, limit)
     frames = (scores.double() + choice.noise).argmax(-1).index_select(0, choice.leaders)

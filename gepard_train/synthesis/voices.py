@@ -24,16 +24,20 @@ class ReferenceVoice:
     codes: np.ndarray
     file: Path | None = None
     enrolled: EnrolledVoice | None = None  # With one, `codes` is the clip that its fit started from.
+    # Other clips of the speaker. With them, judges compare speech with the person, and not with the one reference.
+    recordings: tuple[np.ndarray, ...] = ()
 
     @classmethod
     def of_enrolled(cls, voice: EnrolledVoice) -> "ReferenceVoice":
         return cls(voice.name, voice.reference, enrolled=voice)
 
-    def audio(self, codec: Codec) -> np.ndarray:
-        """What the judges compare speech with."""
+    def audio(self, codec: Codec) -> list[np.ndarray]:
+        """The clips that the judges compare speech with."""
+        if self.recordings:
+            return [codec.decode(codes) for codes in self.recordings]
         if self.enrolled:
-            return codec.decode(self.enrolled.speech)
-        return reference_audio(self.file) if self.file else codec.decode(self.codes)
+            return [codec.decode(self.enrolled.speech)]
+        return [reference_audio(self.file) if self.file else codec.decode(self.codes)]
 
 
 def voice_of_file(path: Path, codec: Codec, name: str | None = None) -> ReferenceVoice:

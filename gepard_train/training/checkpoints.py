@@ -16,10 +16,43 @@ from gepard_train.model import lora, shards, text_rows
 from gepard_train.model.checkpoint import write_description, write_tensors
 from gepard_train.model.config import METADATA_FILE
 from gepard_train.model.sources import BASE_FILE, STATE_FILE, saved_steps, step_of
-from gepard_train.training.divergence import LossTrend
-from gepard_train.training.objective import Job
+from gepard_train.training.job import Job
 from gepard_train.training.optimiser import LossScaling, Optimiser
 from gepard_train.training.ranks import Ranks, local_part
+
+_WINDOW_STEPS = 20
+# The mean of fewer clips says more about those clips than about the model.
+_FEWEST_CLIPS = 16
+
+
+@dataclass
+class LossTrend:
+    """For noticing a loss that stays finite but climbs, as it does when the rate is far too high."""
+
+    steps: int = 0
+    mean: float = 0.0
+    first: float | None = None
+    lowest: float | None = None
+    # A step from when the mean was lowest, and its loss. Its batch can be measured again, free of a new batch's luck.
+    probe_step: int | None = None
+    probe_loss: float = 0.0
+
+    def add(self, step: int, loss: float, batch_size: int) -> None:
+        self.steps += 1
+        self.mean += (loss - self.mean) / min(self.steps, _WINDOW_STEPS)
+        if self.steps * batch_size >= _FEWEST_CLIPS:
+            self.first = self.mean if self.first is None else self.first
+            self.lowest = self.mean if self.lowest is None else min(self.lowest, self.mean)
+        if self.probe_step is None or loss <= self.mean == self.lowest:
+            self.probe_step = step
+            self.probe_loss = loss
+
+    def rise_to(self, loss: float) -> float:
+        """How far `loss` is above the lowest recent mean, as a share of the first loss.
+
+        Against the lowest itself, a harmless wobble near zero would look large.
+        """
+        return (loss - self.lowest) / self.first if self.first and self.lowest is not None else 0.0
 
 
 @dataclass
@@ -129,7 +162,7 @@ def newest_sound(run: Path) -> Path | None:
 
 
 def uses_muon(job: Job, saved: Path | None) -> bool:
-    """A run keeps the optimiser whose state it has. In release 0.1, adapters got AdamW whatever the key said."""
+    """A run keeps the optimiser whose state it has."""
     if saved is None:
         return job.trainer.optimiser == "muon"
     reader = shards.ShardReader(saved)

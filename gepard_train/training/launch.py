@@ -128,8 +128,8 @@ def _spawn(work: Callable[[], Any], count: int) -> None:
             ) from None
 
 
-def on_every_rank(work: Callable[[], Any], config: TrainerConfig, is_small: bool = False) -> None:
-    """`work` must be picklable. It is called here, unless this process has to start the ranks.
+def on_every_rank(config: TrainerConfig, work: Callable[..., Any], *arguments: Any, is_small: bool = False) -> None:
+    """Calls `work(*arguments)` here, unless this process has to start the ranks. So they must be picklable.
 
     A small run would spend longer on gathering its shards than several GPUs could save.
     """
@@ -144,6 +144,6 @@ def on_every_rank(work: Callable[[], Any], config: TrainerConfig, is_small: bool
         f"trainer.shard_size={config.shard_size} does not divide the {total} ranks. Choose a divisor, or unset it.",
     )
     if count == 1:
-        work()
+        work(*arguments)
     else:
-        _spawn(work, count)
+        _spawn(partial(work, *arguments), count)

@@ -1,14 +1,13 @@
-"""The one training loop: pretraining, LoRA, full fine-tuning and DPO, on any number of devices."""
+"""The one training loop: for every method, on any number of devices."""
 
 import math
 import signal
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from statistics import fmean, median
+from statistics import fmean
 from threading import Event
 from typing import Any, TypeVar
 
@@ -22,18 +21,16 @@ from gepard_train.errors import Interrupted, require, some
 from gepard_train.model.config import read_config
 from gepard_train.model.sources import RUN_FILE, saved_steps, step_of
 from gepard_train.model.tokenizer import TextTokenizer
-from gepard_train.training import checkpoints, rehearsal, speed
+from gepard_train.training import checkpoints, dry_run, speed
 from gepard_train.training.history import read_history
+from gepard_train.training.job import Job, MicroBatch
 from gepard_train.training.monitor import Monitor, watched_text_rows
-from gepard_train.training.objective import Job, MicroBatch
 from gepard_train.training.optimiser import Optimiser
 from gepard_train.training.plan import make_plan
 from gepard_train.training.ranks import Ranks
 from gepard_train.training.run_folder import check_run, identity_of, record_run, training_metadata
 from gepard_train.training.validation import Validator
 
-# The pace of a run is the median of this many steps, which leaves out the slow first ones.
-_TIMED_STEPS = 50
 _FEWEST_REHEARSED_STEPS = 3
 _MOST_REHEARSED_STEPS = 40
 _REHEARSED_SECONDS = 30
@@ -61,27 +58,24 @@ def stop_requests() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
-def train(job: Job) -> None:
+def train(job: Job, ranks: Ranks) -> None:
     """Leaves the last step's checkpoint in `job.out`, resuming from an earlier one if it is there."""
-    ranks = Ranks(job.trainer)
     with memory_errors(
         f"Lower trainer.frame_budget (now {job.trainer.frame_budget}), or set trainer.activation_checkpointing=true "
-        "or trainer.previews=0; none of them changes the result. Failing those, lower "
-        + ("sample.batch_size" if job.stage == "grpo" else "trainer.batch_size")
+        "or trainer.previews=0; none of them changes the result. Failing those, lower the batch size"
     ):
         training = Training(job, ranks)
         if job.is_dry_run:
             training.rehearse()
         else:
             training.run()
-    ranks.close()
 
 
 def _gave_up(job: Job, resumed_step: int) -> bool:
     """Whether the run stopped early, and will do so again before its next step."""
     history = read_history(job.out)
     history.steps = [one for one in history.steps if one.step <= resumed_step]
-    return job.listening is not None and history.keeps_getting_worse(job.listening.config.patience)
+    return history.keeps_getting_worse(job.patience)
 
 
 class Training:
@@ -99,21 +93,22 @@ class Training:
         )
         if saved:  # The run's own tokenizer, whatever training one would give today.
             model.config, model.tokenizer = read_config(saved), TextTokenizer.read(saved)
-        self.objective = job.objective(model, ranks)
-        speed.keep_used_text_rows(job, self.objective, ranks, saved)
+        self.objective = job.objective
+        speed.keep_used_text_rows(job, ranks, saved)
         resumed_step = step_of(saved) if saved else 0
-        self.plan = make_plan(job, self.objective, ranks, resumed_step)
+        self.plan = make_plan(job, ranks, resumed_step)
+        is_finished = resumed_step == self.plan.steps or _gave_up(job, resumed_step)
         if ranks.is_first:
-            record_run(job, self.run_id, is_finished=resumed_step == self.plan.steps or _gave_up(job, resumed_step))
+            record_run(job, self.run_id, is_finished)
         console.say(self.plan.description + (f"\nResuming: from {saved}" if saved else ""))
-        self.validator = Validator(job, self.objective.prompts(job.trainer.previews), ranks, resumed_step)
+        self.validator = Validator(job, ranks, resumed_step, is_finished)
         speed.speed_up(job, ranks, self.plan.compiled)
         ranks.place(model)
         self.first_text_rows = watched_text_rows(job).clone()
-        self.optimiser = Optimiser(model, job.trainer, ranks, self.plan.steps, checkpoints.uses_muon(job, saved))
+        self.optimiser = Optimiser(job, ranks, self.plan.steps, checkpoints.uses_muon(job, saved))
         # Before a resumed run's weights are restored, the model is still the one that it started from.
         self._at_the_start = self.validator.run(0, {}) if self.validator.has_yet_to_hear(0) else None
-        if job.listening is None and not saved:
+        if job.listener is None and not saved:
             self.validator.preview_the_start()
         self.progress = checkpoints.restore(saved, job, self.optimiser, ranks) if saved else checkpoints.Progress()
 
@@ -126,7 +121,6 @@ class Training:
                 stack.push(lambda kind, *_, close=monitor.close: close(has_failed=kind is not None))
             self._catch_up_on_listening(monitor)
             asked_to_stop = stack.enter_context(stop_requests())
-            recent_seconds: deque[float] = deque(maxlen=_TIMED_STEPS)
             skipped_in_a_row = 0
             owes_save = False
             gives_up = self.validator.gives_up()
@@ -134,14 +128,14 @@ class Training:
                 # 1. One update.
                 started = time.perf_counter()
                 record = self.step(asked_to_stop)
-                recent_seconds.append(time.perf_counter() - started)
+                seconds = time.perf_counter() - started
                 must_stop = record.pop("stop")
                 skipped_in_a_row = skipped_in_a_row + 1 if "skipped_clips" in record else 0
                 is_last = progress.step == plan.steps
 
                 # 2. Validate. A step that is heard is also saved, since it may turn out to be the best.
-                validates = not must_stop and (is_last or self._is_time_to_validate(median(recent_seconds)))
-                owes_save |= progress.step % job.trainer.save_every == 0 or (validates and job.listening is not None)
+                validates = not must_stop and (is_last or progress.step % plan.validate_every == 0)
+                owes_save |= progress.step % job.trainer.save_every == 0 or (validates and job.listener is not None)
                 # Weights that may be wrecked are not saved: a run with a lower rate would resume from them.
                 is_sound = not skipped_in_a_row and not self._may_be_diverging(record)
                 saves = is_last or must_stop or (owes_save and is_sound)
@@ -153,7 +147,7 @@ class Training:
                     record |= self.validator.run(progress.step, record) | {"validated": True}
                     gives_up = self.validator.gives_up()
                 if monitor:
-                    monitor.record(record, recent_seconds[-1])
+                    monitor.record(record, seconds)
                 require(not fault, str(fault))
 
                 # 3. Save.
@@ -165,7 +159,7 @@ class Training:
                     raise Interrupted(f"Stopped at step {progress.step}. The same command resumes the run.")
             if progress.step < plan.steps:
                 console.say(
-                    f"Stopped early at step {progress.step:,}: the speech keeps getting harder to understand. To go on "
+                    f"Stopped early at step {progress.step:,}: the speech keeps getting worse. To go on "
                     "regardless, add listen.patience=null."
                 )
 
@@ -174,27 +168,27 @@ class Training:
         job, plan = self.job, self.plan
         seconds: list[float] = []
         while len(seconds) < min(plan.steps, _MOST_REHEARSED_STEPS):
-            seconds.append(rehearsal.timed(partial(self.step, Event())))
+            seconds.append(dry_run.timed(partial(self.step, Event())))
             if self.ranks.from_first(len(seconds) >= _FEWEST_REHEARSED_STEPS and sum(seconds) > _REHEARSED_SECONDS):
                 break
         # The first steps compile kernels and claim memory.
         pace = fmean(seconds[max(len(seconds) // 4, len(seconds) > 1) :])
-        measuring = rehearsal.timed(self._validation_loss)
-        speaking = rehearsal.timed(partial(self.validator.run, self.progress.step, {}))
-        saving = rehearsal.timed(partial(self._save, 0.0, rotates=False))
+        measuring = dry_run.timed(self._validation_loss)
+        speaking = dry_run.timed(partial(self.validator.run, self.progress.step, {}))
+        saving = dry_run.timed(partial(self._save, 0.0, rotates=False))
 
-        validations = self.validator.count(plan.steps, plan.validate_every, pace, speaking)
-        saves = max(-(-plan.steps // job.trainer.save_every), validations if job.listening else 1)
+        validations = -(-plan.steps // plan.validate_every)
+        saves = max(-(-plan.steps // job.trainer.save_every), validations if job.listener else 1)
         rest = (plan.steps - len(seconds)) * pace + (validations - 1) * speaking + (saves - 1) * saving
         if self.ranks.is_first:
-            rehearsal.leave_out(
+            dry_run.leave_out(
                 job.out,
                 rest + max(validations, saves) * measuring,
                 steps=plan.steps,
                 seconds_a_step=pace,
                 disk_bytes=plan.disk_bytes,
-                memory_bytes=rehearsal.peak_memory() * self.ranks.count,
-                gpu_memory_bytes=rehearsal.peak_gpu_memory(self.ranks.device),
+                memory_bytes=dry_run.peak_memory() * self.ranks.count,
+                gpu_memory_bytes=dry_run.peak_gpu_memory(self.ranks.device),
             )
 
     def _catch_up_on_listening(self, monitor: Monitor | None) -> None:
@@ -206,17 +200,13 @@ class Training:
             if monitor and figures:
                 monitor.log_outside_a_step({"step": step} | figures)
 
-    def _is_time_to_validate(self, seconds_a_step: float) -> bool:
-        step, plan = self.progress.step, self.plan
-        return step % plan.validate_every == 0 and self.validator.has_time(step, plan.steps, seconds_a_step)
-
     def _save(self, epoch: float, rotates: bool) -> None:
         job, progress = self.job, self.progress
         metadata = training_metadata(job, progress.step, epoch, progress.validation_loss)
         checkpoints.save(job, self.optimiser, self.ranks, progress, metadata)
         if self.ranks.is_first and rotates:
             # Also when this command does not listen, so that it never deletes the step that an earlier one chose.
-            chosen = read_history(job.out).best([step_of(folder) for folder in saved_steps(job.out)])
+            chosen = read_history(job.out).most_promising([step_of(folder) for folder in saved_steps(job.out)])
             checkpoints.rotate(job.out, job.trainer.keep, chosen.step if chosen else None)
 
     def step(self, asked_to_stop: Event) -> dict[str, Any]:
@@ -224,7 +214,7 @@ class Training:
         record, norm = self._scaled_gradients(asked_to_stop)
         if math.isfinite(norm) and math.isfinite(record["loss"]):
             self.optimiser.update(step, norm)
-            progress.trend.add(record[self.objective.watched_loss], self.job.trainer.batch_size)
+            progress.trend.add(step, record[self.objective.watched_loss], self.job.trainer.batch_size)
         else:
             progress.skipped += 1
             record["skipped_clips"] = self.objective.names(step)
@@ -244,10 +234,10 @@ class Training:
         """In fp16, a step whose gradients overflow is taken again at half the scale, so that no batch is lost."""
         scaling = self.progress.scaling
         if self.ranks.dtype != torch.float16:
-            return self._within_memory(partial(self._gradients, asked_to_stop))
+            return self._within_memory(partial(self._gradients, asked_to_stop, self.progress.step))
         for scale in scaling.attempts():
             self.ranks.loss_scale = scale
-            record, norm = self._within_memory(partial(self._gradients, asked_to_stop))
+            record, norm = self._within_memory(partial(self._gradients, asked_to_stop, self.progress.step))
             if math.isfinite(norm):
                 scaling.worked_at(scale)
                 break
@@ -269,9 +259,9 @@ class Training:
             self.optimiser.forget_gradients()
             release_memory()
 
-    def _gradients(self, asked_to_stop: Event) -> tuple[dict[str, Any], float]:
+    def _gradients(self, asked_to_stop: Event, step: int) -> tuple[dict[str, Any], float]:
         """Leaves the step's gradients in the model. Returns its figures, and their norm."""
-        ranks, step = self.ranks, self.progress.step
+        ranks = self.ranks
         torch.manual_seed(int(np.random.SeedSequence([self.job.trainer.seed, step, ranks.rank]).generate_state(1)[0]))
         self.optimiser.forget_gradients()
         self.job.model.train()
@@ -307,7 +297,19 @@ class Training:
     def _may_be_diverging(self, record: dict[str, Any]) -> bool:
         """The trend is a moving mean, so it shows a jump some steps later than this step's own loss does."""
         rise = self.progress.trend.rise_to(record[self.objective.watched_loss])
-        return self.job.trainer.stop_on_divergence and rise > self.objective.diverged_at
+        return rise > self.objective.diverged_at
+
+    def _has_diverged(self) -> bool:
+        """A run of hard batches lifts the trend too. So a batch from before the rise is measured again, to be sure."""
+        trend, limit = self.progress.trend, self.objective.diverged_at
+        if trend.rise_to(trend.mean) <= limit or trend.probe_step is None or not trend.first:
+            return False
+        again, _ = self._within_memory(partial(self._gradients, Event(), trend.probe_step))
+        self.optimiser.forget_gradients()
+        if (again[self.objective.watched_loss] - trend.probe_loss) / trend.first <= limit:
+            trend.lowest = trend.mean
+            return False
+        return True
 
     def _fault(self, record: dict[str, Any], skipped_in_a_row: int, is_last: bool) -> str | None:
         """Why the run cannot go on, if it cannot."""
@@ -321,7 +323,7 @@ class Training:
             )
         if not math.isfinite(record.get("validation_loss", 0)):
             return f"The validation loss is not finite at step {step}. {fix}"
-        if trainer.stop_on_divergence and trend.rise_to(trend.mean) > self.objective.diverged_at:
+        if self._has_diverged():
             return (
                 f"The run has diverged: by step {step} its loss rose from {trend.lowest:.3g} to {trend.mean:.3g}. "
                 f"Give the command again with a trainer.learning_rate well under {trainer.learning_rate:g}, such as a "

@@ -9,7 +9,7 @@ import soundfile
 
 from gepard_train import files
 from gepard_train.errors import GepardError, first_line, import_extra
-from gepard_train.training.objective import Job
+from gepard_train.training.job import Job
 from gepard_train.training.previews import saved_previews
 
 TENSORBOARD_FOLDER = "tensorboard"

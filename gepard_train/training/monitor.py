@@ -7,9 +7,9 @@ import torch
 from torch.nn import functional as F
 
 from gepard_train import console
+from gepard_train.training import page
+from gepard_train.training.job import Job
 from gepard_train.training.metrics import Metrics
-from gepard_train.training.objective import Job
-from gepard_train.training.page import write_page
 from gepard_train.training.plan import Plan, matrix_rate
 from gepard_train.training.ranks import Ranks, local_part
 
@@ -57,10 +57,10 @@ class Monitor:
             record["text_table_cosine"] = F.cosine_similarity(rows.flatten(), self._first_rows.flatten(), 0).item()
         self._metrics.log(record)
         if time.monotonic() - self._page_written > _PAGE_SECONDS:
-            write_page(self._job.out)
+            page.write_page(self._job.out)
             self._page_written = time.monotonic()
 
     def close(self, has_failed: bool) -> None:
         self._bar.close()
         self._metrics.close(has_failed)
-        write_page(self._job.out)
+        page.write_page(self._job.out)

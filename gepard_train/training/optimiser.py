@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from gepard_train.errors import require
 from gepard_train.model.gepard import Gepard
-from gepard_train.training.config import Group, TrainerConfig
+from gepard_train.training.config import Group
+from gepard_train.training.job import Job
 from gepard_train.training.ranks import Ranks, local_part, whole
 
 # `torch.optim.Muon` always computes in bf16, which is many times slower than fp32 on CPUs that lack it.
@@ -103,9 +104,11 @@ def schedule(step: int, total: int, warmup_steps: int) -> float:
 
 
 class Optimiser:
-    def __init__(self, model: Gepard, config: TrainerConfig, ranks: Ranks, total_steps: int, uses_muon: bool) -> None:
+    def __init__(self, job: Job, ranks: Ranks, total_steps: int, uses_muon: bool) -> None:
+        config = job.trainer
+        self._rates = job.rates
         self._config, self._ranks, self._total_steps = config, ranks, total_steps
-        self.parameters = trainable(model)
+        self.parameters = trainable(job.model)
         groups: dict[tuple[Group, bool], list[nn.Parameter]] = {}
         self._by_muon = {
             name: torch.zeros_like(parameter)
@@ -162,12 +165,10 @@ class Optimiser:
         if norm > self._config.clip_norm:
             torch._foreach_mul_(list(self._gradients().values()), self._config.clip_norm / norm)
         for group in self._adamw.param_groups:
-            group["lr"] = self.rate(step) * getattr(self._config.rates, group["group"])
+            group["lr"] = self.rate(step) * self._rates.get(group["group"], 1.0)
         self._adamw.step()
-        matrices, rate = (
-            [self.parameters[name] for name in self._by_muon],
-            self.rate(step) * self._config.rates.backbone,
-        )
+        matrices = [self.parameters[name] for name in self._by_muon]
+        rate = self.rate(step) * self._rates.get("backbone", 1.0)
         muon_step(matrices, list(self._by_muon.values()), rate, self._config.weight_decay, self._ranks)
 
     def forget_gradients(self) -> None:

@@ -11,7 +11,7 @@ from gepard_train.devices import described
 from gepard_train.errors import require
 from gepard_train.fsq import FRAME_RATE
 from gepard_train.model.text_rows import UsedRows
-from gepard_train.training.objective import Job, Objective, pass_size
+from gepard_train.training.job import Job, pass_size
 from gepard_train.training.ranks import Ranks
 from gepard_train.training.speed import compiles
 
@@ -45,7 +45,8 @@ def _voice_bytes(job: Job, ranks: Ranks) -> float:
     return job.trainer.batch_size / ranks.count * 15 * FRAME_RATE * config.width * copies * ranks.dtype.itemsize
 
 
-def make_plan(job: Job, objective: Objective, ranks: Ranks, done: int) -> Plan:
+def make_plan(job: Job, ranks: Ranks, done: int) -> Plan:
+    objective = job.objective
     trainer, parameters = job.trainer, dict(job.model.named_parameters())
     steps = trainer.steps or max(round(trainer.epochs * objective.steps_per_epoch), 1)
     require(done <= steps, f"{job.out} is at step {done}, past the {steps} asked for. Raise trainer.steps.")
@@ -53,14 +54,14 @@ def make_plan(job: Job, objective: Objective, ranks: Ranks, done: int) -> Plan:
     trained = sum(parameter.numel() for parameter in parameters.values() if parameter.requires_grad)
     # fp32 weights; for those that train, a gradient and two moments as well.
     memory = (4 * total + 12 * trained) / ranks.shards + _activation_bytes(job, ranks) + _voice_bytes(job, ranks)
-    speaks = bool(trainer.previews or job.listening or job.callbacks)
+    speaks = bool(trainer.previews or job.listener or job.callbacks)
     if ranks.count > 1:  # The text table gathered, its whole gradient, and the copy that speaks the previews.
         memory += 8 * job.model.decoder.backbone.embed_tokens.weight.numel() + 4 * total * speaks
     if isinstance(table := job.model.decoder.backbone.embed_tokens, UsedRows):  # The rest is saved, and never placed.
         total += table.whole.numel() - table.weight.numel()
     checkpoint = 4 * (total if job.saves_every_weight else trained) + 8 * trained
     # The kept ones, the lowest in loss, the one being written, and the one that listening chose.
-    kept = trainer.keep + 3 if job.listening else min(-(-steps // trainer.save_every), trainer.keep + 2)
+    kept = trainer.keep + 3 if job.listener else min(-(-steps // trainer.save_every), trainer.keep + 2)
     disk = checkpoint * kept + total * 4
     free = shutil.disk_usage(job.out).free
     require(
@@ -77,9 +78,10 @@ def make_plan(job: Job, objective: Objective, ranks: Ranks, done: int) -> Plan:
             f"Note: trainer.batch_size={trainer.batch_size:,} is more than the {objective.items:,} that there are to "
             "train on, so every step takes them all."
         )
+    spacing = -(-steps // job.times_heard) if job.listener else max(steps // 10, 10)
     return Plan(
         steps=steps,
-        validate_every=trainer.validate_every or min(max(steps // 10, 10), 1_000),
+        validate_every=trainer.validate_every or min(spacing, 1_000),
         log_every=trainer.log_every or min(max(steps // 200, 1), 50),
         flops_per_position=flops,
         compiled=compiled,

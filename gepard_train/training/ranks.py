@@ -1,7 +1,10 @@
-"""This process's place among the ranks: Fabric, FSDP2 and the few collectives that the loop needs."""
+"""This process's place among the ranks: Fabric, FSDP2, the collectives, and a whole copy of the model to speak with."""
 
+import copy
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from gepard_train.devices import autocast, compute_dtype, gpus, to_device
 from gepard_train.model.gepard import Gepard
+from gepard_train.synthesis.api import Synthesiser
 from gepard_train.training import launch
 from gepard_train.training.config import TrainerConfig
 
@@ -153,7 +157,45 @@ class Ranks:
         """Where this rank's rows begin in the whole tensor."""
         return self.rank % self.shards * -(-len(tensor) // self.shards) if isinstance(tensor, DTensor) else 0
 
-    def close(self) -> None:
-        if self.count > 1:
+    def __enter__(self) -> "Ranks":
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        """After an error the others may be in any collective, and would never reach this one."""
+        if self.count > 1 and error is None:
             self.barrier()
             distributed.destroy_process_group()
+
+
+class WholeModel:
+    """Sharded ranks would have to decode in lockstep, so a rank that speaks does it alone, with a whole copy.
+
+    Make it before the model is sharded.
+    """
+
+    def __init__(self, model: Gepard, ranks: Ranks, on_every_rank: bool = False) -> None:
+        self._trained = model
+        self._ranks = ranks
+        self._speaker: Synthesiser | None = None
+        if ranks.is_first or on_every_rank:
+            self._speaker = Synthesiser(model if ranks.count == 1 else copy.deepcopy(model), dtype=ranks.dtype)
+
+    @torch.no_grad()
+    def _gather(self) -> None:
+        own = dict(self._speaker.model.named_parameters()) if self._speaker else {}
+        for name, parameter in self._trained.named_parameters():
+            if parameter.requires_grad:
+                gathered = whole(parameter)
+                if own:
+                    own[name].copy_(gathered)
+
+    @contextmanager
+    def speaking(self) -> Iterator[Synthesiser | None]:
+        """Every rank must enter it. Those that do not speak get None."""
+        if self._ranks.count > 1:
+            self._gather()
+        if self._speaker:
+            self._speaker.model.to(self._ranks.device).eval()
+        # Layers that were compiled for training would be compiled again for decoding, which takes a minute.
+        with torch.compiler.set_stance("force_eager"):
+            yield self._speaker

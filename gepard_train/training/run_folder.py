@@ -4,7 +4,6 @@ import platform
 import uuid
 from datetime import UTC, datetime
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -13,13 +12,12 @@ import gepard_train
 from gepard_train import console, files
 from gepard_train.errors import require
 from gepard_train.model.config import lineage_of, read_metadata
-from gepard_train.model.sources import RUN_FILE, saved_steps
+from gepard_train.model.sources import RUN_FILE, RUN_FORMAT_VERSION, read_run
 from gepard_train.scrubbing import scrubbed
 from gepard_train.settings import differences
 from gepard_train.training.history import text_hash
-from gepard_train.training.objective import Job
+from gepard_train.training.job import Job
 
-FORMAT_VERSION = 1
 # The starts of the keys that resuming may change, and that decide what a step does to the weights.
 _SHAPE_THE_UPDATES = (
     *("data.", "loss.", "lora.", "beta ", "chosen_weight ", "kl.", "reward.", "rewards ", "sample."),
@@ -38,17 +36,10 @@ def identity_of(job: Job) -> dict[str, Any]:
     } | job.identity
 
 
-def _write(job: Job, run_id: str) -> None:
-    run = {"format_version": FORMAT_VERSION, "id": run_id, "identity": identity_of(job), "config": job.config}
-    files.write_json(job.out / RUN_FILE, run | {"automatic": list(job.automatic)})
+def _write(job: Job, run_id: str, began_with: str = gepard_train.__version__) -> None:
+    run = {"format_version": RUN_FORMAT_VERSION, "id": run_id, "began_with": began_with}
+    files.write_json(job.out / RUN_FILE, run | {"identity": identity_of(job), "config": job.config})
     files.write_text(job.out / "config.yaml", yaml.safe_dump(job.config, sort_keys=False, allow_unicode=True))
-
-
-def read_run(out: Path) -> dict[str, Any] | None:
-    """The record of a run that has saved a step. One that has not starts afresh."""
-    return (
-        files.read_stamped(out / RUN_FILE, FORMAT_VERSION) if (out / RUN_FILE).is_file() and saved_steps(out) else None
-    )
 
 
 def check_run(job: Job) -> str:
@@ -71,8 +62,9 @@ def check_run(job: Job) -> str:
 
 def record_run(job: Job, run_id: str, is_finished: bool) -> None:
     """A changed setting applies to the steps that are left. With none left it would do nothing, so it is refused."""
-    before = read_run(job.out)
-    changes = differences(before["config"], job.config) if before else []
+    if not (before := read_run(job.out)):
+        return
+    changes = differences(before["config"], job.config)
     too_late = [change for change in changes if change.startswith(_SHAPE_THE_UPDATES)]
     require(
         not (is_finished and too_late),
@@ -82,14 +74,17 @@ def record_run(job: Job, run_id: str, is_finished: bool) -> None:
     )
     for change in changes:
         console.say(f"Changed since the run was last started: {change}.")
-    _write(job, run_id)
+    if before["retired"] and not is_finished:
+        console.say(f"The run goes on without {' and '.join(before['retired'])}, which this release no longer has.")
+    _write(job, run_id, before["began_with"])
 
 
 def training_metadata(job: Job, step: int, epoch: float, validation_loss: float | None) -> dict[str, Any]:
-    earlier = read_metadata(job.parent.folder) if job.parent else {}
-    parent = job.parent and (job.parent.hub_name or f"local checkpoint {job.parent.fingerprint}")
+    before = job.continues or job.parent
+    earlier = read_metadata(before.folder) if before else {}
+    parent = job.parent and job.parent.as_parent
     config = scrubbed(job.config, without=("out", "wandb"))
-    listened_to = [prompt.text for prompt in job.listening.prompts] if job.listening else []
+    listened_to = job.listener.texts if job.listener else []
     this = {"stage": job.stage, "global_step": step, "validation_loss": validation_loss, "data": job.data}
     return {
         "schema_version": 1,
@@ -98,12 +93,12 @@ def training_metadata(job: Job, step: int, epoch: float, validation_loss: float 
         "epoch": round(epoch, 4),
         "base_model": earlier.get("base_model") or config.get("model", {}).get("backbone"),
         "finetuned_from": parent,
-        "from_builtin": bool(job.parent and job.parent.comes_from_builtin),
+        "preset": earlier.get("preset") or config.get("preset"),
         # `eval` leaves these texts out, wherever the model has been copied to.
         "listened_to": sorted({*earlier.get("listened_to", ()), *map(text_hash, listened_to)}),
         "lineage": [*lineage_of(earlier), this | {"finetuned_from": parent}],
-        # DPO and GRPO train the default voice on its own rollouts. Fine-tuning trains it on other people's speech.
-        "voice": earlier.get("voice") if job.stage in ("dpo", "grpo") else None,
+        # The other methods train the default voice on its own speech. Fine-tuning trains it on other people's speech.
+        "voice": None if job.stage == "sft" else earlier.get("voice"),
         "environment": {"python": platform.python_version(), "gepard_train": gepard_train.__version__}
         | {package: version(package) for package in ("torch", "transformers", "peft")},
         "config": config,

@@ -12,7 +12,7 @@ from gepard_train.devices import halve_frozen_matrices, keep_freed_memory
 from gepard_train.errors import first_line
 from gepard_train.model import lora, shards, text_rows
 from gepard_train.model.cpu_matrices import arrange_frozen_matrices
-from gepard_train.training.objective import Job, Objective, pass_size
+from gepard_train.training.job import Job, pass_size
 from gepard_train.training.ranks import Ranks
 
 # Compiling takes about a minute, and this much work takes a few cores about five.
@@ -41,14 +41,14 @@ class QuickDropout(nn.Dropout):
         return input * (draws >= round(self.p * 2**16) - 2**15) / (1 - self.p)
 
 
-def keep_used_text_rows(job: Job, objective: Objective, ranks: Ranks, saved: Path | None) -> None:
+def keep_used_text_rows(job: Job, ranks: Ranks, saved: Path | None) -> None:
     """A resumed run keeps the table as it began."""
     backbone, stored_ids = job.model.decoder.backbone, shards.WEIGHTS + text_rows.IDS
     if saved:
         reader = shards.ShardReader(saved)
         ids = reader.rows(stored_ids) if stored_ids in reader else None
     elif backbone.embed_tokens.weight.requires_grad and not job.trainer.weight_decay:
-        ids = torch.tensor(sorted(set().union(*ranks.gathered(objective.token_ids()))))
+        ids = torch.tensor(sorted(set().union(*ranks.gathered(job.objective.token_ids()))))
     else:
         ids = None
     if ids is not None:

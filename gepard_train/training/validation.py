@@ -2,18 +2,19 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gepard_train import console
+from gepard_train.scoring import measures, table
+from gepard_train.scoring.listening import Listener
 from gepard_train.synthesis.api import Synthesiser
-from gepard_train.synthesis.samples import Prompt
-from gepard_train.training.history import History
-from gepard_train.training.listening import Listener
-from gepard_train.training.objective import Job
+from gepard_train.synthesis.config import Sampling
+from gepard_train.training.history import History, read_history
+from gepard_train.training.job import Job
 from gepard_train.training.previews import Previews
-from gepard_train.training.ranks import Ranks
-from gepard_train.training.whole_model import WholeModel
+from gepard_train.training.ranks import Ranks, WholeModel
 
 
 @dataclass(frozen=True)
@@ -29,42 +30,45 @@ class Validation:
 class Validator:
     """Every rank has one, and calls it at the same steps. Make it before the model is sharded."""
 
-    def __init__(self, job: Job, previews: list[Prompt], ranks: Ranks, resumed_step: int) -> None:
+    def __init__(self, job: Job, ranks: Ranks, resumed_step: int, is_finished: bool) -> None:
         self._job = job
         self._ranks = ranks
-        self._model = WholeModel(job.model, ranks) if previews or job.listening or job.callbacks else None
+        previews = job.objective.prompts(job.trainer.previews)
+        self._model = WholeModel(job.model, ranks) if previews or job.listener or job.callbacks else None
         self._previews = None
-        self._listener = None
         if previews and ranks.is_first:
             self._previews = Previews(job.out, previews, job.model.config.codec_id, str(ranks.device))
-        if job.listening and ranks.is_first:
-            self._listener = Listener(job, job.listening, ranks, resumed_step)
+        self._listener = job.listener if ranks.is_first else None
+        self.history = History()
+        if self._listener:
+            self._listener.load_judges(job.model.config.codec_id, ranks.device)
+            self.history = self._history(self._listener, resumed_step, is_finished)
+            self.history.write(job.out)
 
-    @property
-    def history(self) -> History:
-        return self._listener.history if self._listener else History()
+    def _history(self, listener: Listener, resumed_step: int, is_finished: bool) -> History:
+        job = self._job
+        history = History(listener.texts, listener.settings, listener.goal, job.parent is None, bool(job.as_distilled))
+        earlier = read_history(job.out)
+        is_alike = all(getattr(earlier, name) == getattr(history, name) for name in ("texts", "settings", "is_guided"))
+        # New steps can be compared only with steps that have the figures of each text.
+        if resumed_step and is_alike and (is_finished or all(one.by_text for one in earlier.steps)):
+            # Steps after the checkpoint are about to be taken again.
+            history.steps = [one for one in earlier.steps if one.step <= resumed_step]
+            history.goal = replace(earlier.goal, margin=listener.config.margin or earlier.goal.margin)
+        elif resumed_step and earlier.steps:
+            console.say("The way of listening has changed, so the steps heard earlier are out of the choice.")
+        if history.steps and job.parent:
+            listener.start = history.steps[0]
+        elif listener.start:
+            history.steps = [listener.start]
+        return history
 
     def has_yet_to_hear(self, step: int) -> bool:
-        return self._ranks.from_first(self._listener is not None and not self._listener.has_heard(step))
-
-    def has_time(self, step: int, steps: int, seconds_a_step: float) -> bool:
-        """A user who sets trainer.validate_every gets every validation, whatever they cost."""
-        if self._job.listening is None or self._job.trainer.validate_every:
-            return True
-        return self._ranks.from_first(self._listener is not None and self._listener.is_due(step, steps, seconds_a_step))
-
-    def count(self, steps: int, every: int, seconds_a_step: float, seconds_each: float) -> int:
-        """About how many validations `has_time` will allow after the one at the start."""
-        most = -(-steps // every)
-        if self._job.listening is None or self._job.trainer.validate_every:
-            return most
-        share = self._job.listening.config.time_share
-        return min(max(int(steps * seconds_a_step * share / (1 - share) / seconds_each) - 1, 1), most)
+        is_heard = any(one.step == step for one in self.history.steps)
+        return self._ranks.from_first(self._listener is not None and not is_heard)
 
     def gives_up(self) -> bool:
-        if self._job.listening is None:
-            return False
-        return self._ranks.from_first(self.history.keeps_getting_worse(self._job.listening.config.patience))
+        return self._ranks.from_first(self.history.keeps_getting_worse(self._job.patience))
 
     def preview_the_start(self) -> None:
         """For a run that does not listen, so that its page has the base model to compare with."""
@@ -74,6 +78,19 @@ class Validator:
             if model is not None and self._previews:
                 self._previews.speak(model, 0)
 
+    def _listen(self, listener: Listener, model: Synthesiser, step: int) -> dict[str, Any]:
+        job = self._job
+        speaker, sampling = job.as_distilled(model) if job.as_distilled and step else (model, Sampling())
+        heard, scored = listener.hear(speaker, step, sampling)
+        if step == 0 and job.parent:
+            listener.start = heard
+        table.write(map(table.scored_row, scored), job.out / "listening" / f"step-{step}.parquet")
+        self.history.steps.append(heard)
+        self.history.write(job.out)
+        name = f"Step {step:,}" + ", with guidance" * sampling.is_guided
+        console.say(f"{name}: {heard}; {heard.run_on:.0%} run on, {heard.cut_short:.0%} cut short.")
+        return measures.figures(scored) | {"listening_seconds": heard.seconds}
+
     def run(self, step: int, metrics: Mapping[str, Any]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         with self._model.speaking() if self._model else nullcontext() as model:
@@ -82,7 +99,7 @@ class Validator:
             if self._previews:
                 found |= self._previews.speak(model, step)
             if self._listener:
-                found |= self._listener.listen(model, step)
+                found |= self._listen(self._listener, model, step)
             for callback in self._job.callbacks:
                 returned = callback(Validation(step, self._job.out, {**metrics, **found}, model))
                 if isinstance(returned, Mapping):

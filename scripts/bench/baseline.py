@@ -15,11 +15,11 @@ from gepard_train.corpus.examples import Examples
 from gepard_train.corpus.sampler import Sampler
 from gepard_train.corpus.store import Corpus
 from gepard_train.devices import uses_bf16
+from gepard_train.methods.config import FinetuneConfig, SupervisedConfig
+from gepard_train.methods.dpo.config import SampleConfig
 from gepard_train.model.lora import peft_config
 from gepard_train.model.tokenizer import TextTokenizer
-from gepard_train.preference.config import SampleConfig
 from gepard_train.prompt import prompt_ids
-from gepard_train.training.config import FinetuneConfig, SupervisedConfig
 
 BATCH = 16
 

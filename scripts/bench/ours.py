@@ -14,19 +14,21 @@ from bench.workload import Done, Workload
 from gepard_train.corpus.examples import Examples
 from gepard_train.corpus.sampler import Sampler
 from gepard_train.corpus.store import Corpus
+from gepard_train.methods.config import FinetuneConfig
+from gepard_train.methods.dpo import sampling
+from gepard_train.methods.dpo.config import DpoConfig
+from gepard_train.methods.dpo.sampling import shard_devices
+from gepard_train.methods.dpo.workspace import Group, Workspace
+from gepard_train.methods.supervised import finetuning_job, pretraining_job
 from gepard_train.model.config import read_config
 from gepard_train.model.gepard import padded_references
 from gepard_train.model.sequence import pack
 from gepard_train.model.sources import find_checkpoint
 from gepard_train.model.tokenizer import TextTokenizer
-from gepard_train.preference import rollouts
-from gepard_train.preference.config import DpoConfig
-from gepard_train.preference.shards import shard_devices
-from gepard_train.preference.workspace import Group, Workspace
-from gepard_train.stages import composing
+from gepard_train.pipeline import composing
 from gepard_train.synthesis.api import Synthesiser
 from gepard_train.synthesis.samples import Prompt, Sample, generate
-from gepard_train.training import jobs, loop
+from gepard_train.training import loop
 from gepard_train.training.ranks import Ranks
 
 _LOADER_STEPS, _LOADER_BATCH = 8, 512
@@ -34,12 +36,14 @@ _LOADER_STEPS, _LOADER_BATCH = 8, 512
 
 class Training:
     def __init__(self, task: str, work: Workload) -> None:
-        if task == "lora":
-            job = jobs.finetuning_job(work.lora_config(), find_checkpoint(work.checkpoint))
+        config = work.lora_config() if task == "lora" else work.pretrain_config()
+        ranks = Ranks(config.trainer)
+        if isinstance(config, FinetuneConfig):
+            job = finetuning_job(config, find_checkpoint(work.checkpoint), None, ranks)
         else:
-            job = jobs.pretraining_job(work.pretrain_config())
+            job = pretraining_job(config, ranks)
         job.out.mkdir(exist_ok=True)
-        self.training, self._positions = loop.Training(job, Ranks(job.trainer)), 0
+        self.training, self._positions = loop.Training(job, ranks), 0
         job.model.decoder.backbone.register_forward_pre_hook(self._count, with_kwargs=True)
 
     def _count(self, _module: Any, _arguments: Any, named: dict[str, Any]) -> None:
@@ -61,7 +65,7 @@ class Rollouts:
         self._source, self.workspace = find_checkpoint(work.checkpoint), Workspace(self._config.out)
         groups = [Group(text, number) for number, text in enumerate(texts)]
         self.workspace.create(self._source, self._config.model_dump(include={"sample", "duration"}), groups, references)
-        self._load = cache(rollouts.load)
+        self._load = cache(sampling.load)
         device = shard_devices(self._config)[0]
         model = self._load(self._source.folder, device, self._config.trainer.precision)
         model.model.decoder.stop_head.bias.data.fill_(-1e4)
@@ -77,8 +81,8 @@ class Rollouts:
 
     def __call__(self) -> Done:
         shutil.rmtree(self._config.out / "rollouts", ignore_errors=True)
-        with patch.multiple(rollouts, load=self._load, generate=self._with_fixed_lengths):
-            rollouts.sample(self._config, self._source, self.workspace)
+        with patch.multiple(sampling, load=self._load, generate=self._with_fixed_lengths):
+            sampling.sample(self._config, self._source, self.workspace)
         frames = sum(len(one.codes) for chunk in self.workspace.chunks for one in self.workspace.samples(chunk))
         return Done(frames, frames + self._positions, frames + self._positions)
 

@@ -13,15 +13,18 @@ from transformers import Qwen3_5TextConfig, Qwen3_5TextModel
 from gepard_train import fsq
 from gepard_train.audio.codecs import BUILTIN_ID
 from gepard_train.corpus.store import CorpusWriter, Encoded, Entry
+from gepard_train.methods.config import FinetuneConfig, PretrainConfig
 from gepard_train.model.checkpoint import write_checkpoint
 from gepard_train.model.fresh import fresh_model
+from gepard_train.pipeline import composing
 from gepard_train.prompt import Repetition
-from gepard_train.stages import composing
-from gepard_train.training.config import FinetuneConfig, PretrainConfig
 
 MEDIAN_SECONDS, SIGMA, LONGEST_SECONDS, TOKENS_A_SECOND = 7.44, 0.59, 40, 3.65
 ROLLOUTS, CAP = 8, 95
 _CLIPS_A_SPEAKER = 16
+# Both sides do the published recipe's work. A fine-tune's own defaults adapt more, and leave some rows textless.
+_PUBLISHED_LORA = {"lora.rank": 16, "lora.alpha": 32, "lora.targets": "q_proj,k_proj,v_proj,o_proj"}
+_PUBLISHED_LORA |= {"data.textless_share": 0, "trainer.min_steps": "null"}
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Workload:
         return composing.build("pretrain", PretrainConfig, [(k, str(v)) for k, v in (keys | self.model_keys).items()])
 
     def lora_config(self) -> FinetuneConfig:
-        keys = self._keys("lora") | {"checkpoint": self.checkpoint}
+        keys = self._keys("lora") | {"checkpoint": self.checkpoint} | _PUBLISHED_LORA
         return composing.build("finetune", FinetuneConfig, [(key, str(value)) for key, value in keys.items()])
 
     def texts(self, lengths: np.ndarray, rng: np.random.Generator) -> list[str]:

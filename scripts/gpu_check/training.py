@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 import gepard_train
 from gepard_train.devices import choose_device, gpus, release_memory
 from gepard_train.model.lora import WEIGHTS_FILE
+from gepard_train.training.dry_run import peak_gpu_memory
 from gepard_train.training.metrics import read_metrics
-from gepard_train.training.rehearsal import peak_gpu_memory
 from gpu_check.material import relative_error, workload
 from gpu_check.runner import Setting, Skipped
 
@@ -21,7 +21,7 @@ from gpu_check.runner import Setting, Skipped
 def _finetune(setting: Setting, name: str, **keys: Any) -> Path:
     """Three steps of LoRA, with the defaults that a voice gets."""
     work = workload(setting)
-    trainer = {"steps": 3, "save_every": 2, "log_every": 1, "previews": 0, "devices": 1}
+    trainer = {"steps": 3, "save_every": 2, "log_every": 1, "previews": 0, "devices": 1, "min_steps": None}
     trainer |= {"batch_size": 2} if setting.is_small else {}
     out = setting.folder / name
     # Dropout draws other masks on another rank, and when compiled.
@@ -31,6 +31,7 @@ def _finetune(setting: Setting, name: str, **keys: Any) -> Path:
         checkpoint=work.checkpoint,
         out=out,
         lora=adapter,
+        listen=False,
         trainer=trainer | {"validation_size": 4} | keys,
     )
     shutil.rmtree(out / "final")

@@ -11,7 +11,7 @@ from gepard_train.audio.codecs import BUILTIN_ID, load_codec
 from gepard_train.files import shipped
 from gepard_train.scoring.config import Duration, Judges
 from gepard_train.scoring.panel import Panel, Score
-from gepard_train.scoring.scores import Scored, score
+from gepard_train.scoring.panel import Scored, score
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.samples import generate
 from gepard_train.synthesis.texts import read_prompts

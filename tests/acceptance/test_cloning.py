@@ -9,7 +9,7 @@ import gepard_train
 from gepard_train.audio import levels
 from gepard_train.audio.reading import read_recording
 from gepard_train.audio.similarity import Resemblyzer
-from gepard_train.scoring.bootstrap import paired_interval
+from gepard_train.scoring.comparisons import paired_interval
 
 pytestmark = pytest.mark.acceptance
 TRAINER = {"trainer.optimiser": "muon", "trainer.steps": 600, "trainer.learning_rate": 5e-3, "trainer.epsilon": 1e-8}

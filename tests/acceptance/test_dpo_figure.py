@@ -15,7 +15,7 @@ from gepard_train.demo import phrases
 from gepard_train.demo.piper import VOICES, PiperSpeaker
 from gepard_train.demo.recordings import dpo_prompts
 from gepard_train.evaluation.cases import Case
-from gepard_train.evaluation.comparisons import Check, compare
+from gepard_train.evaluation.verdict import Check, compare
 from gepard_train.scoring.measures import FAILURES, WER, total
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.samples import Sample

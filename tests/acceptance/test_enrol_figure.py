@@ -16,7 +16,7 @@ from judging import Judge, spoken, verdict_texts
 import gepard_train
 from gepard_train.audio.reading import read_recording
 from gepard_train.evaluation.cases import Case
-from gepard_train.evaluation.comparisons import Check, compare
+from gepard_train.evaluation.verdict import Check, compare
 from gepard_train.model.enrolled_voice import read_voice
 from gepard_train.scoring.measures import SIMILARITY, WER
 from gepard_train.synthesis.voices import ReferenceVoice

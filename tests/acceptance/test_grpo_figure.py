@@ -10,7 +10,7 @@ from judging import Judge, references, spoken, verdict_texts
 import gepard_train
 from gepard_train.audio import vocoder
 from gepard_train.evaluation.cases import Case
-from gepard_train.evaluation.comparisons import Check, compare
+from gepard_train.evaluation.verdict import Check, compare
 from gepard_train.scoring.measures import QUALITY, RATE, SIMILARITY, WER, Measure
 from gepard_train.synthesis.voices import voice_of_file
 

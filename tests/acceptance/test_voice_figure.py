@@ -8,9 +8,9 @@ import pytest
 from helpers import cli, kathleen, refusal, report
 
 import gepard_train
-from gepard_train.scoring.bootstrap import paired_interval
-from gepard_train.stages.recipes import planned_stages
-from gepard_train.stages.registry import find_stage
+from gepard_train.scoring.comparisons import paired_interval
+from gepard_train.pipeline.recipes import planned_stages
+from gepard_train.pipeline.registry import find_stage
 from gepard_train.text.wer import word_errors
 
 pytestmark = pytest.mark.acceptance

@@ -1,7 +1,10 @@
 """Train: a recipe and a base go in, and the screen follows the run's own files."""
 
-from dataclasses import replace
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import gradio as gr
@@ -10,6 +13,8 @@ from gepard_train import files
 from gepard_train.corpus.proofreading import totals_of
 from gepard_train.corpus.store import Corpus
 from gepard_train.evaluation.config import FORMAT_VERSION, PAGE_FILE, RESULTS_FILE
+from gepard_train.methods.config import FinetuneConfig
+from gepard_train.model.sources import RUN_FILE
 from gepard_train.studio import jobs
 from gepard_train.studio.recipe_call import RecipeCall, recipe_names
 from gepard_train.studio.screens.common import (
@@ -24,13 +29,40 @@ from gepard_train.studio.screens.common import (
     wire,
 )
 from gepard_train.studio.workspace import Workspace
-from gepard_train.training.account import account_of
-from gepard_train.training.estimate import estimate
 from gepard_train.training.history import read_history
 from gepard_train.training.metrics import read_metrics
+from gepard_train.training.page import summary_of
 from gepard_train.training.previews import saved_previews
 
 _SHOWN_STEPS = 6
+
+
+@dataclass(frozen=True)
+class Estimate:
+    steps: int
+    batch_size: int
+    seconds: float | None  # Of the steps alone. None unless a like run has shown this machine's pace.
+
+
+def _frames_per_second(config: FinetuneConfig, runs: Iterable[Path]) -> float | None:
+    """Of the newest run with the same base and method."""
+    for run in sorted(runs, key=lambda run: -(run / RUN_FILE).stat().st_mtime):
+        earlier = files.read_json(run / RUN_FILE).get("config", {})
+        is_alike = (earlier.get("checkpoint"), earlier.get("method")) == (config.checkpoint, config.method)
+        if is_alike and (rates := [one["frames_per_second"] for one in read_metrics(run) if "epoch" in one]):
+            return float(median(rates))
+    return None
+
+
+def estimate(config: FinetuneConfig, corpus: Corpus, earlier_runs: Iterable[Path]) -> Estimate:
+    """About how long a fine-tune's first phase will be, without loading the model."""
+    clips = max(len(corpus.training_rows), 1)
+    trainer = config.trainer.sized_for(clips)
+    steps_per_epoch = math.ceil(clips / trainer.batch_size)
+    steps = trainer.steps or max(round(trainer.epochs * steps_per_epoch), 1)
+    frames = steps * trainer.batch_size * float(corpus.index["frames"].mean())
+    rate = _frames_per_second(config, earlier_runs)
+    return Estimate(steps, trainer.batch_size, frames / rate if rate else None)
 
 
 class TrainScreen:
@@ -98,7 +130,7 @@ class TrainScreen:
         if call.voice.has_corpus:
             totals = totals_of(call.voice.proofreading().clips)
         if call.voice.has_corpus and tuning:
-            expected = estimate(tuning.kind.resolve(tuning.config), Corpus(call.voice.corpus), self._workspace.runs())
+            expected = estimate(tuning.config, Corpus(call.voice.corpus), self._workspace.runs())
         return view(
             "plan.html",
             description=call.definition.description().partition("\n")[0].replace("$out", str(call.voice.folder)),
@@ -146,7 +178,7 @@ class TrainScreen:
             last=next((record for record in reversed(records) if "epoch" in record), None),
             steps=job and job.steps_of(run.name),
             heard=read_history(run).steps,
-            account=account_of(run, records),
+            account=summary_of(run, records),
             page=self._link(run / "report.html"),
             evaluation=files.read_stamped(results, FORMAT_VERSION)
             if is_evaluated and (run / "final").is_dir()
@@ -159,7 +191,7 @@ class TrainScreen:
             return ""
         spoken = saved_previews(run)
         steps = sorted({*list(spoken)[-_SHOWN_STEPS:], *({0} & spoken.keys())}, reverse=True)
-        account = account_of(run, [])
+        account = summary_of(run, [])
         rows = [
             (step, account.standing(step), [(text, self._workspace.url(path)) for text, path in spoken[step]])
             for step in steps

@@ -1,0 +1,8 @@
+# For a CPU. wav2vec2 takes a quarter of Whisper's time, since Whisper pads every clip to 30 seconds.
+verdict: openai/whisper-base
+choosing: facebook/wav2vec2-base-960h
+reward: facebook/wav2vec2-base-960h
+choosing_after_reward: openai/whisper-tiny
+transcriber: openai/whisper-small
+check: facebook/wav2vec2-base-960h
+speaker: resemblyzer

@@ -1,0 +1,1 @@
+"""DPO: sample rollouts, score them, pair good ones with bad ones, and train on the pairs."""

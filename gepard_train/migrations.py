@@ -1,0 +1,66 @@
+"""Brings what earlier releases stored up to today's form, as it is read. No other module knows the old forms."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from gepard_train.settings import flattened
+
+# A result that was stored before one of these keys existed was made as if the key had this value.
+_IF_UNRECORDED: dict[str, Any] = {
+    **dict.fromkeys(("filter", "lora.layers", "pattern", "keep_voice", "lexicon", "edits")),
+    **{key: [] for key in ("compare", "measures", "rewards")},
+    "strength": 1.0,
+    "loss.temperature": 1.0,
+    "sampling.stop_threshold": 0.5,
+    "normalise": False,
+    "chosen_weight": 0.0,
+    "same_speakers": False,
+}
+# Keys that changed a run's updates and exist no more, each with the value at which it did nothing.
+_RETIRED = {"kl.cfg_scale": 1.0, "reward.likelihood": 0.0}
+
+
+def recorded_keys(stored: dict[str, Any]) -> dict[str, Any]:
+    """The dotted keys that a stored result was made with."""
+    return _IF_UNRECORDED | flattened(stored)
+
+
+def run_record(stored: dict[str, Any]) -> dict[str, Any]:
+    """`run.json`, with its config as dotted keys."""
+    keys = flattened(stored.get("config", {}))
+    if stored["format_version"] > 1:
+        return stored | {"config": keys, "retired": []}
+    keys = {"listen.enabled": False, "distil.enabled": False} | recorded_keys(keys)
+    retired = [key for key, neutral in _RETIRED.items() if keys.get(key, neutral) != neutral]
+    return stored | {"config": keys, "retired": retired, "began_with": "0.1.0"}
+
+
+def held_corpus(run: Path) -> Path | None:
+    """Release 0.1 could make a corpus inside the run, spoken from the default voice's reference. It goes on with it."""
+    return run / "replay" if (run / "replay").is_dir() else None
+
+
+def listening_record(stored: dict[str, Any]) -> dict[str, Any]:
+    """`listening.json`. Version 1 kept no figures of single texts, so its steps compare by its fixed margin."""
+    if stored["format_version"] > 1:
+        return stored
+    goal = {"aims": ["wer"] if stored.get("worth") else ["similarity", "wer"], "margin": stored["margin"]}
+    return stored | {"goal": goal, "is_guided": False, "verdict": None}
+
+
+def rounds_record(stored: dict[str, Any]) -> dict[str, Any]:
+    """`rounds.json`. Version 1 lacks only the figures of single texts, and rounds without them compare by a margin."""
+    return stored | {"format_version": 2}
+
+
+def stage_places(stored: dict[str, Any], name: str) -> list[str]:
+    """Where a finished stage's result was. The first records lack that, so it is found in what the stage printed."""
+    return list(stored.get("places") or re.findall(rf"[^\s=']+/{re.escape(name)}(?![\w-])", stored["printed"]))
+
+
+def training_metadata(stored: dict[str, Any]) -> dict[str, Any]:
+    metadata = dict(stored)
+    if metadata.pop("from_builtin", None) is True:
+        metadata["preset"] = "builtin"
+    return metadata

@@ -1,0 +1,1 @@
+"""From keys to configs, and from stages to recipes and sweeps."""
