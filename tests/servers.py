@@ -66,7 +66,9 @@ def eventually(condition, seconds=60):
 
 @contextmanager
 def serving(checkpoint, device="cpu", **keys):
-    config = ServerConfig(checkpoint=str(checkpoint), port=0, device=device, **keys)
+    """Uploads go to a folder of its own, since servers that outlive a test would share the default one."""
+    store = tempfile.TemporaryDirectory()
+    config = ServerConfig(checkpoint=str(checkpoint), port=0, device=device, **{"voice_store": store.name} | keys)
     listener, url = bind(config)
     service = launch.load_service(
         config, find_checkpoint(checkpoint), read_folder(config.voices) if config.voices else VoiceFolder()
@@ -81,6 +83,7 @@ def serving(checkpoint, device="cpu", **keys):
     finally:
         server.should_exit = True
         thread.join()
+        store.cleanup()
 
 
 @contextmanager
@@ -100,7 +103,9 @@ def served_by_the_command(command=COMMAND, environment=None, **keys):
 
 def spoken_whole(voice, text, reference=None, **options):
     """The plain path: whole clips from the Python API, end to end."""
-    clips = [speech.audio for speech in voice.generate(split_text(text), reference, **options)]
+    clips = [
+        speech.audio for speech in voice.generate(split_text(text, longest=voice.reader.longest), reference, **options)
+    ]
     parts = [part for clip in clips for part in (joins.lead_in(clip[0]), clip, joins.lead_out(clip[-1]))]
     return np.concatenate(parts[1:-1])
 

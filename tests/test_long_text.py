@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import soundfile
 from helpers import cli, refusal
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from servers import spoken_whole
 
@@ -47,6 +47,9 @@ texts = st.lists(st.sampled_from(PIECES) | st.text(max_size=4), max_size=150).ma
         ],
         ["¿Dónde está la estación?", "¡Está muy cerca de aquí!"],
         ["هل وصل الطلب إلى البيت؟", "نعم، وصل صباح اليوم."],
+        ["آج موسم بہت اچھا ہے۔", "ہم سب باغ میں جائیں گے۔"],
+        ["Այսօր եղանակը լավն է։", "Մենք գնում ենք այգի։"],
+        ["Wir treffen uns alle am 3. Mai in der Stadt.", "Danach fahren wir nach Hause."],
     ],
 )
 def test_sentences(utterances):
@@ -69,18 +72,31 @@ def test_no_letter_is_lost_and_no_utterance_is_too_long(text):
     assert all(0 < len(one.encode()) <= LONGEST + SHORTEST for one in utterances)
 
 
-@given(texts, st.integers(1, 9))
-def test_text_in_pieces_is_cut_where_the_whole_is(text, step):
-    # Only the whole text shows that a short sentence is a paragraph's last, so give each a long one.
-    text = (
-        " ".join(text.split())
-        + " Its last sentence is a long one "
-        + "word " * 60
-        + "and ends. So does this other one."
-    )
-    buffer = SentenceBuffer()
+SENTENCES = ["This sentence is long enough. ", "Bye. ", "\n\n", "\n", "word " * 19, "<spell>A. B</spell>", "слово"]
+
+
+@given(texts | st.lists(st.sampled_from(SENTENCES), max_size=20).map("".join), st.integers(1, 9), st.booleans())
+@example("This sentence is long enough. Bye.\n\nAnother paragraph.", 1, False)
+def test_text_in_pieces_is_cut_where_the_whole_is(text, step, keeps_lines):
+    buffer = SentenceBuffer(keeps_lines, 100)
     pieces = [one for start in range(0, len(text), step) for one in buffer.push(text[start : start + step])]
-    assert pieces + buffer.push("", is_last=True) == split_text(text)
+    assert pieces + buffer.push("", is_last=True) == SentenceBuffer(keeps_lines, 100).push(text, is_last=True)
+
+
+@pytest.mark.parametrize("tag", [f"<spell>{'AB 1' * 60}</spell>", f"<spell>{'Я' * 250}</spell>", '<break time="1s"/>'])
+@pytest.mark.parametrize("before", ["", "word " * 15, "好" * 97, "a" * 290])
+@pytest.mark.parametrize("step", [7, 1_000])
+def test_a_tag_is_never_cut(tag, before, step):
+    text, buffer = f"{before}{tag} and then a few more words.", SentenceBuffer()
+    pieces = [one for start in range(0, len(text), step) for one in buffer.push(text[start : start + step])]
+    assert any(tag in one for one in pieces + buffer.push("", is_last=True))
+
+
+def test_a_sentence_waits_to_see_whether_a_short_one_ends_its_paragraph():
+    buffer = SentenceBuffer()
+    assert buffer.push("This sentence is long enough. It") == [] and buffer.holds_an_utterance
+    assert buffer.whole_utterances() == ["This sentence is long enough."] and not buffer.holds_an_utterance
+    assert buffer.push(" goes on.", is_last=True) == ["It goes on."]
 
 
 def test_giving_up_on_a_sentence_keeps_a_half_word():

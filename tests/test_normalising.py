@@ -6,14 +6,15 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from readings import mistakes
-from text_to_num import text2num
+from text_to_num import alpha2digit, text2num
 
 from gepard_train import GepardError, normalise
 from gepard_train.synthesis.reading import read_lexicon
 from gepard_train.text.normalising import Reader
+from gepard_train.text.numbers import cardinal
 from gepard_train.text.script import Pause, Utterance, script
 from gepard_train.text.sentences import LONGEST, SHORTEST, SentenceBuffer, split_text
 
@@ -68,6 +69,23 @@ texts = st.lists(st.sampled_from([*PIECES, "</spell>", '<break time="1s"/>']), m
         ("## Next\n- **Pay** [here](https://example.com)\n- Relax 😊", "Next. Pay here. Relax."),
         ("Tap the ⚙️ icon.", "Tap the gear icon."),
         ('<emotion value="sad"/>Code <spell>ab-12</spell>.', "Code A B, one two."),
+        ("1.000.000, 12 500 or 1'000", "one million, twelve thousand five hundred or one thousand"),
+        ("020.7946.0018", "zero two zero, seven nine four six, zero zero one eight"),
+        ("> 5 mg", "more than five milligrams"),
+        ("> A quotation.", "A quotation."),
+        ("2 ** 10, 1e-5, 5²", "two to the power of ten, one times ten to the power of minus five, five squared"),
+        ("Use <A123> or <laugh>, <b>now</b>.", "Use A one two three or <laugh>, now."),
+        ("C# and F#", "C sharp and F sharp"),
+        ("5 - 3 = 2, A > B, x != -1", "five minus three equals two, A more than B, x is not equal to minus one"),
+        ("$5-€10, 5°C-50°F", "five dollars-ten euros, five degrees Celsius to fifty degrees Fahrenheit"),
+        ("At 10:30:45 AM in 2020-05.", "At ten thirty A M and forty-five seconds in May twenty twenty."),
+        ("1.02.3 or 007.5", "one point zero two point three or zero zero seven point five"),
+        ("Ramesses II and Cleopatra VII, Rocky II", "Ramesses the second and Cleopatra the seventh, Rocky II"),
+        ("Super Bowl LVIII", "Super Bowl fifty-eight"),
+        ("She lived from 1815 to 1852.", "She lived from eighteen fifteen to eighteen fifty-two."),
+        ("Built c. 1450, or 1200 BC.", "Built circa fourteen fifty, or twelve hundred BC."),
+        ("A Boeing 747, at 60/40.", "A Boeing seven forty-seven, at sixty forty."),
+        ("Las Vegas, 5 nights", "Las Vegas, five nights"),
     ],
 )
 def test_each_kind_is_said(written, said):
@@ -85,10 +103,29 @@ def test_each_kind_is_said(written, said):
         ("pt-BR", "São R$ 1.200 e 3,5 kg.", "São mil e duzentos reais e três vírgula cinco kg."),
         ("es", "$5 millones o $20 USD", "cinco millones de pesos o veinte dólares"),
         ("nl", "Dat is € 21, of -4.", "Dat is eenentwintig euro, of min vier."),
+        ("de", "Es wurde 1987 gebaut.", "Es wurde neunzehnhundertsiebenundachtzig gebaut."),
+        ("de", "3,14 oder 1.200", "drei Komma vierzehn oder eintausendzweihundert"),
+        ("fr", "Il y a 12 500 habitants.", "Il y a douze mille cinq cents habitants."),
+        ("ru", "В городе 12 500 жителей.", "В городе двенадцать тысяч пятьсот жителей."),
     ],
 )
 def test_numbers_in_the_models_other_languages(language, written, said):
     assert normalise(written, language) == said
+
+
+@pytest.mark.parametrize(
+    ("language", "written"),
+    [
+        ("de", "Am 3. Mai, am 12.03.2027 um 14:30 Uhr, mit 1 Katze und 3,141 kg."),
+        ("fr", "À 14h30, au 06 12 34 56 78."),
+        ("es", "El 3.º, el 12/03/2027, 1,234 o 21 libros."),
+        ("ru", "В 1987 году, -5 % и 3,5."),
+        ("en", "Tengo 2 perros."),
+        ("en", "У меня 2 собаки."),
+    ],
+)
+def test_what_cannot_be_read_with_certainty_stays_as_written(language, written):
+    assert normalise(written, language) == written
 
 
 def test_an_unknown_language_is_refused():
@@ -113,9 +150,68 @@ def test_a_number_reads_back_as_itself(number):
     assert text2num(normalise(f"{number:,}"), "en") == number
 
 
-@given(texts, st.sampled_from(["en", "es", "nl"]))
-def test_no_digit_is_left(text, language):
-    assert not re.search(r"\d", normalise(text, language))
+@given(texts)
+def test_no_digit_is_left_in_english(text):
+    assert not re.search(r"\d", normalise(text))
+
+
+# What stands before and after a number, and the words that must then be said.
+SETTINGS = [
+    ("", "", ""),
+    ("-", " degrees", "minus degrees"),
+    ("> ", " mg", "more than milligram"),
+    ("it is <", " now", "it is less than now"),
+    ("x ** ", "", "x power"),
+    ("**", "** left", "left"),
+    ("(-", "%)", "minus percent"),
+    ("-$", "", "minus dollar"),
+    ("x >= ", "", "x at least"),
+]
+amounts = st.integers(2, 999) | st.integers(1_000, 99_999) | st.integers(10**6, 10**8 - 1)
+
+
+def values(said, language):
+    return re.findall(r"\d+", alpha2digit(said.replace("\xad", ""), language, threshold=0))
+
+
+@settings(max_examples=300)
+@given(amounts, st.sampled_from(",. '\u202f"), st.sampled_from(SETTINGS))
+def test_english_keeps_the_value_and_every_word(number, mark, setting):
+    assume(mark != "." or number >= 10**6)  # 1.234 is a decimal number.
+    before, after, needed = setting
+    said = normalise(before + f"{number:,}".replace(",", mark) + after)
+    assert values(said, "en") == [str(number)] and re.search(".*".join(needed.split()), said)
+
+
+@given(st.lists(st.text("0159", min_size=1, max_size=4), min_size=3, max_size=5))
+def test_english_keeps_every_digit_of_a_dotted_code(groups):
+    assume(len(groups[-1]) < 4 or len(groups) > 3)  # It may be a date.
+    said = normalise(".".join(groups)).replace(" point ", ", ")
+    assert "".join(values(said, "en")) == "".join(groups)
+
+
+@given(st.lists(st.sampled_from(["cat", "Dog", "fox", *"<>*_#|`~[]()\n ", "**", " = ", "- "]), max_size=12))
+def test_no_word_is_dropped_with_the_marks_around_it(pieces):
+    text = "".join(pieces)
+    assume(not re.search(r"\]\(|```", text))  # A link's address and the language of a block of code are not said.
+    assert re.findall("cat|Dog|fox", normalise(text)) == re.findall("cat|Dog|fox", text)
+
+
+@settings(max_examples=300)
+@given(amounts, st.sampled_from(["", ".", " ", "\u202f"]), st.sampled_from(["es", "fr", "nl", "pt", "de"]))
+def test_other_languages_keep_the_value_or_the_writing(number, mark, language):
+    assume(mark or not (1_100 <= number < 2_000 or number >= 10**7))  # Those are said as years and as codes.
+    written = f"{number:,}".replace(",", mark)
+    said = normalise(written, language)
+    assert said in (written, cardinal(number, language))
+
+
+@given(
+    st.lists(st.integers(0, 2_100), min_size=3, max_size=3), st.sampled_from("/-:"), st.sampled_from(["es", "de", "ru"])
+)
+def test_other_languages_leave_dates_and_times(parts, mark, language):
+    written = mark.join(map(str, parts))
+    assert normalise(f"xx {written} xx", language) == f"xx {written} xx"
 
 
 @given(texts)
@@ -181,6 +277,14 @@ def test_a_lexicon_respells_whole_words_and_overrules_the_rules():
     reader = Reader.of(True, None, respellings)
     said = reader.spoken("NGUYEN's Nguyens told us of the US, New York, C++ and 7up.")
     assert said == "win's Nguyens told us of the you ess, noo york, see plus plus and x."
+
+
+def test_a_lexicon_entry_matches_only_what_is_written_like_it():
+    Path("a.txt").write_text('.net = dot net\n5" = five inches\n7 = sieben\nकम = less\n', encoding="utf-8")
+    reader = Reader.of(False, None, read_lexicon("a.txt"))
+    assert reader.spoken('Use .NET or ASP.NET on 5" screens.') == "Use dot net or ASP dot net on five inches screens."
+    untouched = 'Sales rose. Net profit was 5, or 7.5, "high" कमी.'
+    assert reader.spoken(untouched) == untouched
 
 
 @pytest.mark.parametrize(

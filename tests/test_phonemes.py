@@ -14,6 +14,7 @@ import gepard_train
 from gepard_train.corpus.pronunciations import read_dictionary
 from gepard_train.methods.guided_attention import Aligner, best_path
 from gepard_train.model.phonemes import phoneme_tokenizer
+from gepard_train.model.tokenizer import with_markers
 
 DICTIONARY = {"box": "B AA K S", "knot": "N AA T", "not": "N AA T", "note": "N OW T", "it's": "IH T S", "2": "T UW"}
 
@@ -34,6 +35,14 @@ def test_case_quotes_and_unknown_words():
     assert said(tokenizer, "\u201cIT\u2019S\u201d  nót2") == "IH T S N AA T T UW".split()  # noqa: SIM905
     assert said(tokenizer, "bot") == ["B", "AA", "T"]
     assert tokenizer.encode("not; box?!").ids == tokenizer.encode("Knot, box?").ids
+
+
+def test_a_silent_letter_is_readable_and_an_unknown_one_is_not():
+    tokenizer, _ = with_markers(phoneme_tokenizer({"no": ("N", "OW"), "noh": ("N", "OW"), "oh": ("OW",)}))
+    assert tokenizer.encode(["h"]) == [[]]
+    tokenizer.check_readable("Oh, no.")
+    with pytest.raises(gepard_train.GepardError, match="cannot read 'z', in"):
+        tokenizer.check_readable("Oh, zoo.")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
-from helpers import cli, column, make_corpus, refusal, tokenised_rows
+from helpers import ROOT, cli, column, make_corpus, refusal, tokenised_rows
 from hypothesis import given
 from hypothesis import strategies as st
 from servers import floats, generation, is_same, serving
@@ -15,12 +15,16 @@ from websockets.sync.client import connect
 
 import gepard_train
 from gepard_train.audio.tempo import Tempo, at_speed
+from gepard_train.corpus.store import Corpus
+from gepard_train.model.config import read_config, write_config
+from gepard_train.synthesis.reading import reader_for
 from gepard_train.synthesis.word_times import word_times
 from gepard_train.text.normalising import Reader
-from gepard_train.text.script import script
+from gepard_train.text.script import script, utterances_of
 
 WRITTEN, SPOKEN = "Nguyen, please hold **2**.", "order, please hold two."
 RATE = 22_050
+BUILTIN = ROOT / "data/builtin"
 TONE = 0.3 * np.sin(2 * np.pi * 180 * np.arange(RATE) / RATE, dtype=np.float32)
 
 
@@ -38,7 +42,7 @@ def lexicon(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(pretrained, lexicon):
-    with serving(pretrained, normalise=True, lexicon=lexicon, trim_silence=False) as server:
+    with serving(pretrained, lexicon=lexicon, trim_silence=False) as server:
         yield server
 
 
@@ -71,8 +75,9 @@ def test_tempo_keeps_the_pitch_in_chunks_of_any_size(speed, cuts):
     assert len(whole) == round(RATE / speed) and abs(np.abs(np.fft.rfft(whole, RATE)).argmax() - 180) <= 1
 
 
-def test_generate_normalises_only_when_asked(voice, lexicon):
-    assert codes(voice, WRITTEN, normalise=True, lexicon=lexicon) == codes(voice, SPOKEN) != codes(voice, WRITTEN)
+def test_generate_normalises_unless_told_not_to(voice, lexicon):
+    assert codes(voice, WRITTEN, lexicon=lexicon) == codes(voice, SPOKEN)
+    assert codes(voice, SPOKEN) != codes(voice, WRITTEN, normalise=False, lexicon=lexicon)
     assert codes(voice, "2", normalise="es") == codes(voice, "dos")
     with pytest.raises(gepard_train.GepardError, match="only markup"):
         voice.generate("<break/>")
@@ -90,7 +95,7 @@ def test_a_break_is_silence_and_speed_changes_only_the_audio(voice):
 
 def test_speak_and_both_protocols_give_the_same_speech(pretrained, lexicon, server):
     text = f'{WRITTEN} <break time="300ms"/> Code <spell>12</spell>.'
-    cli("speak", checkpoint=pretrained, text=text, normalise=True, lexicon=lexicon, speed=0.8, seed=3, out="a.wav")
+    cli("speak", checkpoint=pretrained, text=text, lexicon=lexicon, speed=0.8, seed=3, out="a.wav")
     plain = f'{SPOKEN} <break time="300ms"/> Code one two.'
     cli("speak", checkpoint=pretrained, text=plain, speed=0.8, seed=3, out="b.wav")
     assert Path("a.wav").read_bytes() == Path("b.wav").read_bytes()
@@ -107,15 +112,17 @@ def test_a_request_can_turn_normalising_off_or_name_its_language(server, voice):
         ({"normalization": "off"}, "2"),
         ({"normalization": "auto"}, "two"),
         ({"language": "nl"}, "twee"),
+        ({"language": "xx"}, "2"),
     ):
         heard = floats(server.speak("2", seed=0, temperature=1, **fields).content)
-        assert is_same(heard, voice.generate(text, seed=0, temperature=1).audio)
-    assert server.speak("2", language="xx").status_code == 400 and server.speak("---").status_code == 200
+        assert is_same(heard, voice.generate(text, seed=0, temperature=1, normalise=False).audio)
+    assert server.speak("---").status_code == 200
 
 
 def test_mistakes_come_before_any_speech(pretrained):
     keys = {"checkpoint": pretrained, "text": "Tengo 2 perros y un gato en la casa de mi madre, por el parque."}
     assert "normalise=es" in refusal("speak", keys, normalise=True)
+    assert "cannot be written out in 'xx'" in refusal("speak", keys, normalise="xx")
     assert "speed=3" in refusal("speak", keys, speed=3)
     assert "lexicon=gone.txt does not exist" in refusal("serve", checkpoint="./nowhere", port=0, lexicon="gone.txt")
     assert "up to 10 s" in refusal("speak", checkpoint="./nowhere", text='a <break time="soon"/>')
@@ -123,13 +130,69 @@ def test_mistakes_come_before_any_speech(pretrained):
 
 def test_a_checkpoint_remembers_normalising_and_an_export_carries_its_lexicon(pretrained, lexicon):
     rows = [row | {"text": f"Hold {number}."} for number, row in enumerate(tokenised_rows(24))]
-    corpus = make_corpus(Path("corpus"), rows, normalise=True)
+    corpus = make_corpus(Path("corpus"), rows)
     assert column(corpus, "text")[21] == "Hold twenty-one."
     cli("finetune", {"trainer.steps": 2}, checkpoint=pretrained, corpus=corpus, out="run")
     cli("merge", checkpoint="run/adapter", lexicon=lexicon, out="export")
     voice = gepard_train.load("export", "cpu")
     assert codes(voice, WRITTEN) == codes(voice, SPOKEN) != codes(voice, WRITTEN, normalise=False)
     assert voice.prompt(WRITTEN) == voice.prompt(SPOKEN)  # Which is what evaluation and DPO ask for.
+
+
+def test_a_corpus_that_is_not_english_is_stored_as_written():
+    rows = [row | {"text": f"Tengo {number} perros en la casa."} for number, row in enumerate(tokenised_rows(8))]
+    corpus = make_corpus(Path("corpus"), rows)
+    assert column(corpus, "text")[2] == "Tengo 2 perros en la casa." and not Corpus(corpus).sources[0]["normalise"]
+
+
+@pytest.mark.parametrize(
+    ("source", "size", "is_new", "said", "longest"),
+    [
+        ({}, 150, False, "two", 150),
+        ({"normalise": False}, 110, False, "2", 126),
+        ({"normalise": "es"}, 110, True, "dos", 110),
+        ({}, 900, True, "two", 300),
+    ],
+)
+def test_a_checkpoint_records_the_form_and_the_length_of_its_texts(source, size, is_new, said, longest):
+    texts = ["a" * size] * 99 + ["a" * 2_000]
+    write_config(read_config(BUILTIN).trained_on([{"language": None} | source], texts, is_new), Path())
+    reader = reader_for(read_config(Path()))
+    assert (reader.spoken("2"), reader.longest) == (said, longest)
+
+
+@pytest.fixture(scope="module")
+def builtin():
+    return gepard_train.load("builtin", "cpu")
+
+
+def test_a_sentence_is_cut_to_what_the_checkpoint_was_trained_on(builtin):
+    sentence = " ".join(["we all go on to the sea"] * 8) + "."
+    utterances = utterances_of(script(sentence, builtin.reader))
+    assert " ".join(utterances) == sentence and len(utterances) == 2 and len(script(sentence, Reader())) == 1
+    assert len(builtin.generate(sentence, max_frames=2).codes) == 4
+
+
+@pytest.mark.parametrize(
+    ("text", "named"), [("你好", "'你', '好'"), ("Say да now.", "'д', 'а'"), ("It is ₿5.", "'₿'"), ("?!", "'\\?', '!'")]
+)
+def test_what_the_tokenizer_cannot_read_is_refused_by_name(builtin, text, named):
+    with pytest.raises(gepard_train.GepardError, match=f"cannot read {named}, in"):
+        builtin.generate(["Café “<laugh>” – $5.", text])
+
+
+def test_speak_and_the_server_refuse_it_too():
+    assert "cannot read 'д'" in refusal("speak", checkpoint="builtin", text="да", out="a.wav")
+    assert not Path("a.wav").exists()
+    with (
+        serving("builtin") as server,
+        connect(server.url.replace("http", "ws") + "/tts/websocket", proxy=None) as socket,
+    ):
+        answer = server.speak("да")
+        assert answer.status_code == 400 and "cannot read 'д'" in answer.json()["message"]
+        for name, continues in (("whole", False), ("spoken by a timer", True)):
+            socket.send(json.dumps(generation("Say да.", context_id=name) | {"continue": continues}))
+            assert "cannot read 'д'" in json.loads(socket.recv(60))["message"]
 
 
 def test_word_times_skip_the_pauses():

@@ -74,7 +74,7 @@ def test_voices_are_told_apart_renamed_and_removed_and_stop_ends_a_replay(browse
             page.keyboard.press("Enter")
             says(answer) if answer else page.locator("option").wait_for(state="attached")
         for number, (seed, answer) in enumerate(
-            [(0, "Ann. It will be lost"), (1, "voice Ann 2."), (0, "already the voice Ann.")]
+            [(0, "Added the voice Ann."), (1, "voice Ann 2."), (0, "already the voice Ann.")]
         ):
             page.set_input_files("#clip", write_audio(Path(f"{number}/Ann.wav"), vowel(seed, 2)))
             says(answer)

@@ -121,6 +121,19 @@ def test_uploads_outlive_a_restart_with_their_names(pretrained):
         serving(pretrained, voice_store="store").__enter__()
 
 
+def test_uploads_are_kept_by_default_and_for_their_checkpoint_alone(pretrained):
+    for name in ("anna", "ben"):
+        shutil.copytree(pretrained / "final", f"models/{name}")
+    with serving("models/anna", voice_store=None) as server:
+        assert not Path("runs").exists()
+        kept = upload(server, 0, "Ann").json()["id"]
+    assert Path(f"runs/voices/models--anna/{kept}.json").is_file()
+    with serving(f"{Path.cwd()}/models/anna/", voice_store=None) as server:
+        assert listed(server) == {"default": "default", kept: "Ann"}
+    with serving("models/ben", voice_store=None) as server:
+        assert list(listed(server)) == ["default"]
+
+
 def test_a_store_of_version_1_opens(pretrained):
     shutil.copytree(ROOT / "tests/stored/voice-store-1", "store")
     with serving(pretrained, voice_store="store") as server:

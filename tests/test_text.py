@@ -8,7 +8,7 @@ from gepard_train import fsq
 from gepard_train.model.tokenizer import TextTokenizer, train_tokenizer
 from gepard_train.prompt import Repetition
 from gepard_train.text.spoken_words import words
-from gepard_train.text.wer import standard_word_errors, word_errors
+from gepard_train.text.wer import character_errors, errors_by_kind, standard_word_errors, word_errors
 
 
 @given(st.integers(0, 2**32), st.integers(1, 50))
@@ -41,6 +41,12 @@ def test_repetition(tokens, copies):
         ("٧ أَيَّام", "7 أيام", 0),
         ("four seven two", "482", 1),
         ("twenty", "two", 1),
+        ("Call 555-0132.", "call five five five zero one three two", 0),
+        ("Your code is 4821.", "your code is four eight two one", 0),
+        ("Due 3/14, at -5°C.", "Due March 14th at minus five degrees Celsius", 0),
+        ("1000 or 105", "1,000 or 105", 0),
+        ("12 or one two", "12 or 1 2", 0),
+        ("100 dollars", "1-0-0 dollars", 3),
         ("Got it.", "...", 2),
         ("yes", "yes yes yes", 2),
         ("你好世界", "你好 视界", 1),
@@ -82,10 +88,20 @@ def test_two_spellings_of_the_same_speech_are_no_error(language, first, second):
         ("Call me (after six).", "Call me."),
         ("Hmm.", ""),
         ("Agent 007.", "Agent seven."),
+        ("It is 100 dollars.", "It is one zero zero dollars."),
+        ("It is a hundred dollars.", "It is 1, 0, 0 dollars."),
+        ("It is $12.50.", "It is one two dollars and five zero cents."),
+        ("It is -5 degrees.", "It is 5 degrees."),
     ],
 )
 def test_other_speech_is_an_error(first, second):
     assert word_errors(first, second).errors > 0
+
+
+def test_every_judge_sees_an_amount_said_digit_by_digit():
+    assert errors_by_kind("100 dollars", "one zero zero dollars") == ((0, 1), (3, 3))
+    assert character_errors("100 dollars", "one zero zero dollars").errors == 3
+    assert word_errors("Son 100 pesos.", "Son uno cero cero pesos.", "es").errors == 3
 
 
 def test_the_standard_rate_is_whispers_own():

@@ -24,7 +24,7 @@ from gepard_train.corpus.selection import TranscriptChecker, filtered, normalise
 from gepard_train.corpus.store import Corpus, CorpusWriter, Entry
 from gepard_train.corpus.transcribing import clips_folder, read_untranscribed
 from gepard_train.errors import GepardError, require, some
-from gepard_train.text.languages import check_normalising
+from gepard_train.text.languages import look_english
 from gepard_train.text.normalising import Reader
 
 MAX_ROWS = 100_000_000
@@ -50,7 +50,7 @@ class _Source:
 
     def description(self) -> dict[str, Any]:
         settings = {"share": self.config.share, "language": self.config.language}
-        settings |= {"normalise": self.config.normalise} if self.config.normalise else {}
+        settings |= {} if self.config.normalise is True else {"normalise": self.config.normalise}
         return {"name": self.name, "layout": self.reading.layout, "place": _place(self.config)} | settings
 
 
@@ -129,8 +129,9 @@ def _source(config: CorpusConfig, name: str, own: SourceConfig, found: Reading |
     head = list(islice(rest, 10 * _ROWS_SHOWN))
     if usable := [clip for clip in head if not clip.problem][:_ROWS_SHOWN]:
         console.say("\n".join([f"Read {name} as {reading.layout}. Its first rows:", *map(_shown, usable)]))
-    if own.normalise is True and not own.language:
-        check_normalising([clip.text for clip in head])
+    if own.normalise is True and not own.language and not look_english([clip.text for clip in head]):
+        console.say(f"{name} does not look English, so its numbers stay as written. Name its language with normalise=.")
+        own = own.model_copy(update={"normalise": False})
     is_cut = is_untranscribed or (reading.layout == "sidecar" and any(clip.end for clip in head))
     return _Source(name, own, replace(reading, clips=chain(head, rest)), is_untranscribed, is_cut)
 

@@ -37,8 +37,8 @@ class ReaderConfig(Settings):
     """Give every clip this speaker."""
     language: str | None = Field(default=None, pattern=LANGUAGE_TAG)
     """A tag such as ar, put before each text in training and at synthesis."""
-    normalise: Normalise = False
-    """Write numbers, dates and the like in words: true, or a language such as es. What is trained on it remembers."""
+    normalise: Normalise = True
+    """Write numbers and the like in words: true, false, or a language such as es. What is trained on it remembers."""
 
     @field_validator("columns")
     @classmethod

@@ -1,7 +1,7 @@
 """Whether vLLM-Omni will serve a checkpoint as it was trained, and how to start it."""
 
 import shlex
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -67,9 +67,13 @@ def codec_obstacle(found: Contents) -> str | None:
     return None
 
 
-def language(found: Contents) -> str | None:
+def _our_section(found: Contents) -> dict[str, Any]:
     ours = found.gepard.get("gepard_train")
-    return ours.get("language") if isinstance(ours, dict) else None
+    return ours if isinstance(ours, dict) else {}
+
+
+def language(found: Contents) -> str | None:
+    return _our_section(found).get("language")
 
 
 def cautions(found: Contents) -> list[str]:
@@ -77,8 +81,10 @@ def cautions(found: Contents) -> list[str]:
     notes = [obstacle] if (obstacle := codec_obstacle(found)) else []
     if not obstacle and (tag := language(found)):
         notes.append(f"It was trained with a language tag, which Omni does not add. Begin every text with '{tag}: '.")
-    if any((found.gepard.get("gepard_train") or {}).get(key) for key in ("normalise", "lexicon")) and not obstacle:
-        notes.append("It normalises text or carries a lexicon, which Omni does not apply. `gepard-train serve` does.")
+    if not obstacle and _our_section(found).get("normalise", True):
+        notes.append("Omni does not write numbers out in words. Send it what `gepard_train.normalise(text)` returns.")
+    if not obstacle and _our_section(found).get("lexicon"):
+        notes.append("It carries a lexicon, which Omni does not apply. `gepard-train serve` does.")
     if (threshold := found.gepard.get("stop_threshold", 0.5)) != 0.5:
         notes.append(f"Its stop_threshold is {threshold}. Omni follows that; gepard-train stops at 0.5.")
     if "auto_map" in found.backbone or any(b"auto_map" in p.read_bytes() for p in found.folder.glob("tok*config.json")):

@@ -1,11 +1,13 @@
 """What a checkpoint says about itself: `config.json`, `gepard_config.json` and its metadata."""
 
 import copy
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from pydantic import NonNegativeInt, PositiveInt, ValidationError
 
 from gepard_train import console, files, fsq
@@ -13,7 +15,10 @@ from gepard_train.errors import GepardError, first_line, require
 from gepard_train.prompt import Repetition, SpecialTokens
 from gepard_train.scrubbing import scrubbed
 from gepard_train.settings import Settings, Share, overlaid
+from gepard_train.text.sentences import LONGEST
 
+# Cutting finer than this would break up ordinary clauses.
+_LEAST_LONGEST_TEXT = 100
 _LIBRARY_ROTARY_FACTOR = 0.25
 FORMAT_VERSION = 1
 BACKBONE_FILE, GEPARD_FILE = "config.json", "gepard_config.json"
@@ -47,8 +52,10 @@ class GepardConfig:
     dtype: str = "float32"
     # The tag put before the text when the caller names none.
     language: str | None = None
-    # Whether it was trained on normalised text, or the language that was normalised in.
-    normalise: bool | str = False
+    # False if it was trained on text as written, or the language that its text was normalised in.
+    normalise: bool | str = True
+    # In UTF-8 bytes: 95% of the texts that it was trained on are no longer. Longer sentences are cut.
+    longest_text: int = LONGEST
     lexicon: dict[str, str] = field(default_factory=dict)
     # The file as it was read, so that keys we do not know are written back.
     original: dict[str, Any] = field(default_factory=dict, compare=False)
@@ -60,6 +67,18 @@ class GepardConfig:
     @property
     def slots(self) -> int:
         return self.compressor.num_queries
+
+    def trained_on(self, sources: Sequence[Mapping[str, Any]], texts: Iterable[str], is_new: bool) -> "GepardConfig":
+        """With what it must remember of a corpus, to be given its text in the same form when it speaks."""
+        settings = [source.get("normalise", True) for source in sources]
+        sizes = np.fromiter((len(text.encode()) for text in texts), np.int32)
+        longest = max(round(np.percentile(sizes, 95)), _LEAST_LONGEST_TEXT if is_new else self.longest_text)
+        return replace(
+            self,
+            language=sources[0]["language"],
+            normalise=next((one for one in settings if isinstance(one, str)), any(settings)),
+            longest_text=min(longest, LONGEST),
+        )
 
 
 @cache  # A command reads a checkpoint's config several times.
@@ -113,7 +132,8 @@ def _parse(raw: dict[str, Any], backbone: dict[str, Any], path: Path) -> GepardC
         audio_embed_dim=raw.get("audio_embed_dim", 32),
         dtype=str(raw.get("model_dtype", "bfloat16")).removeprefix("torch."),
         language=ours.get("language"),
-        normalise=ours.get("normalise", False),
+        normalise=ours.get("normalise", True),
+        longest_text=max(int(ours.get("longest_text", LONGEST)), _LEAST_LONGEST_TEXT),
         lexicon={str(written): str(said) for written, said in ours.get("lexicon", {}).items()},
         original=raw,
     )
@@ -178,8 +198,10 @@ def write_config(config: GepardConfig, folder: Path) -> None:
             "gepard_train": {"format_version": FORMAT_VERSION, "language": config.language},
         },
     )
-    # Only where they are set, so that any other checkpoint's file, and so its fingerprint, stays as it was.
-    raw["gepard_train"] |= {key: value for key in ("normalise", "lexicon") if (value := getattr(config, key))}
+    for key, usual in {"normalise": True, "longest_text": LONGEST, "lexicon": {}}.items():
+        # A usual value is left out, so that such a checkpoint's file, and so its fingerprint, stays as it was.
+        if getattr(config, key) != usual or key in raw["gepard_train"]:
+            raw["gepard_train"][key] = getattr(config, key)
     raw["backbone_config"] = backbone
     raw["audio_heads"] = {f"level_audio_{channel}": levels for channel, levels in enumerate(fsq.LEVELS)}
     files.write_json(folder / BACKBONE_FILE, backbone)

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from gepard_train.errors import GepardError, first_line, require
+from gepard_train.errors import GepardError, first_line, require, some
 from gepard_train.prompt import SpecialTokens
 
 FILES = (
@@ -24,6 +25,9 @@ FILES = (
 _MARKERS = ("start_of_speech", "end_of_speech", "start_of_text", "end_of_text", "tts_pad")
 # A phoneme tokenizer takes milliseconds for a text, and a small corpus meets each of its texts many times.
 _REMEMBERED_TEXTS = 20_000
+# Unicode's letters, numbers, currency signs and mathematical signs. Punctuation may be lost without harm.
+_SPOKEN_CATEGORIES = ("Lu", "Ll", "Lt", "Lo", "N", "Sc", "Sm")
+_TAG_MARKS = "<>|~"
 
 
 class TextTokenizer:
@@ -70,6 +74,24 @@ class TextTokenizer:
         if new := list({text for text in texts if text not in known}):
             known.update(zip(new, self._backend(new, add_special_tokens=False)["input_ids"], strict=True))
         return [list(known[text]) for text in texts]
+
+    def check_readable(self, text: str) -> None:
+        """Refuses a text that the model would get only in part, since it would skip the rest or babble."""
+        signs = [sign for sign in dict.fromkeys(text) if unicodedata.category(sign).startswith(_SPOKEN_CATEGORIES)]
+        unknown = {self._backend.unk_token_id}
+        has_tokens = {sign: bool(set(ids) - unknown) for sign, ids in zip(signs, self.encode(signs), strict=True)}
+        lost = [sign for sign in signs if not has_tokens[sign] and sign not in _TAG_MARKS]
+        if letter := next((sign for sign in signs if sign.isalpha() and has_tokens[sign]), None):
+            # A silent letter has no token either, but it joins two others into one word, which a space does not.
+            apart, *joined = self.encode([letter + sign + letter for sign in (" ", *lost)])
+            lost = [sign for sign, ids in zip(lost, joined, strict=True) if ids == apart or unknown & set(ids)]
+        if not lost and not signs and not self.encode([text])[0]:
+            lost = list(dict.fromkeys("".join(text.split())))
+        require(
+            not lost,
+            f"This checkpoint's tokenizer cannot read {some(map(repr, lost), 12)}, in {text[:80]!r}. Write that in "
+            "letters that it knows, respell it with lexicon=, or use a checkpoint of that language.",
+        )
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids)))

@@ -15,7 +15,7 @@ from gepard_train.serving.cartesia_routes import Describer, Generation
 from gepard_train.serving.refusals import Refusal
 from gepard_train.serving.service import Service
 from gepard_train.serving.stream import Done, Mark
-from gepard_train.text.script import lines_of
+from gepard_train.text.script import Line, lines_of
 from gepard_train.text.sentences import SentenceBuffer
 
 # Text that ends like a sentence is spoken once nothing has followed it for this long.
@@ -41,7 +41,7 @@ class Context:
         self._service, self._first, self._loop = service, first, asyncio.get_running_loop()
         order = first.order(service, in_events=True)
         self._reader = order.reader
-        self._buffer = SentenceBuffer(keeps_lines=order.reader.normalises)
+        self._buffer = SentenceBuffer(order.reader.normalises, order.reader.longest)
         self._delay = first.max_buffer_delay_ms / 1_000
         self._timer: asyncio.TimerHandle | None = None
         self._held_since = self._heard_at = self._loop.time()
@@ -56,18 +56,21 @@ class Context:
             return
         if "max_buffer_delay_ms" in message.model_fields_set:
             self._delay = message.max_buffer_delay_ms / 1_000
-        self._heard_at, was_empty = self._loop.time(), not self._buffer
+        self._heard_at, was_empty, held_one = self._loop.time(), not self._buffer, self._buffer.holds_an_utterance
         # Without a delay each message is a sentence, and the next comes with no space before it.
         is_full_stop = self._buffer.ends_in_a_point and message.transcript[:1].isalpha() and not self._delay
         utterances = self._buffer.push("", is_last=True) if is_full_stop else []
         is_due = not self._delay and not self._buffer.is_unfinished(message.transcript)
         utterances += self._buffer.push(message.transcript, message.flush or not message.continues or is_due)
-        if utterances or was_empty:
+        if utterances or was_empty or (self._buffer.holds_an_utterance and not held_one):
             self._held_since = self._heard_at
         self.has_ended = not message.continues
         marks = [Mark.FLUSH] * message.flush + [Mark.END] * self.has_ended
-        self.channel.say([*lines_of(utterances, self._reader), *marks])
+        self.channel.say([*self._lines(utterances), *marks])
         self._set_timer()
+
+    def _lines(self, utterances: list[str]) -> list[Line]:
+        return self._service.check_readable(lines_of(utterances, self._reader), "transcript")
 
     def _check(self, message: Input) -> None:
         if self.has_ended:
@@ -85,6 +88,8 @@ class Context:
             self._timer.cancel()
         if self.has_ended:
             self._timer = None
+        elif self._buffer.holds_an_utterance:
+            self._timer = self._loop.call_at(self._held_since + min(self._delay, SETTLE_SECONDS), self._stop_waiting)
         elif self._buffer.is_unfinished():
             seconds = max(self._delay, POINT_SECONDS) if self._buffer.ends_in_a_point else UNFINISHED_SECONDS
             self._timer = self._loop.call_at(self._heard_at + seconds, self._stop_waiting)
@@ -97,9 +102,16 @@ class Context:
     def _stop_waiting(self) -> None:
         self._held_since = self._loop.time()
         is_arriving = self._held_since - self._heard_at < SETTLE_SECONDS and not self._buffer.seems_complete
-        utterances = self._buffer.whole_words() if is_arriving else self._buffer.push("", is_last=True)
-        self.channel.say(lines_of(utterances, self._reader))
-        self._set_timer()
+        if self._buffer.holds_an_utterance and (self._buffer.is_unfinished() or not self._buffer.seems_complete):
+            utterances = self._buffer.whole_utterances()
+        else:
+            utterances = self._buffer.whole_words() if is_arriving else self._buffer.push("", is_last=True)
+        try:
+            self.channel.say(self._lines(utterances))
+        except Refusal as refusal:  # No message is being answered now, so it has to come as the stream's last event.
+            self.channel.refuse(refusal)
+        else:
+            self._set_timer()
 
     def _expire(self) -> None:
         self.has_ended = True

@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import re
 import socket
 import ssl
 from pathlib import Path
@@ -54,7 +55,7 @@ class ServerConfig(Reading, Sampling):
     aliases: dict[str, str] = Field(default_factory=dict)
     """Other names for voices, as in aliases.alloy=anna. Clients' stock voices otherwise mean the default one."""
     voice_store: Path | None = None
-    """A folder to keep uploaded voices in. Unset: they are lost when the server stops."""
+    """A folder to keep uploaded voices in. Unset: one in runs/voices/ that is named after the checkpoint."""
     host: str = "127.0.0.1"
     """The address to listen on. Any but loopback needs an API key."""
     port: int = Field(default=8000, ge=0, le=65_535)
@@ -95,6 +96,13 @@ class ServerConfig(Reading, Sampling):
     @property
     def key(self) -> str | None:
         return self.api_key or os.environ.get(KEY_VARIABLE) or None
+
+    @property
+    def store_folder(self) -> Path:
+        """Each checkpoint has its own, since another may be served to other people, or have another codec."""
+        path = Path(self.checkpoint).expanduser()
+        name = os.path.relpath(path) if path.exists() else self.checkpoint.partition("@")[0]
+        return (self.voice_store or Path("runs/voices", "--".join(re.findall(r"[\w.-]*\w", name)))).absolute()
 
     @property
     def host_names(self) -> set[str | None]:

@@ -88,8 +88,8 @@ def serve(config: ServerConfig, source: Source, folder: VoiceFolder, listener: s
         # A full collection of what torch and transformers import would silence every stream for 0.2 s.
         gc.collect()
         gc.freeze()
-        if config.max_voices and not config.voice_store:
-            console.say("Uploaded voices will be lost when the server stops. To keep them, add voice_store=FOLDER.")
+        if config.max_voices:
+            console.say(f"Uploaded voices are kept in {config.store_folder}.")
         console.result(f"Serving {source.name} at {url}")
 
     # By default the signal would skip all cleaning up.

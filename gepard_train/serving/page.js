@@ -1,7 +1,7 @@
 "use strict";
 const RATE = 22050;
 const element = id => document.getElementById(id);
-let current = null, voices = [], keepsUploads = false;
+let current = null, voices = [];
 
 function show(message, isProblem = false) {
   element("status").textContent = message;
@@ -39,7 +39,7 @@ function showChosen() {
 }
 
 async function listVoices(chosen = "default") {
-  ({data: voices, keeps_uploads: keepsUploads} = await (await call("voices")).json());
+  ({data: voices} = await (await call("voices")).json());
   element("voice").replaceChildren(...voices.map(voice => new Option(describe(voice), voice.id, false, voice.id === chosen)));
   showChosen();
   show("");
@@ -64,8 +64,7 @@ async function clone() {
   const earlier = voices.find(known => known.id === voice.id);
   if (earlier) await call(pathOf(voice), {method: "PATCH", body: JSON.stringify({name: earlier.name})});
   await listVoices(voice.id);
-  const lost = keepsUploads ? "" : " It will be lost when the server stops, since that has no voice_store.";
-  show(earlier ? `That recording is already the voice ${earlier.name}.` : `Added the voice ${name}.${lost}`);
+  show(earlier ? `That recording is already the voice ${earlier.name}.` : `Added the voice ${name}.`);
 }
 
 async function rename() {

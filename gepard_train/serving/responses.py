@@ -27,7 +27,9 @@ class SpeechResponse(Response):
         service.check_text(text, field)
         if not text.strip():
             raise Refusal(400, f"{field}: there is nothing to say. Give some words.", field)
-        self._service, self._order, self._text, self._events, self._whole = service, order, text, events, whole
+        # An agent may send a line of Markdown alone, which is no mistake and has no sound.
+        self._lines = service.check_readable(script(text, order.reader), field) or [Pause(0.1)]
+        self._service, self._order, self._events, self._whole = service, order, events, whole
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def patiently(message: Message) -> None:
@@ -42,8 +44,7 @@ class SpeechResponse(Response):
         sending = asyncio.create_task((self._send_whole if self._whole else self._send_live)(channel, patiently))
         watching = asyncio.create_task(disconnection())
         try:
-            # An agent may send a line of Markdown alone, which is no mistake and has no sound.
-            channel.say([*(script(self._text, self._order.reader) or [Pause(0.1)]), Mark.END])
+            channel.say([*self._lines, Mark.END])
             await asyncio.wait([sending, watching], return_when=asyncio.FIRST_COMPLETED)
             if sending.done() and not isinstance(sending.exception(), TimeoutError):
                 sending.result()

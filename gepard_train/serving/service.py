@@ -102,6 +102,13 @@ class Service:
             message = f"{field}: {waiting:,} characters would be waiting, and the limit is {most:,}."
             raise Refusal(413, f"{message} Send the text in parts.", field)
 
+    def check_readable(self, lines: list[Line], field: str) -> list[Line]:
+        try:
+            self.synthesiser.check_readable(lines)
+        except GepardError as error:
+            raise Refusal(400, f"{field}: {error}", field) from None
+        return lines
+
     def order(self, body: Speaking, format_: Format, language: str | None, may_normalise: bool = True) -> Order:
         keys = set(Sampling.model_fields)
         given = body.model_dump(include=keys, exclude_none=True)
@@ -109,9 +116,9 @@ class Service:
         voice = self.voices.find(body.voice)
         try:
             self._engine.check(sampling)
-            reader = (voice.reader if may_normalise else replace(voice.reader, normalises=False)).in_language(language)
         except GepardError as error:
             raise Refusal(400, str(error)) from None
+        reader = (voice.reader if may_normalise else replace(voice.reader, normalises=False)).in_language(language)
         trims = self.config.trim_silence if body.trim_silence is None else body.trim_silence
         tag = self._tag(language, voice.config.language)
         return Order(voice, sampling, format_, body.seed, tag, trims, reader, body.speed or self.config.speed)
@@ -180,6 +187,9 @@ class Channel:
             stream, self._first_text_at = self._stream, self._first_text_at or time.monotonic()
             self._sent_characters += sum(map(characters, items))
             self._service.scheduler.call(lambda: stream.extend(items))
+
+    def refuse(self, refusal: Refusal) -> None:
+        self._events.put_nowait(refusal)
 
     async def next_event(self) -> Event:
         while isinstance(event := await self._events.get(), Chunk):

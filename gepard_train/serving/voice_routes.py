@@ -99,8 +99,7 @@ def router(service: Service) -> APIRouter:
             found = list(takewhile(partial(is_not, voices.find(asked.ending_before)), found))
         found = list(filter(asked.matches, found))
         page = found[-(asked.limit or 0) :] if asked.ending_before else found[: asked.limit]
-        listed = {"data": [_for_cartesia(voice) for voice in page], "has_more": len(page) < len(found)}
-        return listed | {"keeps_uploads": service.config.voice_store is not None}
+        return {"data": [_for_cartesia(voice) for voice in page], "has_more": len(page) < len(found)}
 
     @routes.get("/v1/audio/voices")
     async def listing_for_open_webui() -> dict[str, Any]:

@@ -48,9 +48,10 @@ class VoiceStore:
     def __init__(self, folder: Path, codec_id: str) -> None:
         self._folder, self._codec_id = folder, codec_id
         require(not folder.is_file(), f"voice_store={folder} is a file. Give a folder.")
-        # A folder that cannot be written is better found now than at the first upload.
-        files.write_text(folder / ".writable", "")
-        (folder / ".writable").unlink(missing_ok=True)
+
+    def check_writable(self) -> None:
+        files.write_text(self._folder / ".writable", "")
+        (self._folder / ".writable").unlink(missing_ok=True)
 
     def _read(self, path: Path) -> Upload:
         record = files.read_stamped(path, FORMAT_VERSION)
@@ -121,8 +122,10 @@ class Voices:
             prefix = synthesiser.prefix(reference.codes if reference else None)
             reader = reader_for(source.config, config.normalise, respellings)
             self._known[name] = Voice(name, name, prefix, source.config, reader, load_adapter(source, model))
-        self._store = VoiceStore(config.voice_store, model.config.codec_id) if config.voice_store else None
-        for upload in self._store or ():
+        self._store = VoiceStore(config.store_folder, model.config.codec_id)
+        if config.voice_store:  # A server that names none may never get an upload, and may have a read-only disk.
+            self._store.check_writable()
+        for upload in self._store:
             self._check_clones()
             self._add(upload)
         for alias, name in self._aliases.items():
@@ -146,11 +149,10 @@ class Voices:
 
     def _keep(self, upload: Upload) -> Voice:
         """The client hears of a voice only once it is on disk."""
-        if self._store:
-            try:
-                self._store.save(upload)
-            except OSError as error:
-                raise Refusal(507, f"The voice could not be stored ({error.strerror}). Check voice_store=.") from error
+        try:
+            self._store.save(upload)
+        except OSError as error:
+            raise Refusal(507, f"The voice could not be stored ({error.strerror}). Check voice_store=.") from error
         return self._add(upload)
 
     def all(self) -> list[Voice]:
@@ -204,6 +206,5 @@ class Voices:
 
     def delete(self, name: str) -> None:
         upload = self._uploaded(name)
-        if self._store:
-            self._store.delete(upload.id)
+        self._store.delete(upload.id)
         del self._known[upload.id]

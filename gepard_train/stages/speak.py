@@ -113,13 +113,16 @@ def run(config: Config) -> Result:
     check_available(model.codec_id)
     language = "" if config.language == "none" else config.language
     reader = reader_for(model, config.normalise, respellings).in_language(language)
-    if reader.normalises and not (reader.keeps_language or language or model.language):
+    if config.normalise and not (reader.keeps_language or language or model.language):
         check_normalising(list(planned.values()))
-    parts = {path: checked_script(text, reader, config.split) for path, text in planned.items()}
+    parts = {
+        path: checked_script(text, reader, "sentences" if config.split else "none") for path, text in planned.items()
+    }
     from gepard_train.synthesis.api import load
     from gepard_train.synthesis.long_text import speak_in_order, write_joined
 
     voice = load(config.checkpoint, config.device, strength=config.strength)
+    voice.check_readable(line for part in parts.values() for line in part)
     left = list(parts.items())[done:]
     utterances = [one for _, part in left for one in utterances_of(part)]
     # Each utterance keeps the seed that it has in a run that is never interrupted.

@@ -1,7 +1,7 @@
 """The Python API: `load(checkpoint).generate(text)`."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -39,7 +39,7 @@ BATCH_SIZE = 64
 
 @dataclass(frozen=True, eq=False)
 class Speech:
-    """One utterance."""
+    """The speech of one text."""
 
     text: str
     codes: Tensor
@@ -127,6 +127,10 @@ class Synthesiser:
         (ids,) = self.model.tokenizer.encode([tagged(spoken, config.language if language is None else language)])
         return prompt_ids(ids, config.special_tokens, config.repetition.copies(len(ids)))
 
+    def check_readable(self, lines: Iterable[Line]) -> None:
+        for spoken in utterances_of(lines):
+            self.model.tokenizer.check_readable(spoken)
+
     def spoken(self, text: str, language: str | None = None) -> str:
         return self.reader.in_language(language).spoken(text)
 
@@ -186,8 +190,9 @@ class Synthesiser:
         `reference` is an audio file, a file from `enrol`, or codes [T, 32]; without it the default voice speaks.
         Temperature 0 is greedy. With a seed, text number i of a list sounds as it would alone with `seed + i`.
         `language` replaces the checkpoint's own tag; "" leaves it out.
-        `normalise` says numbers and the like in words; None does as the checkpoint was trained. `lexicon` is a file of
-        respellings. `speed`, from 0.5 to 2, changes the audio and not the codes.
+        `normalise` says numbers and the like in words; None does so unless the checkpoint was trained without.
+        `lexicon` is a file of respellings. `speed`, from 0.5 to 2, changes the audio and not the codes.
+        A text is one utterance, unless it is longer than the checkpoint's training texts were.
         """
         is_list = isinstance(text, Sequence) and not isinstance(text, str)
         texts = [checked_text(one) for one in (text if is_list else [text])]
@@ -210,12 +215,13 @@ class Synthesiser:
         reader = (
             self.reader if is_as_trained else reader_for(self.model.config, reading.normalise, read_lexicon(lexicon))
         )
-        scripts = [checked_script(one, reader.in_language(language), splits=False) for one in texts]
+        scripts = [checked_script(one, reader.in_language(language), "long") for one in texts]
+        self.check_readable(line for lines in scripts for line in lines)
 
         prefix = self.reference_prefix(reference)
         requests: list[list[Request]] = []
         for number, lines in enumerate(scripts):
-            # NumPy's seed (n, 0) is the seed n, so a text without a <break> has just its own.
+            # NumPy's seed (n, 0) is the seed n, so a text of one utterance has just its own.
             requests.append(
                 [
                     self.request(one, prefix, sampling, None if seed is None else (seed + number, place), language)

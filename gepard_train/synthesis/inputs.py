@@ -15,7 +15,7 @@ from gepard_train.errors import GepardError, require
 from gepard_train.fsq import SAMPLE_RATE
 from gepard_train.text.markup import check_breaks
 from gepard_train.text.normalising import Reader
-from gepard_train.text.script import Line, script, utterances_of
+from gepard_train.text.script import Cuts, Line, script, utterances_of
 
 MAX_CHARACTERS = 1_000
 # Of a text that is split into utterances: about nine hours, which a WAV file can still hold.
@@ -40,9 +40,9 @@ def checked_text(text: object, most: int = MAX_CHARACTERS) -> str:
     return text
 
 
-def checked_script(text: str, reader: Reader, splits: bool) -> list[Line]:
+def checked_script(text: str, reader: Reader, cuts: Cuts) -> list[Line]:
     check_breaks(text)
-    lines = script(text, reader, splits)
+    lines = script(text, reader, cuts)
     require(utterances_of(lines), f"There is nothing to say: {text[:80]!r} is only markup. Give some words.")
     return lines
 

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from gepard_train.corpus.readers.text_files import read_lines
@@ -23,7 +24,7 @@ _FIX = "Write one entry a line, like: Nguyen = win"
 
 class Reading(Settings):
     normalise: Normalise | None = None
-    """Say numbers, dates and the like in words. true, false, or a language such as es. Unset: as it was trained."""
+    """Say numbers and the like in words: true, false, or a language such as es. Unset: on, unless trained without."""
     lexicon: Path | None = None
     """A file of respellings, with lines like `Nguyen = win`. They are added to any that the checkpoint carries."""
     speed: Speed = 1.0
@@ -33,7 +34,8 @@ class Reading(Settings):
 def _cells(line: str, mark: str) -> list[str]:
     is_quoted = len(mark) == 1 and '"' in line and len(line) < csv.field_size_limit()
     cells = next(csv.reader([line], delimiter=mark, skipinitialspace=True)) if is_quoted else line.split(mark)
-    return [cell.strip().strip('"“”') for cell in cells]
+    # Only a pair is quotation marks: one alone is part of the entry, as in 5".
+    return [re.sub(r'^["“](.*)["”]$', r"\1", cell.strip()) for cell in cells]
 
 
 def _entries(path: Path) -> list[tuple[str, list[object]]]:
@@ -88,4 +90,5 @@ def reader_for(
     """What is given overrules what the checkpoint remembers."""
     # true says that it normalises, and leaves the language as it was trained.
     normalise = (model.normalise or normalise) if normalise in (None, True) else normalise
-    return Reader.of(normalise or False, model.language, model.lexicon | (respellings or {}))
+    reader = Reader.of(normalise or False, model.language, model.lexicon | (respellings or {}))
+    return replace(reader, longest=model.longest_text)

@@ -1,31 +1,62 @@
 """Noticing that texts are not in the English that the recogniser and the normaliser assume."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 
 from gepard_train.errors import require
 
-_ENGLISH = "the and of to is you that it for with your this are was have what not"
+_ENGLISH = "the and of to is you that it for with your this are was have what not at on be from by or"
 # Common in Spanish, Portuguese, Dutch, French, German or Italian, and no words in English.
 _FOREIGN = (
     "de la el que y los las una por para es está não um uma é os em com het een van ik niet dat zijn je le les et est "
-    "une des pas der und ist nicht das ich ein il che di è"
+    "une des pas der und ist nicht das ich ein il che di è su sus tengo tiene tienes cuesta años días minutos horas "
+    "tenho tem são custa você seu sua anos dias foi heb heeft kost uur jaar uw wij voor ai avec pour vous nous sont "
+    "ans heures à habe sind mit sie wir für uhr im eine wurde kostet sono anni alle número numéro nummer ¿ ¡"
 )
 _FEWEST_FOREIGN, _LEAST_FOREIGN_SHARE = 3, 0.08
+# A word that stands by itself, and so is no part of an address, a code or an abbreviation.
+_WORD = re.compile(r"[¿¡]|(?<![\w./@-])[^\W\d_]+(?![\w/@-]|\.\w)")
+
+# A variable, and the small words of a name such as "Rio de Janeiro".
+_NO_EVIDENCE = re.compile(r"\by\b(?! [^\W\d_]{2})|(?<=[a-z] )(?:van |de |der |di |la ){1,2}(?=[A-Z])|\bet al\b")
 
 
-def _look_english(texts: Sequence[str]) -> bool:
-    letters = [letter for text in texts for letter in text if letter.isalpha()]
-    latin = sum(unicodedata.name(letter, "").startswith("LATIN") for letter in letters)
-    words = [word.strip(".,;:!?¿¡\"'") for text in texts for word in text.lower().split()]
-    english, foreign = (sum(map(set(common.split()).__contains__, words)) for common in (_ENGLISH, _FOREIGN))
-    return latin >= len(letters) / 2 and foreign < max(english, _FEWEST_FOREIGN, _LEAST_FOREIGN_SHARE * len(words))
+def _evidence(text: str) -> tuple[int, int, int]:
+    """How many of its words are common English ones, how many common foreign ones, and how many it has."""
+    words = _WORD.findall(text)
+    # Names such as "Las Vegas" and initials say nothing about the language.
+    plain = [
+        word.lower()
+        for word, following in zip(words, [*words[1:], ""], strict=False)
+        if text.isupper() or not (word.isupper() or (word.istitle() and following.istitle()))
+    ]
+    english, foreign = set(_ENGLISH.split()), set(_FOREIGN.split())
+    return sum(word.lower() in english for word in words), sum(word in foreign for word in plain), len(words)
+
+
+def _is_in_another_script(text: str) -> bool:
+    letters = "" if text.isascii() else "".join(re.findall(r"[^\W\d_]{2,}", text))
+    return sum(unicodedata.name(letter, "").startswith("LATIN") for letter in letters) < len(letters) / 2
+
+
+def seems_foreign(text: str) -> bool:
+    """One word can decide it: English numbers in a foreign sentence are worse than digits in an English one."""
+    english, foreign, count = _evidence(_NO_EVIDENCE.sub("", text))
+    return _is_in_another_script(text) or (foreign > english and foreign >= _LEAST_FOREIGN_SHARE * count)
+
+
+def look_english(texts: Sequence[str]) -> bool:
+    """It takes more to say no than `seems_foreign` does, since a no stops a job or decides for a whole source."""
+    text = " ".join(texts).lower()
+    english, foreign, count = _evidence(text)
+    return not _is_in_another_script(text) and foreign < max(english, _FEWEST_FOREIGN, _LEAST_FOREIGN_SHARE * count)
 
 
 def check_normalising(texts: Sequence[str]) -> None:
-    """For when nothing names the language in which to say their numbers."""
+    """For when normalising was asked for, and nothing names the language in which to say their numbers."""
     require(
-        _look_english(texts),
+        look_english(texts),
         "The texts do not look English, in which their numbers would be said. Name their language, as in normalise=es.",
     )
 
@@ -33,7 +64,7 @@ def check_normalising(texts: Sequence[str]) -> None:
 def check_english(texts: Sequence[str], key: str = "judges.language") -> None:
     """For when nothing names the language: a model speaks several without a tag."""
     require(
-        _look_english(texts),
+        look_english(texts),
         "The texts do not look English, which the recogniser would listen for. Name their language, as in "
         f"{key}=es (in a recipe, spoken=es).",
     )

@@ -18,14 +18,23 @@ _STRENGTHS = {"none": 0.0, "x-weak": 0.1, "weak": 0.25, "medium": 0.5, "strong":
 _SPELL = re.compile(r"<spell>([^<>]{0,250})</spell>", re.I)
 _STRAY_SPELL = re.compile(r"</?spell>", re.I)
 
-_TAG = re.compile(r"</?[A-Za-z][\w:-]{0,30}(?:\s{1,3}[\w:-]{1,30}=[^<>]{0,200})?\s?/?>")
-_LINE_MARK = re.compile(r"(?:#{1,6}|[-*+•]|>{1,3}) +(?:\[[ xX]\] )?|(?=\d{1,3}[.)] )")
+# Anything else in angle brackets may be a code or a sound that the model was taught, such as <laugh>.
+_ELEMENTS = (
+    "a b i u p s em strong br hr div span code pre ul ol li h1 h2 h3 h4 h5 h6 sub sup small mark blockquote table tr "
+    "td th speak emphasis prosody voice say-as phoneme lang"
+)
+_TAG = re.compile(
+    rf"<(?:{'|'.join(_ELEMENTS.split())})>|</[A-Za-z][\w:-]{{0,30}}>"
+    r"""|<[A-Za-z][\w:-]{0,30}(?:\s{1,3}[\w:-]{1,30}=(?:["'“][^<>]{0,200}|[^<>\s]{1,200})\s?/?| ?/)>"""
+)
+# Before a number, > is "more than" and no quotation.
+_LINE_MARK = re.compile(r"(?:#{1,6}|[-*+•]|>{1,3}(?! +[-−$£€.]{0,2}\d)) +(?:\[[ xX]\] )?|(?=\d{1,3}[.)] )")
 _ONLY_MARKS = re.compile(r"```[\w+-]{0,20}|[-*_=|: ]{3,}")
 _INLINE = (
     (re.compile(r"!?\[([^\[\]]{0,200})\]\([^()\s]{0,500}\)"), r"\1"),
     (re.compile(r"<((?:https?://|[\w.+-]{1,64}@)[^<>\s]{1,200})>"), r"\1"),
-    (re.compile(r"(?<=\d)\*\*(?=\d)|(?<=\d)\^(?=\d)"), " ^ "),
-    (re.compile(r"(?<=\d)\*(?=\d)"), " × "),
+    (re.compile(r"(?<=\d)(?:\*\*|\^)(?=-?\d)|(?<=[\w)]) \*\* (?=[\w(-])"), " ^ "),
+    (re.compile(r"(?<=\d)[*·](?=\d)|(?<=\d) [*·] (?=[\w(-])|(?<=[\w)]) \* (?=\d)"), " × "),
     (re.compile(" ?[•·] "), ", "),
     (re.compile(r"\\([*_#`\[\]$.])"), r"\1"),
     (re.compile(r"\*{2,}|~~|`+|(?<!\w)_{1,3}(?=[^\W_])|(?<=[^\s_])_{1,3}(?!\w)"), ""),
@@ -36,6 +45,7 @@ _KEYCAP = re.compile("\ufe0f?\u20e3")
 # Emoji joined by U+200D take the library quadratic time, and each of them is an emoji by itself too.
 _JOINER = re.compile("(?<=[\u2600-\u27ff\ufe0f\U0001f000-\U0001faff])\u200d")
 _STANDS_FOR_A_WORD = re.compile(r"\b(?:the|an?|I|we|tap|press|click|with|your) $", re.I)
+_OPERATORS = str.maketrans("➕➖✖✕➗", "+−××÷")
 _SYMBOLS = re.compile("[\u2500-\u27bf\ufe0f]")
 
 
@@ -91,7 +101,7 @@ def _plain_line(line: str) -> str:
     bare = line.strip()
     if _ONLY_MARKS.fullmatch(bare):
         return ""
-    if bare.startswith("|"):
+    if bare.startswith("|") and bare.endswith("|"):
         return ", ".join(filter(None, map(str.strip, bare.split("|")))) + "."
     if mark := _LINE_MARK.match(bare):
         rest = bare[mark.end() :]
@@ -101,7 +111,7 @@ def _plain_line(line: str) -> str:
 
 def _without_emoji(text: str, language: str) -> str:
     """One that stands for a word is named, as in "tap the ⚙ icon". One that only decorates is not said."""
-    text = _JOINER.sub("", _KEYCAP.sub(" ", text))
+    text = _JOINER.sub("", _KEYCAP.sub(" ", text.translate(_OPERATORS)))
     names = language if language in emoji.LANGUAGES else "en"
     is_all = not any(map(str.isalnum, text))
 

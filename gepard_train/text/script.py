@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from rapidfuzz.distance import Levenshtein
 
 from gepard_train.text.normalising import Reader
-from gepard_train.text.sentences import LONGEST, SHORTEST, split_text
+from gepard_train.text.sentences import SHORTEST, split_text
 
 # A tag is no word, but what <spell> encloses is.
 _TAG = re.compile(r"<(?!/?spell>)/?[A-Za-z][^<>]{0,200}>", re.I)
@@ -26,6 +27,8 @@ class Pause:
 
 
 Line = Utterance | Pause
+# Where a text is cut besides at a <break>: into sentences, only if it is too long for the model, or nowhere.
+Cuts = Literal["sentences", "long", "none"]
 
 
 def _bare(word: str) -> str:
@@ -52,10 +55,11 @@ def _spans(written: list[str], spoken: list[str]) -> list[tuple[str, float, floa
     return spans
 
 
-def _utterances(written: str, spoken: str, splits: bool) -> list[Utterance]:
-    """Written out, numbers can make a sentence longer than the model was trained on."""
-    is_long = splits and spoken != written and len(spoken.encode()) > LONGEST + SHORTEST
-    parts = split_text(spoken) if is_long else [" ".join(spoken.split()) if splits else spoken]
+def _utterances(written: str, spoken: str, longest: int | None) -> list[Utterance]:
+    """The model loses words of a text that is longer than it was trained on, which numbers can make a sentence."""
+    parts = [spoken]
+    if longest and len(spoken.encode()) > longest + SHORTEST:
+        parts = split_text(spoken, longest=longest)
     spans = _spans(_TAG.sub(" ", written).split(), [word for part in parts for word in part.split()])
     utterances, first = [], 0
     for place, part in enumerate(parts, 1):
@@ -68,7 +72,7 @@ def _utterances(written: str, spoken: str, splits: bool) -> list[Utterance]:
     return utterances
 
 
-def lines_of(sentences: Iterable[str], reader: Reader, splits: bool = True) -> list[Line]:
+def lines_of(sentences: Iterable[str], reader: Reader, cuts: Cuts = "sentences") -> list[Line]:
     lines: list[Line] = []
     for sentence in sentences:
         for part in reader.parts(sentence):
@@ -76,7 +80,8 @@ def lines_of(sentences: Iterable[str], reader: Reader, splits: bool = True) -> l
                 lines.append(Pause(part))
             # A text of signs alone is left to the model, but not what is left over between tags.
             elif any(map(str.isalnum, part[1])) or (part[1] == sentence and sentence.strip()):
-                lines += _utterances(*part, splits)
+                spoken = " ".join(part[1].split()) if cuts == "sentences" else part[1]
+                lines += _utterances(part[0], spoken, None if cuts == "none" else reader.longest)
     return lines
 
 
@@ -84,6 +89,6 @@ def utterances_of(lines: Iterable[Line]) -> list[str]:
     return [line.spoken for line in lines if isinstance(line, Utterance)]
 
 
-def script(text: str, reader: Reader, splits: bool = True) -> list[Line]:
-    """Without `splits`, only a <break> ends an utterance."""
-    return lines_of(split_text(text, keeps_lines=reader.normalises) if splits else [text], reader, splits)
+def script(text: str, reader: Reader, cuts: Cuts = "sentences") -> list[Line]:
+    sentences = split_text(text, reader.normalises, reader.longest) if cuts == "sentences" else [text]
+    return lines_of(sentences, reader.for_text(text), cuts)

@@ -5,38 +5,43 @@ Sizes are in UTF-8 bytes, which follow speaking time across scripts better than 
 
 import re
 
-# About 20 s of speech, the 95th percentile of the published training clips.
+import regex
+
+# About 20 s of speech, the 95th percentile of the published training clips. A checkpoint may record less.
 LONGEST = 300
 # The model fails most on very short prompts, so a shorter sentence stays with its neighbour.
 SHORTEST = 20
 
 _CLOSERS = r"""["'”’»)\]」』）*]*"""
-_STOPS = rf"[.!?…؟।]+{_CLOSERS}"
-_WIDE_STOPS = rf"[。！？]++{_CLOSERS}+"
-_SENTENCE_END = re.compile(rf"{_STOPS}(?=\s(\S))|{_WIDE_STOPS}(?=\s?(\S))")
-_ENDS_LIKE_A_SENTENCE = re.compile(rf"(?:{_STOPS}|{_WIDE_STOPS})$")
-# Before a full stop: a title or the like, an initial, or the number of a list's item.
+# Unicode knows the full stop of every script. Those of Chinese and Japanese have no space after them.
+_STOPS = rf"[\p{{Sentence_Terminal}}…]+{_CLOSERS}"
+_WIDE_STOPS = rf"[。｡！？]++{_CLOSERS}+"
+_SENTENCE_END = regex.compile(rf"{_STOPS}(?=\s(\S))|{_WIDE_STOPS}(?=\s?(\S))")
+_ENDS_LIKE_A_SENTENCE = regex.compile(rf"(?:{_STOPS}|{_WIDE_STOPS})$")
+# Before a full stop: a title or the like, an initial, the number of a list's item, or a German ordinal.
 _NOT_AN_END = re.compile(
     r"(?:\b(?:Mrs?|Ms|Drs?|Dra|Prof|Sra?|Srta|Jr|St|Mt|Ave|Gen|Capt|Lt|Sgt|Rev|Dhr|Mevr|Fig|[Vv]ol|[Nn]r|vs|cf|approx"
-    r"|Gov|Sen|Rep|Col|Hon|Ft|Pres|Jan|Feb|Aug|Sept?|Oct|Nov|Dec|e\.g|i\.e|[A-Z])|(?:^|[.:] |\n)\d{1,2})$"
+    r"|Gov|Sen|Rep|Col|Hon|Ft|Pres|Jan|Feb|Aug|Sept?|Oct|Nov|Dec|e\.g|i\.e|ca?|[A-Z])"
+    r"|(?:^|[.:] |\n|\b(?:[AaIi]m|[Vv]om|[Zz]u[mr]|[Dd](?:e[mnrs]|as|ie)) )\d{1,2})$"
 )
 _WEEKDAY = re.compile(r"\b(?:Mon|Tues?|Wed|Thu(?:rs?)?|Fri|Sat|Sun)\.$")
 _BEFORE_A_NUMBER = re.compile(r"\b(?:No|Apt|Ste|Rm|Rte|Hwy|[Ee]xt|[Rr]ef|[Tt]el|Mar|Apr|Ju[nl]|pp?)\.$")
 # The last two are a comma and a space that are not beside a digit: "March 3, 2027" and "$5 million" stay whole.
 _WEAKER_BREAKS = [
-    re.compile(pattern)
+    regex.compile(pattern)
     for pattern in (
         rf"{_STOPS} (?!\d)|\n",
-        r"[;:] |[；：—]| [–-] (?!\d)",
-        r"[,،] (?!\d)|[，、]",
+        r"[;:؛] |[；：—]| [–-] (?!\d)",
+        r"\p{Terminal_Punctuation} (?!\d)|[，、]",
         r"(?<![\d),]) (?![\d(])",
         " ",
     )
 ]
 _OPEN_TAG = r"<spell>[^<>]{0,250}(?:</?[a-z]{0,5})?$|</?[a-z][^<>]{0,100}$"
-_TAGS = re.compile(rf"<spell>[^<>]{{0,250}}</spell>|{_OPEN_TAG}|</?[a-z][^<>]{{0,100}}>", re.I)
+_WHOLE_TAG = re.compile(r"<spell>[^<>]{0,250}</spell>|(?!<spell>)</?[a-z][^<>]{0,100}>", re.I)
+_TAGS = re.compile(rf"{_WHOLE_TAG.pattern}|{_OPEN_TAG}|<$", re.I)
+_LONGEST_TAG = len("<spell></spell>") + 250
 _UNFINISHED = re.compile(rf"{_OPEN_TAG}|<$|(?<!\S)[-−]$|\d\.$|(?:\d[,:/)-]?|[$£€]) ?$", re.I)
-_NO_BREAKS = str.maketrans(dict.fromkeys(" \n.!?,;:", "_"))
 _BLANK_LINE = re.compile(r"\n[^\S\n]*\n\s*")
 
 
@@ -44,25 +49,35 @@ def _size(text: str) -> int:
     return len(text.encode())
 
 
-def _is_abbreviation(text: str, stop: re.Match[str]) -> bool:
+def _is_abbreviation(text: str, stop: regex.Match[str]) -> bool:
     return stop[0] == "." and bool(_NOT_AN_END.search(text[: stop.start()]))
 
 
 def _without_breaks_in_tags(text: str) -> str:
     """A copy of the same size to look for cuts in."""
-    return _TAGS.sub(lambda tag: tag[0].translate(_NO_BREAKS), text)
+    return _TAGS.sub(lambda tag: "_" * len(tag[0]), text)
 
 
-def _first_cut(text: str) -> int | None:
+def _beside_a_tag(text: str, room: int, is_closed: bool) -> int | None:
+    """The cut of last resort. It moves to the start of a tag that it falls in, or else to its end."""
+    tag = next((tag for tag in _TAGS.finditer(text[: room + 3]) if tag.start() < room < tag.end()), None)
+    if tag is None or tag.start():
+        return tag.start() if tag else room
+    if whole := _WHOLE_TAG.match(text):
+        return whole.end()
+    return room if is_closed or len(text) >= _LONGEST_TAG else None
+
+
+def _first_cut(written: str, longest: int, is_closed: bool) -> int | None:
     """Where the first utterance ends, if that is certain whatever may follow."""
-    text = _without_breaks_in_tags(text)
-    room = len(text.encode()[:LONGEST].decode(errors="ignore"))
+    room = len(written.encode()[:longest].decode(errors="ignore"))
+    text = _without_breaks_in_tags(written[: room + 3])
     for stop in _SENTENCE_END.finditer(text):
         following = stop[1] or stop[2]
         goes_on = bool(stop[1]) and following.islower()
         goes_on |= following.isdigit() and bool(_BEFORE_A_NUMBER.search(text[: stop.end()]))
         goes_on |= following in "–-" and bool(_WEEKDAY.search(text[: stop.end()]))
-        fits = stop.end() <= room and _size(text[: stop.end()]) >= SHORTEST
+        fits = stop.end() <= room and _size(written[: stop.end()]) >= SHORTEST
         if fits and not goes_on and not _is_abbreviation(text, stop):
             return stop.end()
     if len(text) <= room + 2:
@@ -70,7 +85,11 @@ def _first_cut(text: str) -> int | None:
     for pattern in _WEAKER_BREAKS:
         if ends := [found.end() for found in pattern.finditer(text, room // 3, room)]:
             return ends[-1]
-    return room
+    return _beside_a_tag(written, room, is_closed)
+
+
+def _with_words(utterances: list[str]) -> list[str]:
+    return [one for one in utterances if any(map(str.isalnum, one))]
 
 
 class SentenceBuffer:
@@ -79,8 +98,10 @@ class SentenceBuffer:
     Other line breaks become spaces, unless it `keeps_lines`, by which Markdown's lists and headings are known.
     """
 
-    def __init__(self, keeps_lines: bool = False) -> None:
-        self._held = ""
+    def __init__(self, keeps_lines: bool = False, longest: int = LONGEST) -> None:
+        self._held, self._longest = "", longest
+        # Whether a whole utterance is held, until it is known that no short last sentence needs to join it.
+        self.holds_an_utterance = False
         self._line_break = "\n" if keeps_lines else " "
 
     def __len__(self) -> int:
@@ -106,7 +127,11 @@ class SentenceBuffer:
         """The utterances that are complete now. With `is_last`, all that remain."""
         *closed, open_ = _BLANK_LINE.split(self._held + text)
         utterances = [one for paragraph in closed for one in self._cut(paragraph, True)]
-        return [one for one in utterances + self._cut(open_, is_last) if any(map(str.isalnum, one))]
+        return _with_words(utterances + self._cut(open_, is_last))
+
+    def whole_utterances(self) -> list[str]:
+        """Gives up waiting to see whether the next sentence is short."""
+        return _with_words(self._cut(self._held, is_closed=False, waits=False))
 
     def whole_words(self) -> list[str]:
         """Gives up waiting for the sentence's end, but keeps a last word that may be half there."""
@@ -117,22 +142,24 @@ class SentenceBuffer:
         self._held = ""
         return self.push(held[: gaps[-1].start()], True) + self.push(held[gaps[-1].end() :])
 
-    def _cut(self, paragraph: str, is_closed: bool) -> list[str]:
+    def _cut(self, paragraph: str, is_closed: bool, waits: bool = True) -> list[str]:
         text = self._line_break.join(filter(None, (" ".join(line.split()) for line in paragraph.split("\n"))))
         start, utterances = 0, []
-        while cut := _first_cut(text[start : start + LONGEST + 3]):
+        while cut := _first_cut(text[start : start + self._longest + _LONGEST_TAG], self._longest, is_closed):
             end = start + cut + text.startswith((" ", "\n"), start + cut)
             utterances.append(text[start:end])
             start = end
         rest, trailing = text[start:], paragraph[len(paragraph.rstrip()) :]
+        joins_the_last = waits and bool(utterances) and _size(rest) < SHORTEST
+        if joins_the_last:
+            rest = utterances.pop() + rest
+        self.holds_an_utterance = joins_the_last and not is_closed
         self._held = "" if is_closed else rest + ("\n" if "\n" in trailing else " " * bool(trailing))
-        if is_closed and utterances and _size(rest) < SHORTEST:
-            utterances[-1] += rest
-        elif is_closed:
+        if is_closed:
             utterances.append(rest)
         return [one.strip() for one in utterances]
 
 
-def split_text(text: str, keeps_lines: bool = False) -> list[str]:
+def split_text(text: str, keeps_lines: bool = False, longest: int = LONGEST) -> list[str]:
     """A text without letters or digits stays whole: the model may still have a sound for it."""
-    return SentenceBuffer(keeps_lines).push(text, is_last=True) or [" ".join(text.split())[:LONGEST]]
+    return SentenceBuffer(keeps_lines, longest).push(text, is_last=True) or [" ".join(text.split())[:longest]]

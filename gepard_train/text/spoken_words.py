@@ -6,6 +6,7 @@ normaliser is not used whole, since it drops what is said in parentheses, "hmm",
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from decimal import Decimal
 from functools import cache, lru_cache
 
@@ -24,7 +25,9 @@ _VOWEL_POINTS = re.compile("[\u0591-\u05bd\u05c1\u05c2\u0640\u064b-\u0652]")
 _SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _SCALED = re.compile(rf"\b(\d{{1,3}}(?:\.\d{{1,3}})?) ({'|'.join(_SCALES)})\b")
 _CURRENCIES = {"$": "dollars", "\u00a3": "pounds", "\u20ac": "euros"}
-_MONEY = re.compile(r"([$\u00a3\u20ac]) ?(\d+(?:,\d{3})*)(?:\.(\d\d))?\b(?!\.\d)")
+_GROUPED_BY_COMMAS = re.compile(r"\b\d{1,3}(?:,\d{3})+\b")
+_GROUPED = re.compile(r"\b\d{1,3}(?:[,. ]\d{3})+\b")
+_MONEY = re.compile(r"([$\u00a3\u20ac]) ?(\d+)(?:\.(\d\d))?\b(?!\.\d)")
 _PERCENT = {
     "es": "por ciento",
     "pt": "por cento",
@@ -34,6 +37,7 @@ _PERCENT = {
     "it": "per cento",
 }
 _BEFORE_NUMBERS = (
+    (re.compile(r"(?<![^\s(])(?<!\d )[-\u2212](?=[$\u00a3\u20ac]?\d)|\bnegative (?=\w)"), "minus "),
     (re.compile(r"\b(?:[a-z]\.){2,}|\b(?:[a-z]\.)+[a-z]\b"), lambda found: found[0].replace(".", "")),  # U.S.A.
     (re.compile(r"\ba (?=(?:hundred|thousand|million|billion)\b)"), "one "),
     (re.compile(r"\balright\b"), "all right"),
@@ -52,7 +56,7 @@ _AFTER_NUMBERS = (
 )
 # Scripts written without spaces are scored by the character: Thai, Lao, Myanmar, Khmer, kana and Han.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
-_TOKEN = re.compile(rf"\d|[{_UNSPACED}]|[^\s\d{_UNSPACED}]+")
+_TOKEN = re.compile(rf"\d+|[{_UNSPACED}]|[^\s\d{_UNSPACED}]+")
 
 
 @cache
@@ -77,10 +81,13 @@ def _english(text: str) -> str:
 
 
 @lru_cache(maxsize=16_384)
-def _words(text: str, language: str) -> tuple[str, ...]:
+def words_and_numbers(text: str, language: str) -> tuple[str, ...]:
+    """Lower-case words, and each number in ASCII digits. `language` has no region."""
     text = unicodedata.normalize("NFKC", text.encode(errors="replace").decode()).lower().replace("\u2019", "'")
     text = _VOWEL_POINTS.sub("", _UNSPOKEN.sub(" ", text))
     text = re.sub(r"(?<=\d) ?%", f" {_PERCENT.get(language, 'percent')} ", text)
+    grouped = _GROUPED_BY_COMMAS if language == "en" else _GROUPED
+    text = grouped.sub(lambda found: re.sub(r"\D", "", found[0]), text)
     if language == "en":
         text = _english(text)
     elif language in _READS_NUMBERS:
@@ -91,12 +98,19 @@ def _words(text: str, language: str) -> tuple[str, ...]:
     letters = "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in text.casefold().replace("'", ""))
     spellings = _whispers().standardize_spellings.mapping if language == "en" else {}
     tokens = _TOKEN.findall(letters)
-    return tuple(str(int(token)) if token.isdecimal() else spellings.get(token, token) for token in tokens)
+    return tuple(
+        "".join(str(int(digit)) for digit in token) if token.isdecimal() else spellings.get(token, token)
+        for token in tokens
+    )
+
+
+def in_single_digits(tokens: Iterable[str]) -> list[str]:
+    return [part for token in tokens for part in (token if token.isdecimal() else [token])]
 
 
 def words(text: str, language: str = "en") -> list[str]:
     """Lower-case words. Numbers become single digits, so "472", "4-7-2" and "four seven two" are the same."""
-    return list(_words(text, primary_language(language)))
+    return in_single_digits(words_and_numbers(text, primary_language(language)))
 
 
 def standard_words(text: str, language: str = "en") -> list[str]:

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
 from gepard_train.prompt import primary_language
-from gepard_train.text.spoken_words import standard_words, words
+from gepard_train.text.english import spoken_english
+from gepard_train.text.spoken_words import in_single_digits, standard_words, words, words_and_numbers
 
 # Model-written. Each group sounds the same in General American.
 _GROUPS = """
@@ -53,9 +55,38 @@ class WordErrors(NamedTuple):
         return self.errors / max(self.words, 1)
 
 
+@lru_cache(maxsize=16_384)
+def _as_said(text: str, language: str) -> tuple[str, ...]:
+    return words_and_numbers(spoken_english(text) if language == "en" and re.search(r"\d", text) else text, language)
+
+
+def _spaced(tokens: Iterable[str]) -> str:
+    """text2num writes "zero five" as "05". Here those are two digits again."""
+    return " ".join(["", *(" ".join(token) if token[0] == "0" else token for token in tokens), ""])
+
+
+def _compared(reference: str, heard: str, language: str) -> tuple[list[str], list[str]]:
+    """The words of both sides.
+
+    A recogniser may write "472" for "four seven two", so digits are compared one by one. But it writes single digits
+    only where it heard them. Where those spell an amount, as "one zero zero" spells "100 dollars", each gets a comma,
+    and so counts as wrong.
+    """
+    language = primary_language(language)
+    said, found = _as_said(reference, language), _spaced(words_and_numbers(heard, language))
+    amounts = {token for token in said if token.isdecimal() and len(token) > 1 and token[0] != "0"}
+    for amount in sorted(amounts, key=lambda amount: (-len(amount), amount)):
+        if f" {' '.join(amount)} " not in _spaced(said):
+            found = re.sub(f"(?<= ){' '.join(amount)}(?= )", ", ".join(amount) + ",", found)
+    given = in_single_digits(found.split())
+    # The recogniser may write "3/14" or "March 14th" for the same speech.
+    forms = (words(reference, language), in_single_digits(said))
+    return min(forms, key=lambda expected: Levenshtein.distance(expected, given)), given
+
+
 def word_errors(reference: str, heard: str, language: str = "en") -> WordErrors:
-    expected = words(reference, language)
-    return WordErrors(Levenshtein.distance(expected, words(heard, language)), len(expected))
+    expected, found = _compared(reference, heard, language)
+    return WordErrors(Levenshtein.distance(expected, found), len(expected))
 
 
 def standard_word_errors(reference: str, heard: str, language: str = "en") -> WordErrors:
@@ -65,8 +96,7 @@ def standard_word_errors(reference: str, heard: str, language: str = "en") -> Wo
 
 def marked_words(reference: str, heard: str, language: str = "en") -> list[tuple[str, str]]:
     """What was heard, word by word, each marked as right, wrong or extra. A word that was left out is missing."""
-    expected = words(reference, language)
-    found = words(heard, language)
+    expected, found = _compared(reference, heard, language)
     marks = {"equal": "right", "replace": "wrong", "insert": "extra"}
     marked: list[tuple[str, str]] = []
     for tag, start, end, heard_start, heard_end in Levenshtein.opcodes(expected, found).as_list():
@@ -84,16 +114,16 @@ def marked_words(reference: str, heard: str, language: str = "en") -> list[tuple
 
 def character_errors(reference: str, heard: str, language: str = "en") -> WordErrors:
     """Spaces do not count, so that "Sunday" and "sun day" agree."""
-    expected = "".join(words(reference, language))
-    return WordErrors(Levenshtein.distance(expected, "".join(words(heard, language))), len(expected))
+    expected, found = map("".join, _compared(reference, heard, language))
+    return WordErrors(Levenshtein.distance(expected, found), len(expected))
 
 
 def errors_by_kind(reference: str, heard: str, language: str = "en") -> tuple[WordErrors, WordErrors]:
     """The errors among words, and those among digits. A recogniser is least reliable in how it writes numbers."""
-    expected, found = words(reference, language), words(heard, language)
+    expected, found = _compared(reference, heard, language)
 
     def among(digits: bool) -> WordErrors:
-        wanted, given = ([word for word in side if word.isdecimal() == digits] for side in (expected, found))
+        wanted, given = ([word for word in side if word[0].isdecimal() == digits] for side in (expected, found))
         return WordErrors(Levenshtein.distance(wanted, given), len(wanted))
 
     return among(digits=False), among(digits=True)
@@ -106,6 +136,6 @@ def total_word_errors(pairs: Iterable[tuple[str, str]]) -> WordErrors:
 
 def character_disagreement(reference: str, heard: str, language: str = "en") -> float:
     """From 0 to 1. By characters, so that a misspelt name counts for little and a missing half for much."""
-    expected, found = " ".join(words(reference, language)), " ".join(words(heard, language))
+    expected, found = map(" ".join, _compared(reference, heard, language))
     # The constant keeps one slip in a two-word clip from outranking a wrong sentence.
     return Levenshtein.distance(expected, found) / (max(len(expected), len(found)) + 5)

@@ -28,6 +28,7 @@ _SLASHED = table("w/o=without; w/=with; n/a=not applicable; c/o=care of; b/c=bec
 _SIGNS = table("&=and; +=plus; @=at; %=percent; ×=times; ÷=divided by; ±=plus or minus; §=section; °=degrees; →=to")
 _SIGNS |= {"=": "equals", "≈": "about", "≤": "at most", "≥": "at least", "$": "dollars", "£": "pounds", "€": "euros"}
 _SIGNS |= {"<": "less than", ">": "more than", "~": "about", "−": "minus", "^": "to the power of"}
+_SIGNS |= {"<=": "at most", ">=": "at least", "!=": "is not equal to", "≠": "is not equal to", "==": "equals"}
 
 
 def _cased(written: str, said: str) -> str:
@@ -74,14 +75,19 @@ def _key_or_number(found: Match) -> str:
     if is_key or (before(found).endswith(" ") and after(found).startswith((" key", " to ", " when ", " for "))):
         return "pound" if found[0] == "#" else "star"
     if found[0] == "*":
-        return ""
-    return "sharp" if re.search(r"\b[A-G]$", before(found)) else "" if before(found).endswith("number ") else "number "
+        return "*" if before(found).endswith(" ") and after(found).startswith(" ") else " " * after(found)[:1].isalnum()
+    if re.search(r"\b[A-G]$", before(found)):
+        return " sharp" + " " * after(found)[:1].isalnum()
+    return " " * before(found)[-1:].isalnum() + ("" if before(found).endswith("number ") else "number ")
 
 
-@rule(rf" ?({any_of(_SIGNS)}) ?")
-def _sign(found: Match) -> str:
-    if found[1] in ">→" and re.match("[A-Z]", after(found)):  # A path through menus.
-        return ", then " if found[1] == ">" else " to "
+@rule(rf" ?<[A-Za-z][\w-]{{0,30}}>| ?({any_of(_SIGNS)}) ?")
+def _sign(found: Match) -> str | None:
+    if not found[1]:  # A tag such as <laugh>, which a model may have been taught.
+        return None
+    is_between_names = re.search(r"[A-Z][\w-]+(?: [a-z]+)?$", before(found)) and re.match(r"[A-Z][\w-]", after(found))
+    if found[1] == ">" and is_between_names:  # A path through menus.
+        return ", then "
     return f" {_SIGNS[found[1]]}" + " " * (found[0].endswith(" ") or after(found)[:1].isalnum())
 
 
@@ -93,7 +99,7 @@ RULES = (
     _slashed,
     _dotted_initials,
     _key_or_number,
-    replacing(r"[-=]>", "→"),
+    replacing(r"(?<![<=])[-=]>", "→"),
     _sign,
     replacing(r"\b(yes|he|his|him|on|true)/(?=(?:no|she|her|off|false)\b)", r"\1 or ", re.I),
     replacing(r"(?<=\w) ?/ ?(?=\w)", " slash "),

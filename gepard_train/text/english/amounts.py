@@ -2,6 +2,7 @@
 
 import re
 
+from gepard_train.text.english.codes import is_named
 from gepard_train.text.english.rules import (
     DASH,
     END,
@@ -85,7 +86,7 @@ def _money(amount: str, scale: str | None, currency: str, is_adjective: bool) ->
 
 @rule(
     rf"(?<![A-Za-z])({_CURRENCY}) ?(-?)({NUMBER}){_AND_SCALE}"
-    rf"(?:(?:[-–—]{_CURRENCY}?|{DASH}{_CURRENCY})({NUMBER}){_AND_SCALE})?(?: ({_CODE})\b)?(?!\d)"
+    rf"(?:(?:[-–—]\1?|{DASH}\1)({NUMBER}){_AND_SCALE})?(?: ({_CODE})\b)?(?!\d|[.,]\d)"
 )
 def _sign_first(found: Match) -> str:
     sign, minus, low, low_scale, high, high_scale, code = found.groups()
@@ -114,7 +115,7 @@ def _unit(name: str, is_plural: bool) -> str:
     r"(\.(?= [a-z\d(]|,))?"
 )
 def _measurement(found: Match) -> str | None:
-    low, _, link, amount, gap, unit, dot = found.groups()
+    low, low_unit, link, amount, gap, unit, dot = found.groups()
     if unit == "in" and gap and not (dot or re.match(r"[.,)]| (?:of|x|by|long|wide|tall|deep)\b", after(found))):
         return None
     is_seat = re.search(r"\b(?:seat|gate|room|apartment|unit|suite|flat|size) $", before(found), re.I)
@@ -127,7 +128,8 @@ def _measurement(found: Match) -> str | None:
     if is_one and "/" in amount:
         said = "half" if amount == "1/2" else f"{said} of"
         said += " an" if _UNITS[unit].startswith(("in", "ou", "hour")) else " a"
-    return (f"{quantity(low)} {word} " if low else "") + f"{said} {_unit(unit, is_plural)}"
+    other_unit = f" {_unit(low_unit, low != '1')}" if low_unit and not unit.startswith(low_unit) else ""
+    return (f"{quantity(low)}{other_unit} {word} " if low else "") + f"{said} {_unit(unit, is_plural)}"
 
 
 @rule(rf"(?<=[a-z]) ?/ ?(?:({_PERIODS})|({_UNIT}))(?![\w/])(\.(?= [a-z]))?")
@@ -173,18 +175,47 @@ def _unit_alone(found: Match) -> str:
     return _unit(found[1], False) + stop(found)
 
 
-@rule(rf"{START}(?:\d\d?(?:,\d\d){{1,4}},\d{{3}}(?!\d)|(\d{{1,3}}(?:\.\d{{3}}){{1,4}}|(?<=€)\d{{1,9}}),(\d\d){END})")
+@rule(
+    rf"{START}(?:\d\d?(?:,\d\d){{1,4}},\d{{3}}(?!\d)|(\d{{1,3}}(?:\.\d{{3}}){{1,4}}|(?<=[€$£])\d{{1,9}}),(\d\d){END})"
+)
 def _other_grouping(found: Match) -> str:
     """India's 1,50,000 and Europe's 1.234,56, in the form that the other rules read."""
     return f"{found[1].replace('.', '')}.{found[2]}" if found[1] else f"{int(found[0].replace(',', '')):,}"
 
 
+@rule(rf"{START}[1-9]\d{{0,2}}(?:(?:\.\d{{3}}){{2,4}}{END}|(?:['’_]\d{{3}}){{1,4}}(?!\d))")
+def _grouped_by_marks(found: Match) -> str | None:
+    """1.000.000, 1'000 and 1_000."""
+    groups = re.split(r"\D", found[0])
+    is_an_address = len(groups) == 4 and all(group[0] != "0" and int(group) < 256 for group in groups)
+    return None if is_an_address else ",".join(groups)
+
+
+@rule(rf"{START}(?<!\d )[1-9]\d{{0,2}}(?: \d{{3}}){{1,4}}(?![\d-]| \d|,\d{{3}})")
+def _grouped_by_spaces(found: Match) -> str | None:
+    """12 500 is one number. 123 456 may be a code, and is left to be said digit by digit."""
+    is_round = found[0].endswith("00") or found[0].index(" ") < 3 or before(found).endswith(tuple("$£€"))
+    return found[0].replace(" ", ",") if is_round and not is_named(found) else None
+
+
+@rule(rf"{START}(\d{{1,9}}) -(?=(\d{{1,9}}))")
+def _negative_after_a_number(found: Match) -> str | None:
+    """A range runs upwards, so "5 -3" is none."""
+    return f"{found[1]} minus " if int(found[2]) <= int(found[1]) else None
+
+
 RULES = (
     _fraction_sign,
-    replacing(r"(?<![^\s(\"“])[-−–](?=[$£€]?\.?\d)(?<!\d [-−–])", "minus "),
-    replacing(r"(?<=[:=])[-−–](?=[$£€]?\.?\d)", " minus "),
+    replacing(r"\+/?[-−](?= ?[$£€]?\.?\d)", "±"),
+    replacing(rf"{START}({NUMBER})[eE]\+?([-−]?\d{{1,3}}){END}(?<!\dE\d)(?<!\dE\d\d)", r"\1 × 10 ^ \2"),
+    replacing(r"(?<=\d) [-−] (?=[\d.,]{1,20} ?=)", " minus "),
+    replacing(r"(?<![^\s(\[\"“'‘])[-−–](?=[$£€]?\.?\d)(?<!\d [-–])", "minus "),
+    replacing(r"(?<=[:=<>≤≥≈~,;/×^])[-−–](?=[$£€]?\.?\d)", " minus "),
     replacing(rf"{START}(\d{{1,3}})-(?=[1357]/(?:16|[2348]){END})", r"\1 "),  # 1-1/2
+    _negative_after_a_number,
+    _grouped_by_spaces,
     _other_grouping,
+    _grouped_by_marks,
     replacing(r"\b401 ?\(?[kK]\)?(?!\w)", "four oh one K"),
     replacing(rf"{START}(\d\d?) ?h ?(\d\d?) ?m(?:in)?\b", r"\1 hr \2 min"),
     replacing(rf"(?<=\d) ?[x×] ?(?={NUMBER} ?[x×] ?\d)", " by "),

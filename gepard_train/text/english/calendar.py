@@ -155,13 +155,30 @@ def _time(found: Match) -> str:
     return _clock(found[1], found[2], bool(re.match(r" (?:noon|midnight|o'clock|to .{1,20} [AP] M)", after(found))))
 
 
+@rule(rf"{START}(\d\d?:[0-5]\d):([0-5]\d(?:\.\d{{1,6}})?)(?!\d)( ?{_HALF_OF_DAY})?")
+def _seconds_of_a_time(found: Match) -> str | None:
+    if not found[3] and not before(found).endswith(" at ") and before(found).lower() != "at ":
+        return None
+    seconds = found[2].removeprefix("0")
+    if not float(seconds):
+        return found[1] + (found[3] or "")
+    return f"{found[1]}{(found[3] or '').rstrip('.')} and {seconds} second{'s' * (seconds != '1')}{stop(found)}"
+
+
+@rule(rf"{START}(?<!-){_YEAR}-(0[1-9]|1[0-2]){END}(?!-)")
+def _iso_month(found: Match) -> str | None:
+    is_a_season = int(found[2]) > int(found[1]) % 100  # 2008-09
+    return None if is_a_season else f"{_IN_ORDER[int(found[2]) - 1]} {year(found[1])}"
+
+
 RULES = (
     replacing(r"\b24/7(?!\d|/\d{1,2}\b)", "twenty-four seven"),
-    replacing(r"(?<=\d{4}-\d\d-\d\d)T(\d\d:\d\d)(?::\d\d)?(?:\.\d{1,6})?", r" at \1"),
-    replacing(r"(?<=at \d\d:\d\d)Z\b", " UTC"),
-    replacing(rf"{START}(\d\d?:\d\d):\d\d(?= ?{_HALF_OF_DAY})|(?<=\bat )(\d\d?:\d\d):\d\d\b", r"\1\2"),
+    replacing(r"(?<=\d{4}-\d\d-\d\d)T(\d\d:\d\d)(?::00(?:\.0{1,6})?(?!\.?\d))?", r" at \1"),
+    replacing(r"(at \d\d:\d\d(?::[\d.]{2,9})?)Z\b", r"\1 UTC"),
+    _seconds_of_a_time,
     replacing(rf"{START}(\d\d?/\d\d?(?:/\d{{2,4}})?){DASH}(?=\d\d?/\d)", r"\1 to "),
     _iso_date,
+    _iso_month,
     _numeric_date,
     _date_of_two_parts,
     _weekdays,

@@ -2,7 +2,7 @@
 
 import re
 
-from gepard_train.text.english.rules import END, START, Match, before, counts_something, rule
+from gepard_train.text.english.rules import END, START, Match, before, counts_something, replacing, rule
 from gepard_train.text.numbers import cardinal, digits, label
 
 SIGNS = {
@@ -20,7 +20,7 @@ _NAMES_A_CODE = re.compile(
     re.I,
 )
 _NAMES_A_LABEL = re.compile(
-    r"\b(?:room|flight|suite|apartment|unit|gate|route|highway|interstate|bus|train|box|form)"
+    r"\b(?:room|flight|suite|apartment|unit|gate|route|highway|interstate|bus|train|box|form|boeing)"
     r"(?: number| is| [A-Z]{2})? #?$",
     re.I,
 )
@@ -91,9 +91,18 @@ def _letters_and_digits(found: Match) -> str | None:
     return _code(found[0]) if re.search(r"\d", found[0]) else None
 
 
-@rule(rf"{START}(?:\d{{1,6}}(?:-\d{{1,8}}){{2,6}}|\d{{4}}(?: \d{{4}}){{2,4}}){END}")
-def _grouped_digits(found: Match) -> str:
-    return _digit_groups(found[0])
+@rule(
+    rf"{START}(?:\d{{1,6}}(?:-\d{{1,8}}){{2,6}}|\d{{3,4}}(?: \d{{3,4}}){{1,4}}(?![-\d])"
+    rf"|0\d{{1,4}}(?:\.\d{{2,8}}){{2,5}}){END}"
+)
+def _grouped_digits(found: Match) -> str | None:
+    is_a_year_and_a_count = re.fullmatch(r"(?:19|20)\d\d \d+", found[0])
+    return None if is_a_year_and_a_count else _digit_groups(found[0])
+
+
+def is_named(found: Match) -> bool:
+    """Whether the words before a number make it a code or a label."""
+    return bool(_NAMES_A_CODE.search(before(found)) or _NAMES_A_LABEL.search(before(found)))
 
 
 @rule(rf"{START}\d{{3,15}}(?:[- ]\d{{3,8}}){{0,3}}{END}")
@@ -113,5 +122,8 @@ def _keys(found: Match) -> str | None:
     return f"{'star' if found[1] == '*' else 'pound'} {digits(found[2])}" if is_dialled else None
 
 
-EARLY_RULES = (_email, _web_address, _phone, _keys)
+# The brackets of <A123> are no comparisons.
+_BRACKETED_CODE = replacing(r"<((?=[\w-]{0,30}\d)\w[\w-]{0,40})>", r" \1 ")
+_HASHTAG = replacing(r"(?<!\S)#(?=[A-Za-z]{2,40}\b)", "hashtag ")
+EARLY_RULES = (_BRACKETED_CODE, _HASHTAG, _email, _web_address, _phone, _keys)
 RULES = (_grouped_digits, _letters_and_digits, _named_number)
