@@ -14,7 +14,7 @@ from local_hub import TOKEN
 from markdown_it import MarkdownIt
 
 from gepard_train.corpus.store import Corpus
-from gepard_train.export import parcel
+from gepard_train.export import payload
 from gepard_train.export.card import as_text
 from gepard_train.model.sources import find_checkpoint
 from gepard_train.scrubbing import scrubbed, scrubbed_text
@@ -79,7 +79,7 @@ def test_no_token_or_path_leaves_in_anyones_metadata(card):
     (folder / "training_metadata.json").write_text(json.dumps(metadata))
     set_key(folder / "config.json", "_name_or_path", "~/kept-secret/backbone")
     set_key(folder / "gepard_config.json", "codec.codec_id", "/kept-secret/nano.nemo")
-    sent = parcel.checkpoint_files(folder)
+    sent = payload.checkpoint_files(folder)
     text = card(checkpoint=folder)
     everything = text.encode() + b"".join(c if isinstance(c, bytes) else c.read_bytes() for c in sent.values())
     assert b"kept-secret" not in everything and TOKEN.encode() not in everything
@@ -117,7 +117,7 @@ def test_a_corpus_goes_without_its_report_and_with_its_names_as_text(card, corpu
     text = card(corpus=folder)
     assert "<td>&lt;b&gt;a|b&lt;/b&gt; [x](y)</td>" in MarkdownIt().enable("table").render(text)
     assert next(yaml.safe_load_all(text))["language"] == ["no"]
-    assert "report.json" not in parcel.corpus_files(Corpus(folder))
+    assert "report.json" not in payload.corpus_files(Corpus(folder))
 
 
 @given(st.text("ab1 \n\\`*_[]()<>|&;#!-+=.:/~", max_size=12))

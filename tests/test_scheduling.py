@@ -12,7 +12,7 @@ from gepard_train.serving.engine import TorchEngine
 from gepard_train.serving.formats import Format
 from gepard_train.serving.scheduler import Scheduler
 from gepard_train.serving.stream import LARGEST_CHUNK, UNREAD_SECONDS, Chunk, Done, Mark, Order, Renderer, Stream
-from gepard_train.serving.voices import Voice
+from gepard_train.serving.voices import ServedVoice
 from gepard_train.synthesis.config import Sampling
 from gepard_train.text.script import Utterance
 
@@ -28,7 +28,7 @@ class Bench:
         self.scheduler = Scheduler(self.engine, slots)
 
     def add(self, name, frames, utterances=1):
-        voice = Voice("a", "a", self.voice.prefix(None), self.voice.model.config, self.voice.reader)
+        voice = ServedVoice("a", "a", self.voice.prefix(None), self.voice.model.config, self.voice.reader)
         order = Order(voice, Sampling(max_frames=frames), Format("raw", "pcm_s16le", 22_050), 0, None, False)
         stream = Stream(self.voice, order, 2, lambda event: self.log.append((name, event)))
         stream.extend([*[Utterance("Yes.")] * utterances, Mark.END])

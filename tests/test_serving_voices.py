@@ -25,7 +25,7 @@ from gepard_train.model.checkpoint import write_tensors
 from gepard_train.model.loading import TRAINED_FILE
 from gepard_train.serving.config import ServerConfig
 from gepard_train.serving.voice_folder import read_folder
-from gepard_train.serving.voices import Voices
+from gepard_train.serving.voices import VoiceRegistry
 from gepard_train.synthesis.config import Sampling
 
 TEXT = "Please hold one two three."
@@ -60,7 +60,7 @@ def listed(server):
 @pytest.mark.parametrize("cfg_scale", [1, 2])
 def test_three_fine_tunes_in_one_batch_give_the_frames_of_each_alone(pretrained, tuned, cfg_scale):
     base = gepard_train.load(pretrained, "cpu")
-    voices, loop = Voices(base, ServerConfig(), read_folder(tuned)), base.decode_loop()
+    voices, loop = VoiceRegistry(base, ServerConfig(), read_folder(tuned)), base.decode_loop()
     options = {"temperature": 0, "max_frames": 60, "cfg_scale": cfg_scale}
     requests = {}
     for text in (TEXT, "Yes."):  # The second four join while the first are under way.

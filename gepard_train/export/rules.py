@@ -20,7 +20,10 @@ Shapes = dict[str, tuple[int, ...]]
 MAX_LAYERS = 1_000
 Faults = Iterator[str]
 _SKIPPED = ("ref_compressor.", "supcon_head.", *LEFTOVERS)
-_SIZES = ["hidden_size", "intermediate_size", "vocab_size", "head_dim"]
+_SIZES = (
+    "hidden_size", "intermediate_size", "vocab_size", "head_dim",
+    "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
+)  # fmt: skip
 _REPAIR = "`gepard-train merge` writes a corrected copy."
 _REPLACE = "Get the checkpoint again, or export it again from its run."
 Rule = Callable[[Contents], Faults]
@@ -72,9 +75,6 @@ def compressor_shapes(width: int, config: CompressorConfig) -> Shapes:
     shapes: Shapes = {"queries": (config.num_queries, width), "output_scale": (1,), "final_norm.weight": (width,)}
     shapes |= _linear("input_proj", fsq.CHANNELS, width, bias=True) | _repeated("blocks", config.num_layers, block)
     return {f"ref_compressor.{name}": shape for name, shape in shapes.items()}
-
-
-_SIZES += ["num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
 
 
 def merged(found: Contents) -> Faults:

@@ -1,4 +1,4 @@
-"""Putting a parcel on the Hub in one commit, so that a repo holds all of it or none."""
+"""Putting an upload's files on the Hub in one commit, so that a repo holds all of it or none."""
 
 import hashlib
 import io
@@ -15,7 +15,7 @@ from huggingface_hub.utils import parse_ratelimit_headers
 from gepard_train import console
 from gepard_train.errors import GepardError, Interrupted, causes_of, first_line, require, some
 from gepard_train.export.card import CARD_FILE
-from gepard_train.export.parcel import Parcel
+from gepard_train.export.payload import Payload
 from gepard_train.scrubbing import TOKEN
 
 # Seconds before each further attempt. The client retries some requests itself, but not the commit.
@@ -44,11 +44,11 @@ def _is_same(content: Path | bytes, size: int, remote: RepoFile | None) -> bool:
     return own == (remote.lfs.sha256 if remote.lfs else remote.blob_id)
 
 
-def _attempt(api: HfApi, parcel: Parcel, to: Destination) -> Uploaded:
+def _attempt(api: HfApi, payload: Payload, to: Destination) -> Uploaded:
     """Safe to repeat: it commits only what differs, and only onto the commit that it looked at."""
-    where: dict[str, Any] = {"repo_id": to.repo, "repo_type": parcel.kind}
-    if isinstance(card := parcel.files.get(CARD_FILE), bytes):  # The commit would, but only after the gigabytes.
-        api._validate_yaml(card.decode(), repo_type=parcel.kind)
+    where: dict[str, Any] = {"repo_id": to.repo, "repo_type": payload.kind}
+    if isinstance(card := payload.files.get(CARD_FILE), bytes):  # The commit would, but only after the gigabytes.
+        api._validate_yaml(card.decode(), repo_type=payload.kind)
     url = str(api.create_repo(**where, private=to.private, exist_ok=True))
     info = api.repo_info(**where)
     require(
@@ -57,8 +57,8 @@ def _attempt(api: HfApi, parcel: Parcel, to: Destination) -> Uploaded:
     )
     listing = api.list_repo_tree(**where, recursive=True, revision=info.sha)
     remote = {entry.path: entry for entry in listing if isinstance(entry, RepoFile)}
-    new = [name for name, own in parcel.files.items() if not _is_same(own, parcel.size_of(name), remote.get(name))]
-    stale = [name for name in remote if name not in parcel.files and parcel.replaces(name)]
+    new = [name for name, own in payload.files.items() if not _is_same(own, payload.size_of(name), remote.get(name))]
+    stale = [name for name in remote if name not in payload.files and payload.replaces(name)]
     lost = [name for name in new if name in remote] + stale
     require(
         to.overwrite or not lost,
@@ -66,7 +66,7 @@ def _attempt(api: HfApi, parcel: Parcel, to: Destination) -> Uploaded:
     )
     if not new and not stale:
         return Uploaded(url, str(info.sha), bool(info.private))
-    additions = [CommitOperationAdd(name, parcel.files[name]) for name in new]
+    additions = [CommitOperationAdd(name, payload.files[name]) for name in new]
     api.preupload_lfs_files(**where, additions=additions, free_memory=False)
     ignored = [addition.path_in_repo for addition in additions if addition._should_ignore]
     require(not ignored, f"The .gitignore of {to.repo} would drop {some(ignored)} without a word. Remove it there.")
@@ -114,11 +114,11 @@ def _reason(error: Exception) -> str:
     return TOKEN.sub("[token]", re.sub(r"\?\S+", "", " ".join(text.split())))[:300]  # A query may be a signature.
 
 
-def upload(parcel: Parcel, to: Destination, token: str) -> Uploaded:
+def upload(payload: Payload, to: Destination, token: str) -> Uploaded:
     api, waits = HfApi(token=token, library_name="gepard-train"), list(_WAITS)
     while True:
         try:
-            return _attempt(api, parcel, to)
+            return _attempt(api, payload, to)
         except (GepardError, FileNotFoundError, PermissionError):
             raise
         except OfflineModeIsEnabled:

@@ -15,7 +15,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from gepard_train.errors import GepardError, first_line, require
 from gepard_train.synthesis.config import MAX_FRAMES, Sampling
 from gepard_train.synthesis.inputs import MAX_LONG_CHARACTERS
-from gepard_train.synthesis.reading import Reading
+from gepard_train.synthesis.reading import ReadingConfig
 
 KEY_VARIABLE = "GEPARD_API_KEY"
 
@@ -43,7 +43,7 @@ def json_key(key: str, text: str, example: str) -> dict[str, Any]:
     return value
 
 
-class ServerConfig(Reading, Sampling):
+class ServerConfig(ReadingConfig, Sampling):
     """The sampling keys and speed are defaults, which a request may replace."""
 
     checkpoint: str = "nineninesix/gepard-1.0"

@@ -22,7 +22,7 @@ from gepard_train.serving.config import ServerConfig
 from gepard_train.serving.engine import Engine, TorchEngine
 from gepard_train.serving.service import Service
 from gepard_train.serving.voice_folder import VoiceFolder
-from gepard_train.serving.voices import Voices
+from gepard_train.serving.voices import VoiceRegistry
 from gepard_train.synthesis.api import Synthesiser, load
 
 # A narrower model's matrices are too small to share between cores, and waiting threads would spin.
@@ -45,7 +45,7 @@ def load_service(config: ServerConfig, source: Source, folder: VoiceFolder) -> S
         synthesiser = load(source.folder, config.device)
         engine = TorchEngine(synthesiser)
     engine.check(config)
-    voices = Voices(synthesiser, config, folder)
+    voices = VoiceRegistry(synthesiser, config, folder)
     tags = trained_languages(source.config.language, read_metadata(source.folder))
     return Service(config, synthesiser, engine, voices, tags)
 

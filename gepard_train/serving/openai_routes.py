@@ -24,7 +24,7 @@ _FORMATS: dict[str, tuple[Container, Encoding]] = {
 }
 
 
-class Speech(Speaking):
+class SpeechBody(Speaking):
     input: str
     model: Name = MODEL  # A server has one model, whatever a client calls it.
     response_format: Literal["mp3", "opus", "flac", "wav", "pcm", "mulaw", "alaw"] = "mp3"
@@ -54,7 +54,7 @@ def router(service: Service) -> APIRouter:
 
     @routes.post("/audio/speech")
     async def speech(request: Request) -> Response:
-        body = parse(Speech, json_object(await request.body()))
+        body = parse(SpeechBody, json_object(await request.body()))
         events = _described if body.stream_format == "sse" else None
         if events and not body.stream:
             raise Refusal(400, "stream: false asks for one whole file, and stream_format for events.", "stream")

@@ -31,7 +31,7 @@ from gepard_train.serving.stream import (
     characters,
 )
 from gepard_train.serving.voice_folder import DEFAULT
-from gepard_train.serving.voices import Voices
+from gepard_train.serving.voices import VoiceRegistry
 from gepard_train.synthesis.api import Synthesiser
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.inputs import checked_text
@@ -58,7 +58,7 @@ class Metrics:
         self.open = Gauge("gepard_streams_open", "Streams that are open.", registry=registry)
         self.queued = Gauge("gepard_streams_queued", "Streams that wait for a slot.", registry=registry)
         self.slots = Gauge("gepard_slots_in_use", "Utterances in the engine.", registry=registry)
-        self.voices = Gauge("gepard_voices", "Voices, the default included.", registry=registry)
+        self.voices = Gauge("gepard_voices", "VoiceRegistry, the default included.", registry=registry)
         for outcome in ("stopped", "capped", "cancelled", "failed"):
             self.streams.labels(outcome)
 
@@ -69,7 +69,7 @@ def _parts(language: str) -> list[str]:
 
 class Service:
     def __init__(
-        self, config: ServerConfig, synthesiser: Synthesiser, engine: Engine, voices: Voices, tags: Sequence[str]
+        self, config: ServerConfig, synthesiser: Synthesiser, engine: Engine, voices: VoiceRegistry, tags: Sequence[str]
     ) -> None:
         self.config, self.synthesiser, self._engine = config, synthesiser, engine
         self.voices, self._tags = voices, tags

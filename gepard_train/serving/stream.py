@@ -19,7 +19,7 @@ from gepard_train.audio.tempo import Tempo
 from gepard_train.fsq import SAMPLE_RATE
 from gepard_train.serving.formats import Format
 from gepard_train.serving.refusals import Refusal
-from gepard_train.serving.voices import Voice
+from gepard_train.serving.voices import ServedVoice
 from gepard_train.synthesis import joins
 from gepard_train.synthesis.api import Synthesiser
 from gepard_train.synthesis.config import Sampling
@@ -84,7 +84,7 @@ class Renderer:
 
 @dataclass(frozen=True, eq=False)
 class Order:
-    voice: Voice
+    voice: ServedVoice
     sampling: Sampling
     format: Format
     seed: int | None = None

@@ -14,7 +14,7 @@ from gepard_train.prompt import primary_language
 from gepard_train.serving.bodies import Body, Language, Name, json_object, parse
 from gepard_train.serving.refusals import Refusal
 from gepard_train.serving.service import Service
-from gepard_train.serving.voices import Voice
+from gepard_train.serving.voices import ServedVoice
 
 UPLOAD_PATHS = ("/voices/clone", "/v1/audio/voices")
 
@@ -50,7 +50,7 @@ class Listing(Body):
     expand_list: str = Field(default="", alias="expand[]")
     include_archived: bool = False
 
-    def matches(self, voice: Voice) -> bool:
+    def matches(self, voice: ServedVoice) -> bool:
         language = voice.upload and voice.upload.language
         return (
             self.q.casefold() in f"{voice.id} {voice.name}".casefold()
@@ -60,10 +60,10 @@ class Listing(Body):
         )
 
 
-Upload = TypeVar("Upload", bound=Body)
+Form = TypeVar("Form", bound=Body)
 
 
-async def _read_upload(request: Request, kind: type[Upload], field: str) -> tuple[Upload, bytes]:
+async def _read_upload(request: Request, kind: type[Form], field: str) -> tuple[Form, bytes]:
     async with request.form(max_files=1, max_fields=16) as form:
         file = form.get(field)
         if not isinstance(file, UploadFile):
@@ -71,7 +71,7 @@ async def _read_upload(request: Request, kind: type[Upload], field: str) -> tupl
         return parse(kind, {key: value for key, value in form.items() if key != field}), await file.read()
 
 
-def _for_cartesia(voice: Voice) -> dict[str, Any]:
+def _for_cartesia(voice: ServedVoice) -> dict[str, Any]:
     return {
         "id": voice.id,
         "name": voice.name,

@@ -89,7 +89,7 @@ class VoiceStore:
 
 
 @dataclass(frozen=True, eq=False)
-class Voice:
+class ServedVoice:
     id: str
     name: str
     prefix: Tensor
@@ -101,7 +101,7 @@ class Voice:
     created_at: float = field(default_factory=time.time)
 
 
-class Voices:
+class VoiceRegistry:
     """Changes are slow, so make them off the event loop, and one at a time."""
 
     def __init__(self, synthesiser: Synthesiser, config: ServerConfig, folder: VoiceFolder) -> None:
@@ -110,7 +110,7 @@ class Voices:
         self._aliases = config.aliases
         model, respellings = synthesiser.model, read_lexicon(config.lexicon)
         reader = reader_for(model.config, config.normalise, respellings)
-        default = Voice(DEFAULT, DEFAULT, synthesiser.prefix(None), model.config, reader)
+        default = ServedVoice(DEFAULT, DEFAULT, synthesiser.prefix(None), model.config, reader)
         self._known = {DEFAULT: default}
         for name, samples in folder.recordings.items():
             prefix = synthesiser.prefix(synthesiser.codec.encode(samples))
@@ -121,7 +121,7 @@ class Voices:
             reference = voice_of(source)
             prefix = synthesiser.prefix(reference.codes if reference else None)
             reader = reader_for(source.config, config.normalise, respellings)
-            self._known[name] = Voice(name, name, prefix, source.config, reader, load_adapter(source, model))
+            self._known[name] = ServedVoice(name, name, prefix, source.config, reader, load_adapter(source, model))
         self._store = VoiceStore(config.store_folder, model.config.codec_id)
         if config.voice_store:  # A server that names none may never get an upload, and may have a read-only disk.
             self._store.check_writable()
@@ -140,14 +140,14 @@ class Voices:
             return self._synthesiser.enrolled_prefix(upload.enrolled)
         return self._synthesiser.prefix(upload.codes)
 
-    def _add(self, upload: Upload) -> Voice:
+    def _add(self, upload: Upload) -> ServedVoice:
         same = self._known.get(upload.id)
         prefix = same.prefix if same else self._prefix(upload)
         own = {"id": upload.id, "name": upload.name, "created_at": upload.created_at}
         voice = self._known[upload.id] = replace(self._known[DEFAULT], prefix=prefix, upload=upload, **own)  # type: ignore[arg-type]
         return voice
 
-    def _keep(self, upload: Upload) -> Voice:
+    def _keep(self, upload: Upload) -> ServedVoice:
         """The client hears of a voice only once it is on disk."""
         try:
             self._store.save(upload)
@@ -155,15 +155,15 @@ class Voices:
             raise Refusal(507, f"The voice could not be stored ({error.strerror}). Check voice_store=.") from error
         return self._add(upload)
 
-    def all(self) -> list[Voice]:
+    def all(self) -> list[ServedVoice]:
         return list(self._known.values())
 
-    def _named(self, name: str) -> list[Voice]:
+    def _named(self, name: str) -> list[ServedVoice]:
         name = unicodedata.normalize("NFC", name)
         voice = self._known.get(name)
         return [voice] if voice else [one for one in self.all() if unicodedata.normalize("NFC", one.name) == name]
 
-    def find(self, name: str) -> Voice:
+    def find(self, name: str) -> ServedVoice:
         """By its id, an alias, or the name of an upload."""
         found = self._named(self._aliases.get(name, name))
         if len(found) > 1:
@@ -175,7 +175,7 @@ class Voices:
         hint = suggestion(name, known) or f" The voices are {some(known, 8)}."
         raise Refusal(404, f"There is no voice '{name}'.{hint} GET /voices lists them all.", "voice")
 
-    def upload(self, audio: bytes, name: str, description: str, language: str | None) -> Voice:
+    def upload(self, audio: bytes, name: str, description: str, language: str | None) -> ServedVoice:
         """The id follows from the file, which is a recording or an enrolled voice."""
         if not self._most_uploads:
             raise Refusal(403, "This server takes no uploads (max_voices=0). Use a voice from GET /voices.")
@@ -198,7 +198,7 @@ class Voices:
             raise Refusal(403, f"The voice '{name}' was not uploaded, so a request cannot change it.", "voice")
         return upload
 
-    def describe(self, name: str, changes: dict[str, str]) -> Voice:
+    def describe(self, name: str, changes: dict[str, str]) -> ServedVoice:
         """Gives it another name or description. Its id stays."""
         upload = self._uploaded(name)
         description = changes.get("description", upload.description)

@@ -20,7 +20,7 @@ from gepard_train.synthesis.inputs import (
     reference_audio,
     text_lines,
 )
-from gepard_train.synthesis.reading import Reading, read_lexicon, reader_for
+from gepard_train.synthesis.reading import ReadingConfig, read_lexicon, reader_for
 from gepard_train.text.languages import check_normalising
 from gepard_train.text.markup import check_breaks
 from gepard_train.text.script import utterances_of
@@ -30,7 +30,7 @@ _FORMAT_VERSION = 1
 _UNFINISHED_FILE = ".unfinished.json"
 
 
-class Config(Reading, Sampling):
+class Config(ReadingConfig, Sampling):
     checkpoint: str
     """A folder, a run, an adapter or a Hub name."""
     text: str = ""

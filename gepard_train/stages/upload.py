@@ -8,9 +8,9 @@ from pydantic import Field
 from gepard_train import console, hub
 from gepard_train.corpus.store import Corpus
 from gepard_train.errors import GepardError, require, some
-from gepard_train.export import card, parcel, verify
+from gepard_train.export import card, payload, verify
 from gepard_train.export.contents import find_contents
-from gepard_train.export.parcel import Parcel
+from gepard_train.export.payload import Payload
 from gepard_train.model.config import read_metadata
 from gepard_train.scrubbing import scrubbed
 from gepard_train.settings import Settings
@@ -71,26 +71,24 @@ def _own_card(path: Path) -> bytes:
         raise GepardError(f"card={path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _of_checkpoint(config: Config, name: str) -> tuple[Parcel, list[Path], str]:
+def _of_checkpoint(config: Config, name: str) -> tuple[Payload, list[Path], str]:
     found = find_contents(name, with_weights=True)
     verify.check(found, f"Nothing was uploaded, since {found.source.name}")
     evaluation = card.for_card(config.evaluation, found.source) if config.evaluation else None
     text = card.of_model(config.repo, found, scrubbed(read_metadata(found.folder)), evaluation, config.license)
-    files, folders = parcel.checkpoint_files(found.folder), [found.folder]
+    files, folders = payload.checkpoint_files(found.folder), [found.folder]
     if config.snapshot and config.snapshot.lower() != "false":
-        from gepard_train.export.parcel import snapshot_files
-
         run = found.folder.resolve().parent if config.snapshot.lower() == "true" else Path(config.snapshot).expanduser()
-        files, folders = files | snapshot_files(run), [*folders, run]
+        files, folders = files | payload.snapshot_files(run), [*folders, run]
     for caution in verify.cautions(found):
         console.say(caution)
-    return Parcel("model", files), folders, text
+    return Payload("model", files), folders, text
 
 
-def _of_corpus(config: Config, name: str) -> tuple[Parcel, list[Path], str]:
+def _of_corpus(config: Config, name: str) -> tuple[Payload, list[Path], str]:
     corpus = Corpus(name)
     text = card.of_corpus(config.repo, corpus, config.license)
-    return Parcel("dataset", parcel.corpus_files(corpus)), [corpus.folder], text
+    return Payload("dataset", payload.corpus_files(corpus)), [corpus.folder], text
 
 
 def run(config: Config) -> Result:
@@ -103,7 +101,7 @@ def run(config: Config) -> Result:
     )
     gather = _of_checkpoint if config.checkpoint else _of_corpus
     packed, folders, text = gather(config, str(config.checkpoint or config.corpus))
-    if others := list(parcel.left_out(folders[0], packed)):
+    if others := list(payload.left_out(folders[0], packed)):
         console.say(f"Left out: {some(others)}.")
     packed.files[card.CARD_FILE] = content = own_card or text.encode(errors="replace")
     packed.check_is_clean(token, folders)

@@ -28,7 +28,7 @@ from gepard_train.synthesis import joins
 from gepard_train.synthesis.config import MAX_FRAMES, Sampling
 from gepard_train.synthesis.decoding import DecodeLoop
 from gepard_train.synthesis.inputs import checked_script, checked_text, reference_audio
-from gepard_train.synthesis.reading import Reading, read_lexicon, reader_for
+from gepard_train.synthesis.reading import ReadingConfig, read_lexicon, reader_for
 from gepard_train.synthesis.request import Request
 from gepard_train.text.normalising import Reader
 from gepard_train.text.script import Line, utterances_of
@@ -206,7 +206,7 @@ class Synthesiser:
                 repetition_penalty=repetition_penalty,
                 stop_threshold=stop_threshold,
             )
-            reading = Reading(normalise=normalise, speed=speed)
+            reading = ReadingConfig(normalise=normalise, speed=speed)
         except ValidationError as error:
             problem = error.errors()[0]
             raise GepardError(f"{problem['loc'][0]}={problem['input']!r}: {problem['msg']}.") from None

@@ -22,7 +22,7 @@ _SPOKEN = ("spoken", "said", "say", "respelling", "pronunciation", "alias")
 _FIX = "Write one entry a line, like: Nguyen = win"
 
 
-class Reading(Settings):
+class ReadingConfig(Settings):
     normalise: Normalise | None = None
     """Say numbers and the like in words: true, false, or a language such as es. Unset: on, unless trained without."""
     lexicon: Path | None = None

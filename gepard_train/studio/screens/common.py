@@ -30,7 +30,8 @@ def _duration(seconds: float) -> str:
 
 def view(template: str, **context: Any) -> str:
     """Users' text reaches the page only through here, or as the value of a field. Both keep it text."""
-    return environment(_TEMPLATES).get_template(template).render(shown=calls.shown, duration=_duration, **context)
+    macros = environment(_TEMPLATES).get_template("screens.html", globals={"shown": calls.shown, "duration": _duration})
+    return str(getattr(macros.module, template.removesuffix(".html"))(**context))
 
 
 def notice(text: str, tone: str = "") -> str:

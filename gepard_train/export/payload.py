@@ -33,7 +33,7 @@ _AS_THEY_ARE = ("metrics.jsonl", "voice.json", "*.parquet", "rollouts/*.parquet"
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Payload:
     kind: str  # model or dataset, as the Hub calls them.
     files: Files
 
@@ -103,8 +103,8 @@ def corpus_files(corpus: store.Corpus) -> Files:
     return {name: cleaned(corpus.folder / name) for name in names}
 
 
-def left_out(folder: Path, parcel: Parcel) -> Iterator[str]:
-    return (path.name for path in sorted(folder.glob("[!.]*")) if path.name not in parcel.files)
+def left_out(folder: Path, payload: Payload) -> Iterator[str]:
+    return (path.name for path in sorted(folder.glob("[!.]*")) if path.name not in payload.files)
 
 
 def _base_record(record: dict[str, Any]) -> dict[str, Any]:
