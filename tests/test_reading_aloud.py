@@ -19,7 +19,7 @@ from gepard_train.corpus.store import Corpus
 from gepard_train.model.config import read_config, write_config
 from gepard_train.synthesis.reading import reader_for
 from gepard_train.synthesis.word_times import word_times
-from gepard_train.text.normalising import Reader
+from gepard_train.text.normalising import Reader, training_text
 from gepard_train.text.script import script, utterances_of
 
 WRITTEN, SPOKEN = "Nguyen, please hold **2**.", "order, please hold two."
@@ -131,7 +131,7 @@ def test_mistakes_come_before_any_speech(pretrained):
 def test_a_checkpoint_remembers_normalising_and_an_export_carries_its_lexicon(pretrained, lexicon):
     rows = [row | {"text": f"Hold {number}."} for number, row in enumerate(tokenised_rows(24))]
     corpus = make_corpus(Path("corpus"), rows)
-    assert column(corpus, "text")[21] == "Hold twenty-one."
+    assert column(corpus, "text")[21] == "Hold 21."
     cli("finetune", {"trainer.steps": 2}, checkpoint=pretrained, corpus=corpus, out="run")
     cli("merge", checkpoint="run/adapter", lexicon=lexicon, out="export")
     voice = gepard_train.load("export", "cpu")
@@ -139,19 +139,24 @@ def test_a_checkpoint_remembers_normalising_and_an_export_carries_its_lexicon(pr
     assert voice.prompt(WRITTEN) == voice.prompt(SPOKEN)  # Which is what evaluation and DPO ask for.
 
 
-def test_a_corpus_that_is_not_english_is_stored_as_written():
+def test_a_corpus_that_is_not_english_is_not_normalised():
     rows = [row | {"text": f"Tengo {number} perros en la casa."} for number, row in enumerate(tokenised_rows(8))]
     corpus = make_corpus(Path("corpus"), rows)
-    assert column(corpus, "text")[2] == "Tengo 2 perros en la casa." and not Corpus(corpus).sources[0]["normalise"]
+    assert not Corpus(corpus).sources[0].get("normalise")
+
+
+def test_training_reads_a_transcript_as_speaking_does():
+    assert training_text("Pay $2.", True, None) == "Pay two dollars." and training_text("2", True, "nl") == "nl: twee"
+    assert training_text("Pay $2.", False, None) == "Pay $2." and training_text("<b>", True, None) == "<b>"
 
 
 @pytest.mark.parametrize(
     ("source", "size", "is_new", "said", "longest"),
     [
-        ({}, 150, False, "two", 150),
-        ({"normalise": False}, 110, False, "2", 126),
+        ({"normalise": True}, 150, False, "two", 150),
+        ({}, 110, False, "2", 126),
         ({"normalise": "es"}, 110, True, "dos", 110),
-        ({}, 900, True, "two", 300),
+        ({"normalise": True}, 900, True, "two", 300),
     ],
 )
 def test_a_checkpoint_records_the_form_and_the_length_of_its_texts(source, size, is_new, said, longest):

@@ -20,7 +20,7 @@ from gepard_train.corpus.readers.clip import Clip, Reading, Untranscribed
 from gepard_train.corpus.readers.detect import read_source
 from gepard_train.corpus.report import Report
 from gepard_train.corpus.screening import EncodedBefore, Outcome, Screening
-from gepard_train.corpus.selection import TranscriptChecker, filtered, normalised
+from gepard_train.corpus.selection import TranscriptChecker, filtered
 from gepard_train.corpus.store import Corpus, CorpusWriter, Entry
 from gepard_train.corpus.transcribing import clips_folder, read_untranscribed
 from gepard_train.errors import GepardError, require, some
@@ -50,7 +50,7 @@ class _Source:
 
     def description(self) -> dict[str, Any]:
         settings = {"share": self.config.share, "language": self.config.language}
-        settings |= {} if self.config.normalise is True else {"normalise": self.config.normalise}
+        settings |= {"normalise": self.config.normalise} if self.config.normalise else {}
         return {"name": self.name, "layout": self.reading.layout, "place": _place(self.config)} | settings
 
 
@@ -193,8 +193,6 @@ def _write(
         if checker:
             # Where one recogniser wrote the text, another that disagrees may be the one in error. That only ranks it.
             found = checker.checked(found, source.config.language, report.notes, not source.is_transcribed_by_us)
-        if source.config.normalise:
-            found = normalised(found, Reader.of(source.config.normalise, source.config.language))
         return found
 
     report = Report()

@@ -38,7 +38,7 @@ class ReaderConfig(Settings):
     language: str | None = Field(default=None, pattern=LANGUAGE_TAG)
     """A tag such as ar, put before each text in training and at synthesis."""
     normalise: Normalise = True
-    """Write numbers and the like in words: true, false, or a language such as es. What is trained on it remembers."""
+    """Train on numbers and the like in words: true, false, or a language such as es. The checkpoint remembers."""
 
     @field_validator("columns")
     @classmethod

@@ -1,4 +1,4 @@
-"""What is done to clips that could be encoded: a user's filter, listening for wrong transcripts, and normalising."""
+"""What is done to clips that could be encoded: a user's filter, and listening for wrong transcripts."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,6 @@ from gepard_train.audio.codecs import Codec, load_codec
 from gepard_train.corpus.config import TranscriptCheck
 from gepard_train.corpus.screening import Outcome
 from gepard_train.corpus.store import Encoded
-from gepard_train.text.normalising import Reader
 from gepard_train.text.wer import character_disagreement
 from gepard_train.user_functions import UserFunction
 
@@ -52,16 +51,6 @@ def filtered(outcomes: Iterable[Outcome], keeps: UserFunction) -> Iterator[Outco
                 yield clip.rejected("filtered out", f"{keeps.label} did not keep it"), None
                 continue
         yield clip, encoded
-
-
-def normalised(outcomes: Iterable[Outcome], reader: Reader) -> Iterator[Outcome]:
-    for clip, encoded in outcomes:
-        if encoded is None:
-            yield clip, None
-        elif any(map(str.isalnum, text := reader.spoken(clip.text))):
-            yield replace(clip, text=text), encoded
-        else:
-            yield clip.rejected("only markup", f"normalising leaves no words of '{clip.text[:80]}'"), None
 
 
 class TranscriptChecker:

@@ -70,7 +70,7 @@ class GepardConfig:
 
     def trained_on(self, sources: Sequence[Mapping[str, Any]], texts: Iterable[str], is_new: bool) -> "GepardConfig":
         """With what it must remember of a corpus, to be given its text in the same form when it speaks."""
-        settings = [source.get("normalise", True) for source in sources]
+        settings = [source.get("normalise", False) for source in sources]
         sizes = np.fromiter((len(text.encode()) for text in texts), np.int32)
         longest = max(round(np.percentile(sizes, 95)), _LEAST_LONGEST_TEXT if is_new else self.longest_text)
         return replace(

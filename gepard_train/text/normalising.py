@@ -4,11 +4,12 @@ import re
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 import regex
 
 from gepard_train.errors import require
-from gepard_train.prompt import primary_language
+from gepard_train.prompt import primary_language, tagged
 from gepard_train.text import markup
 from gepard_train.text.english import spoken_english
 from gepard_train.text.languages import seems_foreign
@@ -105,6 +106,13 @@ class Reader:
     def spoken(self, text: str) -> str:
         said = [part[1] for part in self.parts(text) if isinstance(part, tuple)]
         return said[0] if len(said) == 1 else " ".join(" ".join(said).split())
+
+
+@lru_cache(maxsize=20_000)  # A small corpus meets each of its texts many times.
+def training_text(transcript: str, normalise: bool | str, tag: str | None) -> str:
+    """What a model is trained to say a clip from: its transcript as `speak` would hand it over, with its tag."""
+    spoken = Reader.of(normalise, tag).spoken(transcript) if normalise else transcript
+    return tagged(spoken if any(map(str.isalnum, spoken)) else transcript, tag)
 
 
 def normalise(text: str, language: str = "en") -> str:
