@@ -25,7 +25,7 @@ from gepard_train.model.checkpoint import write_tensors
 from gepard_train.model.loading import TRAINED_FILE
 from gepard_train.serving.config import ServerConfig
 from gepard_train.serving.voice_folder import read_folder
-from gepard_train.serving.voices import Voices
+from gepard_train.serving.voices import VoiceRegistry
 from gepard_train.synthesis.config import Sampling
 
 TEXT = "Please hold one two three."
@@ -60,7 +60,7 @@ def listed(server):
 @pytest.mark.parametrize("cfg_scale", [1, 2])
 def test_three_fine_tunes_in_one_batch_give_the_frames_of_each_alone(pretrained, tuned, cfg_scale):
     base = gepard_train.load(pretrained, "cpu")
-    voices, loop = Voices(base, ServerConfig(), read_folder(tuned)), base.decode_loop()
+    voices, loop = VoiceRegistry(base, ServerConfig(), read_folder(tuned)), base.decode_loop()
     options = {"temperature": 0, "max_frames": 60, "cfg_scale": cfg_scale}
     requests = {}
     for text in (TEXT, "Yes."):  # The second four join while the first are under way.
@@ -119,6 +119,19 @@ def test_uploads_outlive_a_restart_with_their_names(pretrained):
     Path(f"store/{kept}.json").write_text('{"format_version": 1}')
     with pytest.raises(gepard_train.GepardError, match=f"{kept}.json is damaged"):
         serving(pretrained, voice_store="store").__enter__()
+
+
+def test_uploads_are_kept_by_default_and_for_their_checkpoint_alone(pretrained):
+    for name in ("anna", "ben"):
+        shutil.copytree(pretrained / "final", f"models/{name}")
+    with serving("models/anna", voice_store=None) as server:
+        assert not Path("runs").exists()
+        kept = upload(server, 0, "Ann").json()["id"]
+    assert Path(f"runs/voices/models--anna/{kept}.json").is_file()
+    with serving(f"{Path.cwd()}/models/anna/", voice_store=None) as server:
+        assert listed(server) == {"default": "default", kept: "Ann"}
+    with serving("models/ben", voice_store=None) as server:
+        assert list(listed(server)) == ["default"]
 
 
 def test_a_store_of_version_1_opens(pretrained):

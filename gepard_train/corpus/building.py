@@ -20,11 +20,11 @@ from gepard_train.corpus.readers.clip import Clip, Reading, Untranscribed
 from gepard_train.corpus.readers.detect import read_source
 from gepard_train.corpus.report import Report
 from gepard_train.corpus.screening import EncodedBefore, Outcome, Screening
-from gepard_train.corpus.selection import TranscriptChecker, filtered, normalised
+from gepard_train.corpus.selection import TranscriptChecker, filtered
 from gepard_train.corpus.store import Corpus, CorpusWriter, Entry
 from gepard_train.corpus.transcribing import clips_folder, read_untranscribed
 from gepard_train.errors import GepardError, require, some
-from gepard_train.text.languages import check_normalising
+from gepard_train.text.languages import look_english
 from gepard_train.text.normalising import Reader
 
 MAX_ROWS = 100_000_000
@@ -129,8 +129,9 @@ def _source(config: CorpusConfig, name: str, own: SourceConfig, found: Reading |
     head = list(islice(rest, 10 * _ROWS_SHOWN))
     if usable := [clip for clip in head if not clip.problem][:_ROWS_SHOWN]:
         console.say("\n".join([f"Read {name} as {reading.layout}. Its first rows:", *map(_shown, usable)]))
-    if own.normalise is True and not own.language:
-        check_normalising([clip.text for clip in head])
+    if own.normalise is True and not own.language and not look_english([clip.text for clip in head]):
+        console.say(f"{name} does not look English, so its numbers stay as written. Name its language with normalise=.")
+        own = own.model_copy(update={"normalise": False})
     is_cut = is_untranscribed or (reading.layout == "sidecar" and any(clip.end for clip in head))
     return _Source(name, own, replace(reading, clips=chain(head, rest)), is_untranscribed, is_cut)
 
@@ -192,8 +193,6 @@ def _write(
         if checker:
             # Where one recogniser wrote the text, another that disagrees may be the one in error. That only ranks it.
             found = checker.checked(found, source.config.language, report.notes, not source.is_transcribed_by_us)
-        if source.config.normalise:
-            found = normalised(found, Reader.of(source.config.normalise, source.config.language))
         return found
 
     report = Report()

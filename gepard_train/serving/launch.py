@@ -22,7 +22,7 @@ from gepard_train.serving.config import ServerConfig
 from gepard_train.serving.engine import Engine, TorchEngine
 from gepard_train.serving.service import Service
 from gepard_train.serving.voice_folder import VoiceFolder
-from gepard_train.serving.voices import Voices
+from gepard_train.serving.voices import VoiceRegistry
 from gepard_train.synthesis.api import Synthesiser, load
 
 # A narrower model's matrices are too small to share between cores, and waiting threads would spin.
@@ -45,7 +45,7 @@ def load_service(config: ServerConfig, source: Source, folder: VoiceFolder) -> S
         synthesiser = load(source.folder, config.device)
         engine = TorchEngine(synthesiser)
     engine.check(config)
-    voices = Voices(synthesiser, config, folder)
+    voices = VoiceRegistry(synthesiser, config, folder)
     tags = trained_languages(source.config.language, read_metadata(source.folder))
     return Service(config, synthesiser, engine, voices, tags)
 
@@ -88,8 +88,8 @@ def serve(config: ServerConfig, source: Source, folder: VoiceFolder, listener: s
         # A full collection of what torch and transformers import would silence every stream for 0.2 s.
         gc.collect()
         gc.freeze()
-        if config.max_voices and not config.voice_store:
-            console.say("Uploaded voices will be lost when the server stops. To keep them, add voice_store=FOLDER.")
+        if config.max_voices:
+            console.say(f"Uploaded voices are kept in {config.store_folder}.")
         console.result(f"Serving {source.name} at {url}")
 
     # By default the signal would skip all cleaning up.

@@ -48,9 +48,10 @@ class VoiceStore:
     def __init__(self, folder: Path, codec_id: str) -> None:
         self._folder, self._codec_id = folder, codec_id
         require(not folder.is_file(), f"voice_store={folder} is a file. Give a folder.")
-        # A folder that cannot be written is better found now than at the first upload.
-        files.write_text(folder / ".writable", "")
-        (folder / ".writable").unlink(missing_ok=True)
+
+    def check_writable(self) -> None:
+        files.write_text(self._folder / ".writable", "")
+        (self._folder / ".writable").unlink(missing_ok=True)
 
     def _read(self, path: Path) -> Upload:
         record = files.read_stamped(path, FORMAT_VERSION)
@@ -88,7 +89,7 @@ class VoiceStore:
 
 
 @dataclass(frozen=True, eq=False)
-class Voice:
+class ServedVoice:
     id: str
     name: str
     prefix: Tensor
@@ -100,7 +101,7 @@ class Voice:
     created_at: float = field(default_factory=time.time)
 
 
-class Voices:
+class VoiceRegistry:
     """Changes are slow, so make them off the event loop, and one at a time."""
 
     def __init__(self, synthesiser: Synthesiser, config: ServerConfig, folder: VoiceFolder) -> None:
@@ -109,7 +110,7 @@ class Voices:
         self._aliases = config.aliases
         model, respellings = synthesiser.model, read_lexicon(config.lexicon)
         reader = reader_for(model.config, config.normalise, respellings)
-        default = Voice(DEFAULT, DEFAULT, synthesiser.prefix(None), model.config, reader)
+        default = ServedVoice(DEFAULT, DEFAULT, synthesiser.prefix(None), model.config, reader)
         self._known = {DEFAULT: default}
         for name, samples in folder.recordings.items():
             prefix = synthesiser.prefix(synthesiser.codec.encode(samples))
@@ -120,9 +121,11 @@ class Voices:
             reference = voice_of(source)
             prefix = synthesiser.prefix(reference.codes if reference else None)
             reader = reader_for(source.config, config.normalise, respellings)
-            self._known[name] = Voice(name, name, prefix, source.config, reader, load_adapter(source, model))
-        self._store = VoiceStore(config.voice_store, model.config.codec_id) if config.voice_store else None
-        for upload in self._store or ():
+            self._known[name] = ServedVoice(name, name, prefix, source.config, reader, load_adapter(source, model))
+        self._store = VoiceStore(config.store_folder, model.config.codec_id)
+        if config.voice_store:  # A server that names none may never get an upload, and may have a read-only disk.
+            self._store.check_writable()
+        for upload in self._store:
             self._check_clones()
             self._add(upload)
         for alias, name in self._aliases.items():
@@ -137,31 +140,30 @@ class Voices:
             return self._synthesiser.enrolled_prefix(upload.enrolled)
         return self._synthesiser.prefix(upload.codes)
 
-    def _add(self, upload: Upload) -> Voice:
+    def _add(self, upload: Upload) -> ServedVoice:
         same = self._known.get(upload.id)
         prefix = same.prefix if same else self._prefix(upload)
         own = {"id": upload.id, "name": upload.name, "created_at": upload.created_at}
         voice = self._known[upload.id] = replace(self._known[DEFAULT], prefix=prefix, upload=upload, **own)  # type: ignore[arg-type]
         return voice
 
-    def _keep(self, upload: Upload) -> Voice:
+    def _keep(self, upload: Upload) -> ServedVoice:
         """The client hears of a voice only once it is on disk."""
-        if self._store:
-            try:
-                self._store.save(upload)
-            except OSError as error:
-                raise Refusal(507, f"The voice could not be stored ({error.strerror}). Check voice_store=.") from error
+        try:
+            self._store.save(upload)
+        except OSError as error:
+            raise Refusal(507, f"The voice could not be stored ({error.strerror}). Check voice_store=.") from error
         return self._add(upload)
 
-    def all(self) -> list[Voice]:
+    def all(self) -> list[ServedVoice]:
         return list(self._known.values())
 
-    def _named(self, name: str) -> list[Voice]:
+    def _named(self, name: str) -> list[ServedVoice]:
         name = unicodedata.normalize("NFC", name)
         voice = self._known.get(name)
         return [voice] if voice else [one for one in self.all() if unicodedata.normalize("NFC", one.name) == name]
 
-    def find(self, name: str) -> Voice:
+    def find(self, name: str) -> ServedVoice:
         """By its id, an alias, or the name of an upload."""
         found = self._named(self._aliases.get(name, name))
         if len(found) > 1:
@@ -173,7 +175,7 @@ class Voices:
         hint = suggestion(name, known) or f" The voices are {some(known, 8)}."
         raise Refusal(404, f"There is no voice '{name}'.{hint} GET /voices lists them all.", "voice")
 
-    def upload(self, audio: bytes, name: str, description: str, language: str | None) -> Voice:
+    def upload(self, audio: bytes, name: str, description: str, language: str | None) -> ServedVoice:
         """The id follows from the file, which is a recording or an enrolled voice."""
         if not self._most_uploads:
             raise Refusal(403, "This server takes no uploads (max_voices=0). Use a voice from GET /voices.")
@@ -196,7 +198,7 @@ class Voices:
             raise Refusal(403, f"The voice '{name}' was not uploaded, so a request cannot change it.", "voice")
         return upload
 
-    def describe(self, name: str, changes: dict[str, str]) -> Voice:
+    def describe(self, name: str, changes: dict[str, str]) -> ServedVoice:
         """Gives it another name or description. Its id stays."""
         upload = self._uploaded(name)
         description = changes.get("description", upload.description)
@@ -204,6 +206,5 @@ class Voices:
 
     def delete(self, name: str) -> None:
         upload = self._uploaded(name)
-        if self._store:
-            self._store.delete(upload.id)
+        self._store.delete(upload.id)
         del self._known[upload.id]
