@@ -54,6 +54,19 @@ def rounds_record(stored: dict[str, Any]) -> dict[str, Any]:
     return stored | {"format_version": 2}
 
 
+def rollouts_normalised(plan: dict[str, Any], gepard_config: dict[str, Any]) -> Any:
+    """How the prompts of `dpo.json` were read; None is as today. Version 1 normalised only if the checkpoint asked."""
+    return None if plan["format_version"] > 1 else gepard_config.get("gepard_train", {}).get("normalise", False)
+
+
+def stage_keys(stored: dict[str, Any]) -> dict[str, Any]:
+    """Of a recipe's stage. In version 1, not normalising was the default, and a corpus that is finished stands."""
+    keys = recorded_keys(stored["keys"])
+    if stored["format_version"] > 1:
+        return keys
+    return {key: value for key, value in keys.items() if not (key.endswith("normalise") and value is False)}
+
+
 def stage_places(stored: dict[str, Any], name: str) -> list[str]:
     """Where a finished stage's result was. The first records lack that, so it is found in what the stage printed."""
     return list(stored.get("places") or re.findall(rf"[^\s=']+/{re.escape(name)}(?![\w-])", stored["printed"]))

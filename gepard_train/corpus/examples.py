@@ -12,7 +12,8 @@ from gepard_train.corpus.store import FEWEST_CLIPS, NO_SPEAKER, Corpus
 from gepard_train.model.config import GepardConfig
 from gepard_train.model.sequence import Row
 from gepard_train.model.tokenizer import TextTokenizer
-from gepard_train.prompt import prompt_ids, tagged
+from gepard_train.prompt import prompt_ids
+from gepard_train.text.normalising import training_text
 
 _TOKENISED_AT_ONCE = 4_096
 
@@ -77,9 +78,9 @@ class Example:
     speaker: int
 
 
-def training_texts(corpus: Corpus) -> Iterator[str]:
+def training_texts(corpus: Corpus, normalise: bool | str = False) -> Iterator[str]:
     rows = corpus.columns("text", "language", "split")
-    return (tagged(text, language) for text, language, split in rows if split == "train")
+    return (training_text(text, normalise, language) for text, language, split in rows if split == "train")
 
 
 def jittered(codes: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
@@ -107,14 +108,15 @@ class Examples:
         weights = source_weights(sources, [source["share"] for source in self.corpus.sources])
         if not self._config.favour_short:
             return weights
-        texts, threshold = training_texts(self.corpus), self._model.repetition.apply_below
+        texts, threshold = training_texts(self.corpus, self._model.normalise), self._model.repetition.apply_below
         chunks = iter(lambda: list(islice(texts, _TOKENISED_AT_ONCE)), [])
         is_short = (len(ids) < threshold for chunk in chunks for ids in self._tokenizer.encode(chunk))
         return favouring_short(np.fromiter(is_short, bool), weights)
 
     def token_ids(self, part: int, parts: int) -> set[int]:
         """Of every `parts`-th text, from number `part` on."""
-        texts = (tagged(*row) for row in islice(self.corpus.columns("text", "language"), part, None, parts))
+        rows = islice(self.corpus.columns("text", "language"), part, None, parts)
+        texts = (training_text(text, self._model.normalise, language) for text, language in rows)
         found: set[int] = set()
         with console.progress("finding the tokens in use", -(-(len(self.corpus) - part) // parts), "texts") as bar:
             bar.leave = False
@@ -126,7 +128,10 @@ class Examples:
     def make(self, rows: Sequence[int], seeds: Sequence[Sequence[int]], training: bool) -> list[Example]:
         """Each row has a seed of its own, so that it comes out the same on whichever rank it lands."""
         corpus, repetition = self.corpus, self._model.repetition
-        texts = [tagged(corpus.value(row, "text"), corpus.value(row, "language")) for row in rows]
+        texts = [
+            training_text(corpus.value(row, "text"), self._model.normalise, corpus.value(row, "language"))
+            for row in rows
+        ]
         examples = []
         for row, text_ids, seed in zip(rows, self._tokenizer.encode(texts), seeds, strict=True):
             rng = np.random.default_rng(seed)

@@ -35,6 +35,7 @@ from gepard_train.training.optimiser import freeze
 from gepard_train.training.ranks import Ranks
 
 _DIVERGED_AT = 0.15
+_TEXTS_TO_MEASURE = 2_000
 # A rank with no clip for a pass still has to take part in it, and runs this at weight zero.
 _BLANK = np.zeros((1, fsq.CHANNELS), np.uint8)
 FILLER = Example(Row([0], _BLANK), _BLANK, None, NO_SPEAKER)
@@ -241,8 +242,9 @@ def supervised_job(stage: str, config: SupervisedConfig, model: Gepard, ranks: R
     if learns_voice and model.voice.supcon_head is None:
         model.voice.add_contrast_head()
     freeze(model, config.freeze)
-    normalise = next(filter(None, (source.get("normalise") for source in corpus.sources)), model.config.normalise)
-    model.config = replace(model.config, language=corpus.sources[0]["language"], normalise=normalise)
+    sample = corpus.training_rows[:: len(corpus.training_rows) // _TEXTS_TO_MEASURE + 1]
+    texts = (corpus.value(row, "text") for row in sample)
+    model.config = model.config.trained_on(corpus.sources, texts, is_new=stage == "pretrain")
     identity = identity | {
         "corpus": f"{len(corpus):,} clips with fingerprint {corpus.fingerprint}",
         "repetition": model.config.repetition.model_dump(),

@@ -14,7 +14,8 @@ from gepard_train.settings import CHANGE_NO_RESULT, differences, flattened
 from gepard_train.stages.fingerprints import by_content, named_inputs
 from gepard_train.stages.result import Result
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_COMMAND_FORMAT_VERSION = 1
 
 
 def _keys_of(config: Any) -> dict[str, Any]:
@@ -69,7 +70,7 @@ class StageRecord:
         if self._before is None:
             return []
         before, now = self._before["inputs"], self._now["inputs"]
-        keys_before = migrations.recorded_keys(self._before["keys"])
+        keys_before = migrations.stage_keys(self._before)
         # An input that only one release has a key for is no change, unless this very command has made it anew.
         known = (before.keys() & (now.keys() | self._now["keys"].keys() | self._followed)) | (
             now.keys() & keys_before.keys()
@@ -134,7 +135,7 @@ def write_command(out: Path, recipe: str, given: Mapping[str, Any]) -> None:
     """A function that was given from Python cannot be typed in a shell, and is left out."""
     listed = {key: value if isinstance(value, list) else [value] for key, value in given.items() if key != "out"}
     keys = {key: list(map(_typed, values)) for key, values in listed.items() if not any(map(callable, values))}
-    record = {"format_version": FORMAT_VERSION, "recipe": recipe, "keys": keys, "given_in": os.getcwd()}
+    record = {"format_version": _COMMAND_FORMAT_VERSION, "recipe": recipe, "keys": keys, "given_in": os.getcwd()}
     files.write_json(out / COMMAND_FILE, record)
 
 
@@ -142,7 +143,7 @@ def read_command(out: Path) -> tuple[str, Keys] | None:
     """With paths that hold from the present working directory."""
     if not (out / COMMAND_FILE).is_file():
         return None
-    record = files.read_stamped(out / COMMAND_FILE, FORMAT_VERSION)
+    record = files.read_stamped(out / COMMAND_FILE, _COMMAND_FORMAT_VERSION)
 
     def from_here(key: str, value: str) -> str:
         there = os.path.join(record["given_in"], value)

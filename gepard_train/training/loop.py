@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from threading import Event
@@ -92,7 +93,9 @@ class Training:
             f"Not every rank sees the files in out={job.out}. Put it on a file system that all machines share.",
         )
         if saved:  # The run's own tokenizer, whatever training one would give today.
-            model.config, model.tokenizer = read_config(saved), TextTokenizer.read(saved)
+            # How its text is read follows from the corpus.
+            model.config = replace(read_config(saved), normalise=model.config.normalise)
+            model.tokenizer = TextTokenizer.read(saved)
         self.objective = job.objective
         speed.keep_used_text_rows(job, ranks, saved)
         resumed_step = step_of(saved) if saved else 0

@@ -4,14 +4,12 @@ import hashlib
 import json
 from dataclasses import asdict, replace
 
-import torch
-
 from gepard_train import files
 from gepard_train.audio.codecs import BUILTIN_ID, load_codec
+from gepard_train.devices import choose_device
 from gepard_train.files import shipped
 from gepard_train.scoring.config import Duration, Judges
-from gepard_train.scoring.panel import Panel, Score
-from gepard_train.scoring.panel import Scored, score
+from gepard_train.scoring.panel import Panel, Score, Scored, score
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.samples import generate
 from gepard_train.synthesis.texts import read_prompts
@@ -45,7 +43,7 @@ class Judge:
         self._settings = (speaker, quality)
         self.codec = load_codec(BUILTIN_ID)
         judges = Judges(recogniser="openai/whisper-base", speaker=speaker)
-        self.panel = Panel(judges, "en", self.codec, torch.device("cpu"), quality)
+        self.panel = Panel(judges, "en", self.codec, choose_device(), quality)
 
     def __call__(self, samples):
         voices = {one.prompt.voice for one in samples} - {None}

@@ -1,61 +1,54 @@
-"""Does a minute's enrolment beat cloning the best clip of that minute? The judge compares with other recordings."""
+"""Does a minute's enrolment beat cloning the best clip of that minute?
 
-import csv
-import subprocess
-import sys
-import time
-from dataclasses import replace
-from pathlib import Path
+No setting was chosen on these speakers, and nothing in the product hears with CAM++.
+"""
+
+from functools import cache
 
 import numpy as np
 import pytest
 import soundfile
-from helpers import ROOT, kathleen
+from campplus import CamPlusPlus
 from judging import Judge, spoken, verdict_texts
 
 import gepard_train
 from gepard_train.audio.reading import read_recording
-from gepard_train.evaluation.cases import Case
-from gepard_train.evaluation.verdict import Check, compare
 from gepard_train.model.enrolled_voice import read_voice
-from gepard_train.scoring.measures import SIMILARITY, WER
+from gepard_train.scoring.measures import WER, total
+from gepard_train.synthesis.samples import Prompt
 from gepard_train.synthesis.voices import ReferenceVoice
 
 pytestmark = pytest.mark.acceptance
+SPEAKERS = ["kathleen", "readers/163", "readers/1088"]
 
 
-def recordings(name, speech, out):
-    """Each one's file and text."""
-    if name == "Kathleen":
-        return [line.split("|") for line in kathleen(speech, out / "kathleen.csv", 8).read_text().splitlines()]
-    if name == "WS":
-        with (speech / "excerpts/metadata.csv").open(encoding="utf-8") as file:
-            return [(speech / "excerpts" / path, text) for path, text, who in csv.reader(file) if who == "WS"]
-    subprocess.check_call([sys.executable, ROOT / "scripts/make_quickstart_recordings.py", out / "cori"])
-    return [(path, path.with_suffix(".txt").read_text().strip()) for path in sorted((out / "cori").glob("*.wav"))]
-
-
-@pytest.mark.parametrize("name", ["Kathleen", "WS", "cori"])
-def test_a_minute_of_speech_beats_cloning(speech, out, name):
-    rows = recordings(name, speech, out)
+@cache
+def changes(folder, out):
+    """In similarity and in WER, from cloning to the enrolled voice."""
+    lines = (line.split("|") for line in (folder / "metadata.csv").read_text(encoding="utf-8").splitlines())
+    rows = [(next((folder / "wavs").glob(f"{name}.*")), text) for name, text, *_ in lines]
     count = np.searchsorted(np.cumsum([soundfile.info(path).duration for path, _ in rows]), 60)
-    (out / f"{name}.csv").write_text("".join(f"{path}|{text}\n" for path, text in rows[:count]), encoding="utf-8")
-    started = time.perf_counter()
-    result = gepard_train.enrol("builtin", source=out / f"{name}.csv", out=out / f"{name}.voice", overwrite=True)
-    print(f"{result.summary}\n{(time.perf_counter() - started) / 60:.1f} minutes")
+    minute = out / f"minute-{folder.name}.csv"
+    minute.write_text("".join(f"{path}|{text}\n" for path, text in rows[:count]), encoding="utf-8")
+    result = gepard_train.enrol("builtin", source=minute, out=minute.with_suffix(".voice"), overwrite=True)
 
-    judge, model = Judge(out, "resemblyzer"), gepard_train.load("builtin")
-    enrolled = read_voice(result.out)
-    held_out = [judge.codec.encode(read_recording(Path(path)).samples) for path, _ in rows[count:][-10:]]
-    person = ReferenceVoice(name, np.concatenate(held_out))
+    enrolled, model = read_voice(result.out), gepard_train.load("builtin")
+    voices = (ReferenceVoice(folder.name, enrolled.reference), ReferenceVoice.of_enrolled(enrolled))
+    samples = [spoken(model, [Prompt(text, voice) for text in verdict_texts()[::4]]) for voice in voices]
+    speakers, words = CamPlusPlus(), Judge(out)
+    centre = speakers.centre([read_recording(path).samples for path, _ in rows[-12:]])
+    similarities = [speakers.similarity(one, centre) for one in samples]
+    wers = [total(WER, words(one)) for one in samples]
+    print(f"{folder.name}: CAM++ {similarities[0]:.3f} to {similarities[1]:.3f}; WER {wers[0]:.1%} to {wers[1]:.1%}")
+    return similarities[1] - similarities[0], wers[1] - wers[0]
 
-    def heard(voice):
-        samples = spoken(model, [Case(text, voice) for text in verdict_texts()[::4]])
-        return judge([replace(one, prompt=replace(one.prompt, voice=person)) for one in samples])
 
-    check = Check(
-        name, [], heard(ReferenceVoice.of_enrolled(enrolled)), heard(ReferenceVoice(name, enrolled.reference))
-    )
-    similarity, wer = compare(check, SIMILARITY), compare(check, WER)
-    print(similarity, similarity.interval, wer, wer.interval)
-    assert similarity.candidate >= similarity.baseline + 0.03 and wer.candidate <= wer.baseline + 0.03
+@pytest.mark.parametrize("name", SPEAKERS)
+def test_enrolment_is_no_worse_than_cloning(speech, out, name):
+    similarity, wer = changes(speech / name, out)
+    assert similarity >= -0.01 and wer <= 0.03
+
+
+@pytest.mark.parametrize("name", SPEAKERS)
+def test_enrolment_is_closer_to_the_voice_than_cloning(speech, out, name):
+    assert changes(speech / name, out)[0] >= 0.03

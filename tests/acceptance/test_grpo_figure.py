@@ -1,10 +1,14 @@
-"""Does `grpo`, with no key set, make `builtin` clearer in voices that it never heard, and at no other cost?"""
+"""Does `grpo`, with no key set, make `builtin` clearer in voices that it never heard, and at no other cost?
+
+Its loss has no other term than the rewards', so with those broken it would gain nothing.
+"""
 
 import time
 from itertools import cycle
 
 import numpy as np
 import pytest
+import yaml
 from judging import Judge, references, spoken, verdict_texts
 
 import gepard_train
@@ -34,6 +38,7 @@ def test_grpo_cuts_the_errors_by_a_fifth(speech, out, seed):
     run = gepard_train.grpo(
         "builtin", voices=references(speech, "train"), out=out / f"grpo-{seed}", **{"trainer.seed": seed}
     )
+    assert yaml.safe_load((run.out / "config.yaml").read_text())["kl"]["weight"] == 0
     print(f"{run.summary}\n{(time.process_time() - started) / 60:.1f} core-minutes")
 
     judge = Judge(out, "resemblyzer", quality=True)

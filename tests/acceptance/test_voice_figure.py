@@ -1,16 +1,24 @@
-"""Does `recipe=voice` beat cloning on a real person, with no key set? No setting was chosen on the verdict's texts."""
+"""Does a fine-tune beat cloning on real people, with no key set?
+
+No setting was chosen on these speakers or on the verdict's texts, and nothing in the product hears with CAM++.
+"""
 
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import cli, kathleen, refusal, report
+from campplus import CamPlusPlus
+from helpers import kathleen, refusal, report
+from judging import spoken, verdict_texts
 
 import gepard_train
+from gepard_train.corpus.store import Corpus
+from gepard_train.export.voices import typical_clip
+from gepard_train.pipeline import composing
 from gepard_train.scoring.comparisons import paired_interval
-from gepard_train.pipeline.recipes import planned_stages
-from gepard_train.pipeline.registry import find_stage
+from gepard_train.synthesis.samples import Prompt
+from gepard_train.synthesis.voices import ReferenceVoice
 from gepard_train.text.wer import word_errors
 
 pytestmark = pytest.mark.acceptance
@@ -20,32 +28,61 @@ def test_the_built_in_model_is_understood(out):
     keys = {"edges": "none", "short": "none", "judges": {"quality": False}}
     wer = gepard_train.evaluate("builtin", out=out / "builtin", **keys).figures["wer"]
     print(f"WER {wer:.1%}")
-    assert wer <= 0.2
+    assert wer <= 0.07
 
 
-@pytest.mark.parametrize(("minutes", "most_rise"), [(60, 0.03), (8, 0.06)])
-def test_a_fine_tune_is_closer_to_her_voice_than_cloning_and_no_harder_to_understand(speech, out, minutes, most_rise):
-    source = speech / "kathleen" if minutes == 60 else kathleen(speech, out / "8-minutes.csv", minutes)
-    clips = {"candidate": [], "baseline": []}
-    for seed in (0, 1):
-        job = out / f"{minutes}-minutes-{seed}"
-        result = gepard_train.run(
-            "voice", source=source, checkpoint="builtin", out=job, finetune={"trainer.seed": seed}
-        )
-        assert result.figures["handed_over"] == "fine-tune"
-        for clip in json.loads((job / "eval/results.json").read_text())["clips"]:
-            if clip["check"] == "general text":
-                clips[clip["system"]].append(clip)
-    texts = [clip["text"] for clip in clips["candidate"]]
-    counted = ([word_errors(clip["text"], clip["heard"]) for clip in own] for own in clips.values())
-    ours, theirs = (np.array([(min(one), one.words) for one in own], float) for own in counted)
-    low, high = paired_interval(ours, theirs, texts)
-    similarities = [np.mean([clip["similarity"] or 0 for clip in own]) for own in clips.values()]
-    wers = [side[:, 0].sum() / side[:, 1].sum() for side in (ours, theirs)]
+def source_of(name, speech, out):
+    if name == "8-minutes":
+        return kathleen(speech, out / "8-minutes.csv", 8)
+    return speech / ("kathleen" if name == "kathleen" else f"readers/{name}")
+
+
+def similarities(checkpoint, corpus):
+    """To the centre of 12 recordings, held out as far as there are any: the checkpoint's, and cloning's mean."""
+    judge = CamPlusPlus()
+    rows = [*corpus.validation_rows, *corpus.training_rows[::-1]][:12]
+    centre = judge.centre([judge.codec.decode(corpus.codes(row)) for row in rows])
+    texts = verdict_texts()[::10]
+    base = gepard_train.load("builtin")
+    references = [typical_clip(corpus, 6, "").codes, *(corpus.codes(row)[:320] for row in corpus.training_rows[:2])]
+    cloned = [spoken(base, [Prompt(text, ReferenceVoice("", codes)) for text in texts]) for codes in references]
+    served = spoken(gepard_train.load(checkpoint), [Prompt(text) for text in texts])
+    return judge.similarity(served, centre), float(np.mean([judge.similarity(one, centre) for one in cloned]))
+
+
+def check_against_cloning(name, checkpoint, corpus, evaluation):
+    results = json.loads((evaluation / "results.json").read_text())
+    general = [clip for clip in results["clips"] if clip["check"] == "general text"]
+    sides = [[clip for clip in general if clip["system"] == system] for system in ("candidate", "baseline")]
+    counted = ([word_errors(clip["text"], clip["heard"]) for clip in side] for side in sides)
+    ours, theirs = (np.array([(min(one), one.words) for one in side], float) for side in counted)
+    low, high = paired_interval(ours, theirs, [clip["text"] for clip in sides[0]])
+    (rate,) = [one for one in results["comparisons"] if one["measure"] == "speaking rate"]
+    tuned, cloned = similarities(checkpoint, Corpus(corpus))
+    wers = [side[:, 0].sum() / side[:, 1].sum() for side in (theirs, ours)]
     print(
-        f"{minutes} minutes, fine-tune and cloning: similarity {similarities}, WER {wers} ({low:+.3f} to {high:+.3f})"
+        f"{name}: CAM++ {cloned:.3f} to {tuned:.3f}; WER {wers[0]:.1%} to {wers[1]:.1%} ({low:+.1%} to {high:+.1%}); "
+        f"{rate['candidate']:.1f} characters a second, and the speaker {rate['ceiling']:.1f}. {results['verdict']}"
     )
-    assert len(set(texts)) == 400 and similarities[0] - similarities[1] >= 0.05 and high < most_rise
+    assert len(ours) == 400 and tuned - cloned >= 0.08 and high < 0.01
+    assert abs(rate["candidate"] / rate["ceiling"] - 1) <= 0.1
+
+
+@pytest.mark.parametrize("name", ["kathleen", "8-minutes", "163", "1088"])
+def test_the_recipe_is_closer_to_the_voice_than_cloning_and_no_harder_to_understand(speech, out, name):
+    job = out / name
+    result = gepard_train.run("voice", source=source_of(name, speech, out), checkpoint="builtin", out=job)
+    check_against_cloning(name, job / "finetune/final", job / "corpus", job / "eval")
+    assert result.figures["handed_over"] == "fine-tune"
+
+
+def test_the_plain_command_does_as_well(speech, out):
+    corpus = gepard_train.dataset(speech / "kathleen", codec_of="builtin", out=out / "plain-corpus").out
+    result = gepard_train.finetune(corpus, checkpoint="builtin", out=out / "plain")
+    keys = {"corpus": corpus, "edges": "none", "short": "none", "judges": {"quality": False}}
+    gepard_train.evaluate(out / "plain/final", out=out / "plain-eval", **keys)
+    check_against_cloning("finetune", out / "plain/final", corpus, out / "plain-eval")
+    assert result.figures["step"] > 0
 
 
 def test_swapped_transcripts_are_set_aside(speech, out):
@@ -60,8 +97,6 @@ def test_swapped_transcripts_are_set_aside(speech, out):
 
 def test_a_rate_100_times_too_high_is_a_clear_failure(speech, out):
     keys = {"recipe": "voice", "checkpoint": "builtin", "source": kathleen(speech, out / "8-minutes.csv", 8)}
-    cli("run", keys, out="job", stop_after="corpus")
-    stages = {one.name: one for one in planned_stages("voice", {"source": "in", "checkpoint": "builtin", "out": "job"})}
-    rate = find_stage("finetune").resolve(stages["finetune"].config).trainer.learning_rate
+    rate = composing.defaults("finetune", "builtin")["trainer"]["learning_rate"]
     assert "diverged" in refusal("run", keys | {"finetune.trainer.learning_rate": 100 * rate}, out="job")
     assert not Path("job/final").exists()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gepard_train import files
+from gepard_train import files, migrations
 from gepard_train.corpus import store
 from gepard_train.corpus.sampler import Sampler, divide
 from gepard_train.devices import to_device
@@ -26,6 +26,7 @@ from gepard_train.model.sources import Source
 from gepard_train.scoring.choice import Goal
 from gepard_train.scoring.listening import Listener, prompts_in_turn
 from gepard_train.synthesis.api import Synthesiser
+from gepard_train.synthesis.reading import reader_for
 from gepard_train.synthesis.samples import Prompt
 from gepard_train.synthesis.voices import ReferenceVoice
 from gepard_train.training.job import PROMPT_ALLOWANCE, Job, MicroBatch, pass_size
@@ -64,6 +65,9 @@ class PairLikelihoods:
 
     def __init__(self, model: Gepard, workspace: Workspace) -> None:
         self._voice, self._workspace = Synthesiser(model), workspace
+        self._voice.reader = reader_for(
+            model.config, migrations.rollouts_normalised(workspace.plan, model.config.original)
+        )
         self.prompt = self._voice.prompt
         self._prefixes: dict[int | None, Tensor] = {}
 

@@ -20,7 +20,7 @@ from gepard_train.settings import differences
 from gepard_train.synthesis.samples import Prompt, Sample
 from gepard_train.synthesis.voices import ReferenceVoice
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 GROUPS_PER_CHUNK = 32
 
 
