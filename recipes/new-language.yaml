@@ -57,7 +57,7 @@ stages:
     out: $out/refit
     repetition: {enabled: true, fit_on: $out/lengths}
     data: {favour_short: true}
-    trainer: {learning_rate: 1e-4, epochs: 1}
+    trainer: {learning_rate: 1e-4, epochs: 1, min_steps: 300}
     listen: {judges: {language: $language, speaker: null}}
 
   eval:

@@ -50,7 +50,12 @@ MICRO = {
 
 
 def arguments(command, keys=None, **more):
-    return [command, *(f"{key}={value}" for key, value in ((keys or {}) | more).items())]
+    keys = (keys or {}) | more
+    # Listening needs judges, so a test that wants it says so.
+    is_silent = not any(key.startswith(("listen", "rounds", "config")) for key in keys)
+    if is_silent and command in ("finetune", "dpo", "dpo-train"):
+        keys = {"listen": False} | keys
+    return [command, *(f"{key}={value}" for key, value in keys.items())]
 
 
 def cli(command, keys=None, **more):

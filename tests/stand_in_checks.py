@@ -70,33 +70,44 @@ def test_pretrain(corpus, waits, optimiser):
 
 def test_finetune_and_eval(model, waits, tmp_path):
     corpus = toy_corpus(tmp_path / "theirs", 40, speakers=[5])
-    listen = {"listen": True, "listen.texts": "texts.txt", "replay.clips": 8}
+    listen = {"listen": True, "listen.texts": "texts.txt", "distil": False}
     cli("finetune", ON_IT | listen, checkpoint=model, corpus=corpus, out="run")
     assert waits == [1, 1, 1]
     sets = {"general": "none", "edges": "none", "short": "texts.txt", "repeats": 1, "judges.quality": False}
     cli("eval", sets, checkpoint="run/final", corpus=corpus, limit=2, out="eval")
 
 
+def test_both_phases_and_distil(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("gepard_train.scoring.choice.best", lambda candidates, *_: candidates[-1])
+    monkeypatch.setattr("gepard_train.scoring.choice.gains", lambda *_: [None])
+    monkeypatch.setattr("gepard_train.scoring.choice.verdict", lambda *_: ("better", "better"))
+    Path("prompts.txt").write_text("hold code.\nready thanks.")
+    keys = ON_IT | {"listen.texts": "texts.txt", "listen.limit": 2, "listen.times": 1, "guidance.weights": 1}
+    corpus = toy_corpus(tmp_path / "theirs", 40, speakers=[5])
+    cli("finetune", keys | {"distil.steps": 2, "distil.batch_size": 2}, checkpoint=model, corpus=corpus, out="run")
+    cli("distil", keys | {"trainer.batch_size": 2}, checkpoint="run/final", prompts="prompts.txt", out="again")
+    assert Path("run/distil/checkpoint-2").is_dir() and largest_difference("run", "again") > 0
+
+
 def test_dpo(model, toy, waits):
     keys = {"sample.rollouts": 4, "sample.temperature": 3, "sample.max_voices": 2, "sample.min_cap": 12}
-    keys |= {"sample.max_cap": 12, "reward.shortest": 0, "pairs.min_gap": 0.1, "pairs.graded": True}
+    keys |= {"sample.max_cap": 12, "reward.shortest": 0, "pairs.min_gap": 0.1}
     cli("dpo", ON_IT | keys, checkpoint=model, prompts="texts.txt", voices=toy / "corpus", out="run")
     assert waits == [1, 1, 1]
 
 
 def test_grpo(model, toy):
-    keys = {"sample.rollouts": 2, "trainer.batch_size": 2, "reward.quality": 0, "kl.weight": 1, "kl.cfg_scale": 2}
+    keys = {"sample.rollouts": 2, "trainer.batch_size": 2, "reward.quality": 0, "kl.weight": 1}
     keys |= {"listen.enabled": False, "sample.max_voices": 2, "sample.max_frames": 12}
     cli("grpo", ON_IT | keys, checkpoint=model, prompts="texts.txt", voices=toy / "corpus", out="run")
 
 
 def test_enrol_and_speak(model, waits, tmp_path):
     corpus = toy_corpus(tmp_path / "theirs", 80, speakers=[5])
-    keys = ON_IT | {"listen.texts": "texts.txt", "listen.limit": 2}
+    keys = {key: value for key, value in ON_IT.items() if key in ("trainer.steps", "trainer.precision")}
+    keys |= {"listen.texts": "texts.txt", "listen.limit": 2}
     cli("enrol", keys, checkpoint=model, source=corpus, out="them.voice")
     assert waits == [1, 1, 1]
-    keys = {"listen.texts": "texts.txt", "listen.limit": 2, "search.texts": "texts.txt", "search.frames": 3}
-    cli("enrol", keys | {"search.rounds": 1, "search.pairs": 64}, checkpoint=model, source=corpus, out="found.voice")
     cli("speak", checkpoint=model, text="one two.", reference="them.voice", out="said.wav")
 
 

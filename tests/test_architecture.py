@@ -1,12 +1,13 @@
 import ast
+import re
 import subprocess
 import sys
 
 from helpers import ROOT
 
 LAYERS = [
-    "text", "pages", "audio", "model", "corpus", "synthesis", "scoring", "training", "methods", "preference", "evaluation",
-    "export", "serving", "stages", "demo", "commands", "studio",
+    "text", "pages", "audio", "model", "corpus", "synthesis", "scoring", "training", "methods", "evaluation",
+    "export", "serving", "stages", "demo", "pipeline", "commands", "studio",
 ]  # fmt: skip
 
 
@@ -35,11 +36,24 @@ def test_imports_point_only_upwards_and_only_one_module_knows_hydra():
             assert top != "gepard_train" or level(rest.partition(".")[0]) <= level(own), (path, name)
 
 
+def test_only_the_presets_ask_which_model_it_is():
+    package = ROOT / "gepard_train"
+    # These turn the name into a folder and back, or offer it as a choice.
+    finding = {"model/sources.py", "stages/fingerprints.py", "evaluation/models.py", "export/verify.py"}
+    finding |= {"export/contents.py", "pipeline/run.py", "pipeline/records.py", "studio/recipe_call.py"}
+    for path in package.rglob("*.py"):
+        name, source = path.relative_to(package).as_posix(), path.read_text("utf-8")
+        if name in ("pipeline/presets.py", "migrations.py"):
+            continue
+        assert name in finding or name.startswith("studio/") or not re.search(r"\bBUILTIN\b|\.is_builtin", source), name
+        assert not re.search(r"config\.width\s*[<>]|from_builtin", source), name
+
+
 def test_commands_only_parse_and_print_and_no_one_else_prints():
     package = ROOT / "gepard_train"
     for path in (package / "commands").glob("*.py"):
         used = {name.split(".")[1] for name in imports(path) if name.startswith("gepard_train.")}
-        assert used <= {"commands", "console", "errors", "settings", "stages"}, path
+        assert used <= {"commands", "console", "errors", "pipeline", "settings", "stages"}, path
     for path in set(package.rglob("*.py")) - {*(package / "commands").glob("*.py"), package / "console.py"}:
         calls = [node.func for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.Call)]
         assert not any(getattr(call, "id", None) == "print" for call in calls), path

@@ -5,15 +5,11 @@ from pathlib import Path
 
 import pytest
 import soundfile
-import yaml
-from helpers import cli, kathleen, make_corpus, metrics, need, tokenised_rows
+from helpers import cli, kathleen, metrics, need
 
 import gepard_train
-from gepard_train.corpus.store import Corpus
 from gepard_train.model.config import read_metadata
 from gepard_train.model.sources import builtin_folder, find_checkpoint
-from gepard_train.stages import finetune
-from gepard_train.pipeline import composing
 from gepard_train.pipeline.recipes import planned_stages
 from gepard_train.text.wer import word_errors
 
@@ -39,27 +35,11 @@ def test_it_verifies_and_what_is_made_from_it_remembers_that(corpus):
     cli("finetune", {"trainer.steps": 1, "trainer.previews": 0}, checkpoint="builtin", corpus=corpus, out="tuned")
     # The adapter finds its base by name, so it opens wherever the package is installed.
     cli("merge", checkpoint="tuned/adapter", out="merged")
-    assert find_checkpoint("merged").comes_from_builtin
+    assert read_metadata(Path("merged"))["preset"] == read_metadata(Path("tuned/final"))["preset"] == "builtin"
     assert str(builtin_folder()) not in "".join(path.read_text() for path in Path("tuned/adapter").glob("*.json"))
-    used = yaml.safe_load(Path("tuned/config.yaml").read_text())
-    assert used["loss"]["alignment_weight"] == read_metadata(builtin_folder())["config"]["loss"]["alignment_weight"] > 0
 
 
-def test_one_speaker_gets_replay_unless_the_default_voice_is_to_stay(corpus, tmp_path):
-    def resolved(corpus, **keys):
-        config = composing.build(
-            "finetune", finetune.Config, [("checkpoint", "builtin"), ("corpus", str(corpus)), *keys.items()]
-        )
-        return finetune.resolve(config)
-
-    one = make_corpus(tmp_path / "one", tokenised_rows(20, speakers=1), validation_share=0)
-    chosen = resolved(one)
-    assert chosen.replay.clips == 480 and chosen.loss.temperature == 0.5 and "up_proj" in chosen.lora.targets
-    assert chosen.trainer.epochs * (len(Corpus(one)) + 480) == pytest.approx(3 * 480, abs=1)
-    assert resolved(corpus).replay.clips == resolved(one, voice="none").replay.clips == 0
-
-
-def test_only_builtin_gets_the_small_judges_and_a_named_judge_stays(pretrained):
+def test_builtin_gets_the_small_judges_and_a_named_judge_stays():
     def recognisers(checkpoint, **keys):
         stages = {
             one.name: one.config for one in planned_stages("voice", {"source": "in", "checkpoint": checkpoint} | keys)
@@ -68,7 +48,7 @@ def test_only_builtin_gets_the_small_judges_and_a_named_judge_stays(pretrained):
         return [one.recogniser for one in listeners]
 
     assert recognisers("builtin") == ["facebook/wav2vec2-base-960h"] * 2 + ["openai/whisper-base"]
-    assert recognisers(str(pretrained))[1:] == ["openai/whisper-large-v3-turbo"] * 2
+    assert recognisers("nineninesix/gepard-1.0")[1:] == ["openai/whisper-large-v3-turbo"] * 2
     assert recognisers("builtin", **{"eval.judges.recogniser": "openai/whisper-tiny"}) == ["openai/whisper-tiny"] * 3
 
 
@@ -98,7 +78,7 @@ def test_its_recipe_runs_when_shortened():
 def test_a_shortened_run_on_kathleen_goes_from_her_recordings_to_a_verified_export(speech):
     source = kathleen(speech, Path("kathleen.csv"), minutes=1.5, swap_every=12)
     keys = {
-        "finetune": {"trainer": {"steps": 40, "previews": 0}, "replay": {"clips": 40}, "listen": {"limit": 4}},
+        "finetune": {"trainer": {"steps": 40, "previews": 0}, "distil": {"steps": 12}, "listen": {"limit": 4}},
         "eval": {"limit": 2, "edges": "none", "short": "none", "players": 1, "judges": {"quality": False}},
     }
     gepard_train.run("voice", source=source, checkpoint="builtin", out="job", **keys)

@@ -82,7 +82,7 @@ def test_how_many_ranks_start(machine, monkeypatch, environment, given, is_small
     started = []
     monkeypatch.setattr(launch, "_spawn", lambda _, count: started.append(count))
     assert not launch.is_under_launcher()
-    launch.on_every_rank(lambda: started.append(1), TrainerConfig.model_construct(devices=given), is_small)
+    launch.on_every_rank(TrainerConfig.model_construct(devices=given), started.append, 1, is_small=is_small)
     assert started == [ranks]
 
 

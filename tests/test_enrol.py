@@ -1,4 +1,4 @@
-"""Enrolment, its voice file, and the choice between cloning, enrolment and a fine-tune, in the toy language."""
+"""Enrolment and its voice file, in the toy language."""
 
 import json
 import shutil
@@ -15,13 +15,11 @@ from servers import floats, is_same, serving, spoken_whole
 from toy_speech import toy_corpus, use_toy_judges
 
 import gepard_train
-from gepard_train.export.simplest import CLONING, ENROLMENT, FINE_TUNE, simplest_as_good
 from gepard_train.model.enrolled_voice import read_voice
 from gepard_train.serving.voices import VoiceStore
-from gepard_train.training.history import StepFigures
 
 STORED = ROOT / "tests/stored"
-KEYS = {"trainer.steps": 60, "trainer.learning_rate": 0.1, "trainer.precision": "fp32", "trainer.validate_every": 20}
+KEYS = {"trainer.steps": 60, "trainer.learning_rate": 0.1, "trainer.precision": "fp32"}
 TEXTS = "\n".join(f"{a} {b}." for a, b in pairwise(WORDS[:8]))
 
 
@@ -102,7 +100,7 @@ def test_speech_that_does_not_suit_is_refused(enrolled, toy, monkeypatch, tmp_pa
         "enrol", checkpoint=checkpoint, source=toy_corpus(tmp_path / "few", 9, speakers=[3])
     )
     assert "overwrite=true" in refusal("enrol", checkpoint=checkpoint, source=toy / "corpus", out=path)
-    assert gepard_train.enrol(checkpoint, source=toy / "corpus", required=False).out is None
+    assert gepard_train.enrol(checkpoint, source=toy / "corpus", only_under_seconds=120).out is None
 
 
 @given(st.data())
@@ -122,18 +120,3 @@ def test_the_stored_file_and_a_store_that_holds_it_open():
     model = gepard_train.load(GOLDEN / "checkpoint", "cpu")
     (upload,) = VoiceStore(Path("store"), model.model.config.codec_id)
     assert np.array_equal(model.enrolled_prefix(upload.enrolled), prefix)
-
-
-@pytest.mark.parametrize(
-    ("enrolment", "fine_tune", "chosen"),
-    [
-        ((0.1, 0.705), (0.1, 0.71), CLONING),
-        ((0.1, 0.8), (0.1, 0.81), ENROLMENT),
-        ((0.1, 0.8), (0.1, 0.9), FINE_TUNE),
-        ((0.3, 0.9), (0.1, 0.8), FINE_TUNE),
-        ((0.3, 0.9), None, CLONING),
-    ],
-)
-def test_the_simplest_way_that_is_as_good_as_the_best(enrolment, fine_tune, chosen):
-    ways = {CLONING: (0.1, 0.7), ENROLMENT: enrolment, FINE_TUNE: fine_tune}
-    assert simplest_as_good({way: StepFigures(0, *one) for way, one in ways.items() if one}, 0.02) == chosen

@@ -15,13 +15,12 @@ from gepard_train import GepardError
 from gepard_train.audio import levels
 from gepard_train.corpus.store import text_key
 from gepard_train.evaluation.cases import MISSED_TERMS, Case
-from gepard_train.evaluation.verdict import Check, Comparison, compare_all, sensitivity, verdict
 from gepard_train.evaluation.short_phrases import LengthBin, suggested_repetition
+from gepard_train.evaluation.verdict import Check, Comparison, compare_all, sensitivity, verdict
 from gepard_train.scoring import measures
 from gepard_train.scoring.comparisons import paired_interval
 from gepard_train.scoring.measures import total
-from gepard_train.scoring.panel import Score
-from gepard_train.scoring.panel import Scored
+from gepard_train.scoring.panel import Score, Scored
 from gepard_train.synthesis.samples import Sample
 from gepard_train.synthesis.texts import read_items, read_prompts
 from gepard_train.text.wer import marked_words
@@ -208,8 +207,6 @@ def test_the_real_judges_tell_speakers_noise_and_languages(speech):
     clips, encoder, quality = [read_recording(path).samples for path in paths], speaker_encoder("resemblyzer"), Dnsmos()
     first, same, other = map(encoder.embed, clips)
     assert first @ same > first @ other + 0.1 and first @ encoder.embed(clips[0] / 10) > 0.99
-    assorted = [*clips, clips[0][:9_000], np.concatenate(clips)]
-    assert np.allclose(encoder.embed_all(assorted), [encoder.embed(clip) for clip in assorted], atol=1e-5)
     assert np.isfinite(encoder.embed(np.zeros(5_000, np.float32))).all()
     noise = np.random.default_rng(0).normal(0, clips[0].std(), len(clips[0])).astype(np.float32)
     assert quality.rate(clips[0]) > quality.rate(clips[0] + noise) + 0.5

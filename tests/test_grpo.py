@@ -21,22 +21,22 @@ from gepard_train import fsq
 from gepard_train.corpus.store import text_key
 from gepard_train.errors import Interrupted
 from gepard_train.evaluation.models import texts_in_training
-from gepard_train.model.gepard import Logits, by_channel
-from gepard_train.model.sources import find_checkpoint
 from gepard_train.methods import grpo
 from gepard_train.methods.config import RewardWeights
-from gepard_train.methods.grpo import advantages, kl_divergences, policy_loss
+from gepard_train.methods.grpo import advantages, policy_loss
 from gepard_train.methods.rewards import group_rewards, reward_terms, starting_seconds
-from gepard_train.scoring.panel import Score
-from gepard_train.scoring.panel import Scored
+from gepard_train.methods.rollouts import kl_divergences
+from gepard_train.model.gepard import Logits, by_channel
+from gepard_train.model.sources import find_checkpoint
+from gepard_train.scoring.panel import Score, Scored
 from gepard_train.synthesis.samples import Prompt, Sample
 from gepard_train.synthesis.texts import read_prompts
-from gepard_train.training.history import History, StepFigures, read_history
+from gepard_train.training.history import read_history
 
 KEYS = {"sample.rollouts": 4, "sample.temperature": 2, "sample.max_frames": 12, "sample.max_voices": 3}
 KEYS |= {"trainer.steps": 4, "trainer.batch_size": 3, "trainer.learning_rate": 1e-3, "trainer.previews": 0}
 KEYS |= {"trainer.precision": "fp32", "trainer.accelerator": ACCELERATOR, "trainer.devices": 1}
-KEYS |= {"reward.quality": 0, "kl.weight": 0.1, "kl.cfg_scale": 1.5, "listen.enabled": False}
+KEYS |= {"reward.quality": 0, "kl.weight": 0.1, "listen.enabled": False}
 PROMPTS = [f"{a} {b}." for a, b in permutations(WORDS[:4], 2)]
 
 
@@ -114,7 +114,9 @@ def test_advantages_are_centred_in_each_group_and_ignore_how_easy_it_is(rows, of
 
 def terms(heard, frames=43, stopped=True):
     sample = Sample(Prompt("Wait for me."), np.zeros((frames, 32)), stopped)
-    return reward_terms(Scored(sample, Score(heard, sample.seconds, similarity=0.8, quality=4), 2), 2, RewardWeights())
+    return reward_terms(
+        Scored(sample, Score(heard, sample.seconds, similarity=0.8, quality=4), 2), 2, RewardWeights(quality=0.1)
+    )
 
 
 def test_the_known_ways_to_cheat_do_not_pay():
@@ -126,12 +128,6 @@ def test_the_known_ways_to_cheat_do_not_pay():
     capped_or_not = group_rewards([{"custom/mine": 0}, {"custom/mine": -2}], [False, True], RewardWeights())
     assert capped_or_not[0] <= capped_or_not[1]
     assert starting_seconds(Sample(Prompt("Yes."), np.zeros((500, 32)), False), 1.1) == 1.1
-
-
-def test_a_step_that_lost_its_voice_or_its_pace_is_not_chosen():
-    figures = [(0.3, 0.7, 14), (0.2, 0.7, 14), (0.25, 0.71, 14), (0.0, 0.6, 14), (0.0, 0.7, 11)]
-    steps = [StepFigures(step, *one) for step, one in enumerate(figures)]
-    assert History(steps=steps, worth={"wer": 0.45, "similarity": 0.45}).best([1, 2, 3, 4]).step == 1
 
 
 def test_the_shipped_prompts_are_in_no_test_set():
@@ -188,7 +184,7 @@ def test_two_ranks_equal_one_with_a_real_judge(toy):
     Path("prompts.txt").write_text("\n".join(PROMPTS))
     keys = KEYS | {"checkpoint": toy / "run/final", "prompts": "prompts.txt", "voices": toy / "corpus"}
     keys |= {"judges.recogniser": "facebook/wav2vec2-base-960h", "judges.speaker": "resemblyzer", "trainer.steps": 2}
-    keys |= {"reward.likelihood": 1, "reward.max_cer": 1, "trainer.epsilon": 1e-4}
+    keys |= {"reward.max_cer": 1, "trainer.epsilon": 1e-4}
     cli("grpo", keys, out="one")
     cli("grpo", keys | {"trainer.devices": 2, "trainer.frame_budget": 200}, out="two")
     assert largest_difference("one", "two") < 1e-5 < 1e-4 < largest_difference("one", keys["checkpoint"])

@@ -5,14 +5,15 @@ import torch
 from helpers import cli, largest_difference, refusal, weights
 
 import gepard_train
-from gepard_train.settings import CHANGE_NO_RESULT
 from gepard_train.pipeline import composing
+from gepard_train.settings import CHANGE_NO_RESULT
 from gepard_train.stages.finetune import Config
 from gepard_train.synthesis.config import Sampling
 
 BASE = {"trainer.epochs": 0.3, "trainer.batch_size": 8, "trainer.previews": 0, "trainer.precision": "fp32"}
 BASE |= {"loss.regularisers_start": 0, "loss.diversity_ramp": 0, "loss.contrast_ramp": 0, "loss.diversity_margin": 50}
 BASE |= {"data.reference_min_seconds": 0.2, "data.reference_max_seconds": 0.4, "trainer.warmup_steps": 0}
+BASE |= {"repetition.enabled": True}
 ANY_METHOD = {
     "trainer.steps": 2,
     "trainer.epochs": 0.2,
@@ -57,7 +58,6 @@ ELSEWHERE = {
     *("corpus", "checkpoint", "method", "freeze", "voice", "repetition.fit_on", "data.favour_short"),
     *("trainer.min_steps", "trainer.warmup_steps", "trainer.validate_every", "trainer.validation_size"),
     *("trainer.max_skipped", "trainer.stop_on_divergence"),
-    *("replay.clips", "replay.share", "replay.pull", "replay.cfg_scale"),
 }
 
 
@@ -71,7 +71,7 @@ def plain(pretrained, corpus, tmp_path_factory):
 
 
 def test_no_key_is_forgotten():
-    everything = {key for key, _ in composing.leaves(Config) if not key.startswith("listen.")}
+    everything = {key for key, _ in composing.leaves(Config) if not key.startswith(("listen.", "distil.", "guidance."))}
     assert everything - CHANGE_NO_RESULT == {*ANY_METHOD, *LORA_ONLY, *FULL_ONLY, *ELSEWHERE}
 
 

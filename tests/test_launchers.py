@@ -39,7 +39,7 @@ def test_a_world_of_one_does_not_overrule_the_devices_asked_for(environment, mon
     environment |= {"RANK": "0", "WORLD_SIZE": "1"}
     started = []
     monkeypatch.setattr(launch, "_spawn", lambda work, count: started.append(count))
-    launch.on_every_rank(lambda: started.append("here"), TrainerConfig.model_construct(devices=devices))
+    launch.on_every_rank(TrainerConfig.model_construct(devices=devices), started.append, "here")
     assert started == expected
 
 

@@ -2,24 +2,37 @@
 
 import json
 import shutil
-from itertools import pairwise
+from itertools import pairwise, permutations
 from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import MICRO, WORDS, cli, largest_difference, metrics, refusal, report, tokenised_row, write_parquet
-from hypothesis import given
-from hypothesis import strategies as st
+from helpers import (
+    MICRO,
+    WORDS,
+    cli,
+    largest_difference,
+    metrics,
+    random_codes,
+    refusal,
+    report,
+    tokenised_row,
+    weights,
+    write_parquet,
+)
 from test_resume import steps_saved, stop_at
 from toy_speech import spoken, toy_corpus, use_toy_judges
 
 import gepard_train
+from gepard_train.pipeline.recipes import planned_stages
 from gepard_train.scoring import table
-from gepard_train.stages.hand_over import _was_chance
-from gepard_train.training.history import History, StepFigures, read_history
-from gepard_train.training.listening import Listener
+from gepard_train.scoring.choice import Heard
+from gepard_train.scoring.listening import Listener
+from gepard_train.training.history import read_history
 
 TRAINER = {"trainer.steps": 60, "trainer.batch_size": 16, "trainer.learning_rate": 0.005, "trainer.previews": 0}
 TRAINER |= {"trainer.precision": "fp32", "trainer.validate_every": 15, "repetition.enabled": False, "method": "full"}
+TRAINER |= {"distil": False, "data.textless_share": 0}
 
 
 @pytest.fixture
@@ -32,37 +45,12 @@ def keys(toy, monkeypatch, tmp_path):
 
 def hearing(monkeypatch, figures):
     """Replaces the measurements with (WER, similarity) by step. The run still speaks, chooses and exports."""
-    listen = Listener.listen
+    hear = Listener.hear
 
-    def scripted(self, model, step):
-        found = listen(self, model, step)
-        self.history.steps[-1] = StepFigures(step, *figures[step])
-        self.history.write(self._run)
-        return found
+    def scripted(self, model, step, *rest):
+        return Heard(step, *figures[step]), hear(self, model, step, *rest)[1]
 
-    monkeypatch.setattr(Listener, "listen", scripted)
-
-
-def history(*figures, from_nothing=False):
-    return History(margin=0.02, from_nothing=from_nothing, steps=[StepFigures(n, *f) for n, f in enumerate(figures)])
-
-
-def test_the_rule():
-    steps = history((0.2, 0.6), (0.1, 0.7), (0.22, 0.8), (0.3, 0.9), (0.1, 0.95, None, 0.5))
-    assert steps.best([1, 2, 3, 4]).step == 2 and steps.best([1, 3]).step == 1 and steps.best([]) is None
-    assert history((0.2, 0.6), (0.5, 0.9), (0.4, 0.7)).best([1, 2]).step == 2
-    assert history((0.2,), (0.1,), (0.15,)).best([1, 2]).step == 1
-    assert history((1, 0.3), (0.7, 0.9), (0.2, 0.8), from_nothing=True).best([1, 2]).step == 2
-    assert history((0.2,), (0.3,), (0.3,), (0.4,)).keeps_getting_worse(3)
-    assert not history((0.2,), (0.5,), (0.4,), (0.3,)).keeps_getting_worse(3)
-
-
-@given(st.lists(st.tuples(st.floats(0, 1), st.floats(0, 1)), min_size=2))
-def test_rotation_never_loses_the_step_that_would_win(figures):
-    kept = []
-    for count in range(2, len(figures) + 1):
-        kept = [history(*figures[:count]).best([*kept, count - 1]).step]
-    assert kept == [history(*figures).best(range(1, len(figures))).step]
+    monkeypatch.setattr(Listener, "hear", scripted)
 
 
 @pytest.mark.draws
@@ -73,7 +61,8 @@ def test_a_fine_tune_hears_itself_get_closer_and_trains_as_it_would_without(keys
     assert heard[60]["speaking_rate"] > 0 and heard[60]["run_on"] == 0
     rows = table.read(Path("run/listening/step-60.parquet"))
     assert len(rows) == 7 and sum(min(row["wer"], 1) for row in rows) / 7 == pytest.approx(heard[60]["wer"])
-    assert "was the best" in capsys.readouterr().out and "The best step is" in Path("run/report.html").read_text()
+    verdict = capsys.readouterr().out.splitlines()[-1]
+    assert "better than the start: speaker similarity" in verdict and verdict in Path("run/report.html").read_text()
     cli("finetune", keys | {"listen": False}, out="deaf")
     assert largest_difference("run/checkpoint-60", "deaf/checkpoint-60") == 0
 
@@ -94,23 +83,17 @@ def test_a_run_that_keeps_getting_worse_stops_early_and_stays_stopped(keys, monk
     hearing(monkeypatch, {0: (0.2, 0.5), 15: (0.4, 0.8), 30: (0.5, 0.9), 45: (0.1, 0.7), 60: (0.1, 0.6)})
     for _ in range(2):
         cli("finetune", keys | {"listen.patience": 2}, out="run")
-        assert steps_saved("run")[-1] == 30 and "harder to understand than the start" in capsys.readouterr().out
+        assert steps_saved("run")[-1] == 30 and "WER went from 20.0% to 40.0%" in capsys.readouterr().out
     lower_rate = {"listen.patience": 2, "trainer.learning_rate": 1e-4}
     assert "would change nothing" in refusal("finetune", keys | lower_rate, out="run")
     cli("finetune", keys | {"listen.patience": "null"}, out="run")
     assert json.loads(Path("run/final/training_metadata.json").read_text())["global_step"] == 45
 
 
-@pytest.mark.parametrize("cost", [1, 6, 15])
-def test_listening_keeps_to_its_share_of_the_time(cost):
-    listener = Listener.__new__(Listener)
-    listener._listening = type("Listening", (), {"config": type("Config", (), {"time_share": 0.25})})
-    listener.history = History(steps=[StepFigures(0, 0, seconds=cost)])
-    for step in range(10, 101, 10):
-        if step == 100 or listener.is_due(step, 100, 1.0):
-            listener.history.steps.append(StepFigures(step, 0, seconds=cost))
-    spent = cost * len(listener.history.steps)
-    assert spent / (100 + spent) <= 0.25 and len(listener.history.steps) >= {1: 11, 6: 4, 15: 2}[cost]
+def test_several_steps_are_heard_however_fast_it_trains(keys):
+    del keys["trainer.validate_every"]
+    cli("finetune", keys | {"trainer.steps": 6}, out="run")
+    assert [one.step for one in read_history(Path("run")).steps] == [0, 2, 4, 6]
 
 
 def test_pretraining_listens_to_words_that_its_corpus_lacks(keys):
@@ -147,6 +130,21 @@ def test_a_diverging_run_fails_and_a_lower_rate_then_takes_effect(keys):
     assert Path("run/config.yaml").read_text() == recorded
 
 
+def test_a_healthy_run_on_easy_and_hard_sources_is_not_stopped(keys, toy, tmp_path):
+    """The toy model knows its own corpus by heart, and can never learn noise."""
+    rng = np.random.default_rng(0)
+    noise = [tokenised_row(f"{WORDS[n % 8]} {n}.", random_codes(rng, 8), "noise") for n in range(60)]
+    sources = {"sources.easy.path": toy / "corpus", "sources.easy.limit": 60}
+    sources |= {"sources.hard.path": write_parquet(tmp_path / "noise.parquet", noise), "audio.min_seconds": 0}
+    cli("dataset", sources, codec="builtin", out="mixed")
+    keys |= {"listen": False, "method": "lora", "corpus": "mixed", "trainer.batch_size": 4, "trainer.steps": 30}
+    for seed in range(4):
+        cli("finetune", keys | {"trainer.learning_rate": 1e-5, "trainer.seed": seed}, out=f"run-{seed}")
+    losses = [[line["code_loss"] for line in metrics(Path(f"run-{seed}"))] for seed in range(4)]
+    # The mean did rise by more than the guard allows.
+    assert any(np.mean(own[:count]) > 1.15 * np.mean(own[:4]) for own in losses for count in range(5, 20))
+
+
 @pytest.fixture
 def recipe(keys):
     own = {f"finetune.{key}": value for key, value in keys.items() if key not in ("checkpoint", "corpus")}
@@ -157,47 +155,100 @@ def recipe(keys):
 
 
 def test_the_recipe_hands_over_a_good_fine_tune(recipe, capsys):
-    recipe |= {"skip": "report", "enrol.trainer.steps": 2}
+    recipe |= {"skip": "report", "enrol.only_under_seconds": 20}
     cli("run", recipe)
-    assert largest_difference("job/final", "job/finetune/final") == 0
-    assert "1-before.wav" in capsys.readouterr().out.splitlines()[-1] and Path("job/samples/1-after.wav").is_file()
+    assert largest_difference("job/final", "job/finetune/final") == 0 and not Path("job/enrolled.voice").exists()
+    assert capsys.readouterr().out.splitlines()[-1].startswith("job/final is the trained model. Better: ")
+    assert Path("job/samples/1-after.wav").is_file()
     cli("run", recipe | {"eval.judges.recogniser": "another/judge"})
     assert sorted(path.name for path in Path("job/earlier").iterdir() if path.name != "final") == ["eval"]
 
 
-def test_the_recipe_hands_over_an_enrolled_voice_that_is_as_good_and_can_polish(recipe, monkeypatch):
-    heard = {"base": (0, 0.5), "enrolment": (0, 0.9), "fine-tune": (0, 0.9)}
-    figures = {way: StepFigures(0, *one) for way, one in heard.items()}
-    monkeypatch.setattr("gepard_train.export.simplest.hear_the_ways", lambda *_: figures)
+def harmful(monkeypatch):
+    """Every trained step and every teacher is heard as far worse than the start."""
+    hear = Listener.hear
+
+    def scripted(self, model, step, *rest, **named):
+        return Heard(step, 0.9 if self.start or step else 0.1, 0.5, failures=float(step > 0)), hear(
+            self, model, step, *rest, **named
+        )[1]
+
+    monkeypatch.setattr(Listener, "hear", scripted)
+
+
+def changed_tensors(checkpoint, start):
+    ours, theirs = weights(checkpoint), weights(start)
+    return [name for name in theirs if not ours[name].equal(theirs[name])]
+
+
+def test_with_little_speech_an_enrolled_voice_is_the_fallback_and_a_polish_hides_nothing(recipe, monkeypatch):
+    harmful(monkeypatch)
     polish = {"trainer.steps": 1, "trainer.batch_size": 1, "sample.rollouts": 2, "sample.max_frames": 9}
-    polish |= {"reward.quality": 0, "listen.enabled": False, "trainer.previews": 0, "prompts": "choosing.txt"}
+    polish |= {"listen.texts": "choosing.txt", "trainer.previews": 0, "prompts": "prompts.txt"}
+    Path("prompts.txt").write_text("one.\nyes please.")
     recipe |= {"skip": "report,eval,samples", "enrol.trainer.steps": 2, "finetune.trainer.steps": 2, "polish": True}
     result = gepard_train.run(**recipe, **{f"polish.{key}": value for key, value in polish.items()})
-    assert result.figures["handed_over"] == "enrolment" and Path("job/polish/final").is_dir()
+    assert result.figures["handed_over"] == "enrolment" and "is the starting model, untrained" in result.summary
     final = gepard_train.load("job/final", "cpu")
     assert final.prefix(None).equal(final.reference_prefix("job/enrolled.voice"))
-    deaf = gepard_train.run(**recipe | {"finetune.listen": False, "polish": False, "out": "deaf"})
-    assert deaf.figures["handed_over"] == "fine-tune" and not Path("deaf/enrolled.voice").exists()
 
 
-@pytest.mark.parametrize("found_by", ["listening", "the evaluation"])
-def test_the_recipe_never_hands_over_a_worse_model(recipe, found_by, monkeypatch, tmp_path, capsys):
-    wer = 0.9 if found_by == "listening" else 0
-    hearing(monkeypatch, {step: (wer if step else 0, step / 100) for step in range(0, 61, 15)})
-    if found_by == "the evaluation":  # Every word gets the sound of the next one, and nothing checks the transcripts.
-        rows = [tokenised_row(f"{a} {b}.", spoken([WORDS[8], WORDS[9]], 5 + n % 2), "s") for n, (a, b) in enumerate(
-            (a, b) for a in WORDS[:8] for b in WORDS[:8])]  # fmt: skip
-        for number, row in enumerate(rows):
-            row["nano_layer_8"][0] = number
-        recipe |= {"source": write_parquet(tmp_path / "wrong.parquet", rows), "corpus.check": False}
-        recipe |= {"eval.out": "elsewhere"}
+SMALL = {"trainer.steps": 2, "trainer.batch_size": 2, "trainer.previews": 0, "listen.texts": "choosing.txt"}
+ROLLOUTS = {"prompts": "prompts.txt", "sample.rollouts": 4, "sample.temperature": 3}
+EACH = {
+    "finetune": SMALL | {"distil.steps": 2, "distil.batch_size": 2, "distil.prompts": "prompts.txt"},
+    "distil": SMALL | {"prompts": "prompts.txt"},
+    "grpo": SMALL | ROLLOUTS | {"sample.max_frames": 9},
+    "dpo": SMALL | ROLLOUTS | {"sample.min_cap": 9, "sample.max_cap": 9, "reward.shortest": 0, "pairs.min_gap": 0},
+}
+
+
+@pytest.fixture
+def prompts():
+    Path("prompts.txt").write_text("\n".join(f"{a} {b}." for a, b in permutations(WORDS[:5], 2)))
+
+
+@pytest.mark.parametrize("command", [*EACH, "dpo rounds=1"])
+def test_a_command_that_does_harm_gives_the_starting_model_back(command, keys, prompts, monkeypatch, capsys):
+    harmful(monkeypatch)
+    name, _, rounds = command.partition(" rounds=")
+    own = EACH[name] | ({"corpus": keys["corpus"], "voice": "none"} if name == "finetune" else {})
+    cli(name, own | ({"rounds": 1} if rounds else {}), checkpoint=keys["checkpoint"], out="run")
+    last_line = capsys.readouterr().out.splitlines()[-1]
+    assert last_line.startswith("The result is the starting model") and "WER" in last_line
+    assert changed_tensors("run/final", keys["checkpoint"]) == [] and not Path("run/adapter").exists()
+
+
+@pytest.mark.parametrize("name", ["voice", "vocabulary", "full-finetune", "polish", "short-phrases", "new-language"])
+def test_a_recipe_that_does_harm_gives_the_starting_model_back(name, keys, prompts, monkeypatch):
+    harmful(monkeypatch)
+    given = {"checkpoint": keys["checkpoint"]} | ({} if name == "polish" else {"source": keys["corpus"]})
+    given |= {"vocabulary": {"terms": "prompts.txt"}, "new-language": {"language": "en", "replay": None}}.get(name, {})
+    sets = {"general": "choosing.txt", "edges": "none", "short": "prompts.txt", "repeats": 1, "limit": 2, "players": 0}
+    by_command = EACH | {"eval": sets | {"judges.quality": False, "sampling.max_frames": 9}, "inspect": {"players": 0}}
+    by_command |= {"dataset": {"audio.min_seconds": 0}, "enrol": {"only_under_seconds": 1}}
+    stages = {stage.name: by_command.get(stage.kind.name, {}) for stage in planned_stages(name, given)}
+    result = gepard_train.run(name, out="job", **given, **stages)
+    assert result.summary.startswith("job/final is the starting model, untrained") and "WER went from" in result.summary
+    assert set(changed_tensors("job/final", keys["checkpoint"])) <= {"null_prefix"}
+
+
+@pytest.mark.draws
+def test_a_model_that_only_the_evaluation_finds_worse_is_not_handed_over(recipe, monkeypatch, tmp_path, capsys):
+    hearing(monkeypatch, {step: (0, step / 100) for step in range(0, 61, 15)})
+    # Every text gets the sound of two other words, and nothing checks the transcripts.
+    texts = [f"{a} {b}." for a in WORDS[:8] for b in WORDS[:8]]
+    rows = [tokenised_row(text, spoken(WORDS[8:10], 5 + n % 2), "s") for n, text in enumerate(texts)]
+    for number, row in enumerate(rows):
+        row["nano_layer_8"][0] = number
+    recipe |= {"source": write_parquet(tmp_path / "wrong.parquet", rows), "corpus.check": False}
     for _ in range(2):
-        cli("run", recipe)
-        last_lines = "\n".join(capsys.readouterr().out.splitlines()[-3:])
-        assert "was not good enough" in last_lines and str(Path("job/finetune/final")) in last_lines
-    assert ("Its evaluation" in last_lines) == (found_by == "the evaluation")
-    final, base = (gepard_train.load(path).model.state_dict() for path in ("job/final", recipe["checkpoint"]))
-    assert [name for name in final if not final[name].equal(base[name])] == ["voice.null_prefix"]
+        cli("run", recipe | {"eval.out": "elsewhere"})
+        verdict = capsys.readouterr().out.splitlines()[-2]
+        assert "is the starting model" in verdict and "Worse: " in verdict and "job/finetune/final" in verdict
+    assert changed_tensors("job/final", recipe["checkpoint"]) == ["null_prefix"]
+    assert "The result is the starting model" in Path("elsewhere/report.html").read_text()
+    assert Path("job/samples/1-after.wav").read_bytes() == Path("job/samples/1-before.wav").read_bytes()
 
 
 def test_wrong_transcripts_are_set_aside_and_listed_unless_all_are_wrong(keys, capsys, monkeypatch):
@@ -215,20 +266,3 @@ def test_wrong_transcripts_are_set_aside_and_listed_unless_all_are_wrong(keys, c
     shutil.rmtree("some")
     monkeypatch.setattr("gepard_train.audio.recogniser.Recogniser", None)  # What was heard is remembered.
     assert built("some", [2]) == [3]
-
-
-@pytest.mark.parametrize(("rise", "handed_over"), [(0.04, "fine-tune"), (0.2, "base")])
-def test_a_larger_evaluation_overrules_only_a_small_rise_in_listening(recipe, monkeypatch, rise, handed_over):
-    hearing(monkeypatch, {step: (rise if step else 0, step / 100) for step in range(0, 61, 15)})
-    for out, skip, expected in (("job", "report,enrol", handed_over), ("unevaluated", "report,enrol,eval", "base")):
-        cli("run", recipe | {"skip": skip, "out": out})
-        assert json.loads(Path(out, ".final.stage.json").read_text())["figures"]["handed_over"] == expected
-
-
-@pytest.mark.parametrize(("on_few", "on_many", "overrules"), [(0.15, 0.11, True), (0.1, 0.15, False)])
-def test_only_the_evaluations_largest_set_can_overrule_listening(on_few, on_many, overrules):
-    sets = ((54, on_few), (454, on_many))
-    found = {"comparisons": [{"measure": "WER", "count": n, "baseline": 0.1, "candidate": wer} for n, wer in sets]}
-    start, chosen = StepFigures(0, wer=0.08), StepFigures(10, wer=0.11)
-    history = History(texts=["One."] * 48, margin=0.02, steps=[start, chosen])
-    assert _was_chance(chosen, history, found) == overrules

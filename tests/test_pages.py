@@ -85,7 +85,7 @@ def test_a_notebook_goes_from_a_folder_to_a_voice_with_a_callback_of_its_own(mon
     for number, speech in enumerate(gepard_train.load("builtin").generate(texts, seed=0)):
         speech.save(f"recordings/{number}.wav")
         Path(f"recordings/{number}.txt").write_text(texts[number])
-    training = {"trainer": {"steps": 4, "previews": 0}, "listen": {"enabled": True, "limit": 2}, "replay": {"clips": 8}}
+    training = {"trainer": {"steps": 4, "previews": 0}, "listen": {"enabled": True, "limit": 2}, "distil": {"steps": 2}}
     for name, value in {"SOURCE": tmp_path / "recordings", "OUT": tmp_path / "job", "TEXTS": 2}.items():
         monkeypatch.setenv(f"GEPARD_{name}", str(value))
     monkeypatch.setenv("GEPARD_TRAINING", json.dumps(training))

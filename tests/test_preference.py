@@ -29,21 +29,22 @@ from helpers import (
 
 import gepard_train
 from gepard_train.evaluation.models import parent_of
+from gepard_train.methods.dpo.config import DpoConfig, PairConfig, Reward, SampleConfig
+from gepard_train.methods.dpo.objective import PairLikelihoods, dpo_losses, margins, pair_weight
+from gepard_train.methods.dpo.pairs import pair_up, rewarded
+from gepard_train.methods.dpo.rounds import held_out
+from gepard_train.methods.dpo.sampling import plan_groups
+from gepard_train.methods.dpo.workspace import Workspace
+from gepard_train.methods.rollouts import PromptSet
 from gepard_train.model.gepard import Logits
 from gepard_train.model.likelihood import likelihood
 from gepard_train.model.loading import load_adapted, load_model
 from gepard_train.model.sequence import Row, pack
 from gepard_train.model.sources import find_checkpoint
-from gepard_train.methods.dpo.config import DpoConfig, PairConfig, Reward, SampleConfig
-from gepard_train.methods.dpo.objective import PairLikelihoods, dpo_losses, margins, pair_weight
-from gepard_train.methods.dpo.sampling import Material, plan_groups
-from gepard_train.methods.dpo.pairs import pair_up, rewarded
-from gepard_train.methods.dpo.rounds import best_round, held_out
-from gepard_train.methods.dpo.workspace import Workspace
-from gepard_train.scoring.config import Duration
-from gepard_train.scoring.panel import Score
-from gepard_train.scoring.panel import Scored
 from gepard_train.pipeline import composing
+from gepard_train.scoring.choice import Goal, Heard, best
+from gepard_train.scoring.config import Duration
+from gepard_train.scoring.panel import Score, Scored
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.samples import Prompt, Sample
 
@@ -300,7 +301,7 @@ def test_rounds_chain_hold_out_prompts_and_voices_and_keep_the_best(keys, monkey
     config = composing.from_arguments(
         "dpo", DpoConfig, ["validation.prompts=validation.txt", "validation.hold_out=false"]
     )
-    assert held_out(Material(["yes.", "Hold!"], [], Duration()), config)[0].prompts == ["yes.", "Hold!"]
+    assert held_out(PromptSet(["yes.", "Hold!"], []), config)[0].texts == ["yes.", "Hold!"]
     assert "holds several rounds" in refusal("dpo", keys)
     assert "chains all four" in refusal("dpo-sample", keys, rounds=2)
 
@@ -310,7 +311,7 @@ def test_rounds_from_a_bf16_model_are_cast_once_at_the_end(keys, monkeypatch):
     Path("prompts.txt").write_text("yes.\nYes, yes!\nhold.\nHold!\n")
     Path("validation.txt").write_text("hold\n")
     keys |= {"checkpoint": "half", "validation.prompts": "validation.txt", "trainer.steps": 2, "out": "run"}
-    monkeypatch.setattr("gepard_train.methods.dpo.rounds.best_round", lambda rounds, by_reward: 2)
+    monkeypatch.setattr("gepard_train.scoring.choice.best", lambda candidates, *_: candidates[-1])
     for _ in range(2):
         cli("dpo", keys, rounds=2)
     types = [find_checkpoint(f"run/{name}").config.dtype for name in ("round-1/final", "round-2/final", "final")]
@@ -321,10 +322,8 @@ def test_rounds_from_a_bf16_model_are_cast_once_at_the_end(keys, monkeypatch):
 
 def test_a_round_that_loses_the_voice_is_passed_over():
     figures = [(0.3, 0.8), (0.2, 0.79), (0.1, 0.7)]
-    rounds = [{"round": n, "failures": f, "wer": 0, "similarity": s, "reward": n} for n, (f, s) in enumerate(figures)]
-    assert best_round(rounds, by_reward=False) == best_round(rounds, by_reward=True) == 1
-    del rounds[0]["similarity"]
-    assert best_round(rounds, by_reward=False) == 2
+    start, *rounds = (Heard(n, 0, alike, failures=failures, reward=n) for n, (failures, alike) in enumerate(figures))
+    assert [best(rounds, start, Goal(aims=aims)).step for aims in (["failures", "wer"], ["reward"])] == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -381,13 +380,9 @@ def test_dpo_on_two_ranks_equals_one(keys):
     assert largest_difference("one", "two") < 1e-5
 
 
-def test_a_homophone_is_no_fault_and_a_graded_reward_prefers_the_nearest_miss():
-    def judged(heard, graded):
+def test_a_homophone_is_no_fault():
+    def faults(heard):
         scored = Scored(Sample(Prompt("Four please."), np.zeros((1, 32)), True), Score(heard, 1.5), 1.5)
-        return rewarded(0, scored, Reward(), 0.2, graded)
+        return rewarded(0, scored, Reward(), 0.2).faults
 
-    assert judged("For, please", False).faults == () and judged("far please", False).faults == ("wrong words",)
-    for graded in (False, True):
-        near, far = judged("fort please", graded), judged("sixty please", graded)
-        pairs = pair_up([far, near], PairConfig(graded=graded, min_gap=0.1))
-        assert [pair.chosen is near.rollout for pair in pairs] == [True] * graded
+    assert faults("For, please") == () and faults("far please") == ("wrong words",)

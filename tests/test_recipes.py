@@ -11,8 +11,10 @@ from helpers import (
     ROOT,
     WORDS,
     cli,
+    largest_difference,
     make_corpus,
     metrics,
+    process,
     refusal,
     tokenised_rows,
     vowel,
@@ -21,10 +23,11 @@ from helpers import (
 )
 
 from gepard_train.commands.cli import dispatch
+from gepard_train.methods.config import FinetuneConfig, PretrainConfig
 from gepard_train.pipeline import composing
 from gepard_train.pipeline.recipes import planned_stages
-from gepard_train.training.config import FinetuneConfig, PretrainConfig
-from gepard_train.training.sizing import sized
+from gepard_train.pipeline.records import StageRecord
+from gepard_train.pipeline.registry import find_stage
 
 REQUIRED = {
     "demo": {},
@@ -119,6 +122,66 @@ def test_an_unfinished_stage_resumes_with_changed_keys(monkeypatch):
     assert Path("job/pretrain/checkpoint-2").is_dir() and not Path("job/earlier").exists()
 
 
+def three_stages():
+    Path("mine.yaml").write_text(TWO_STAGES)
+    keys = {f"pretrain.{key}": value for key, value in (MICRO | {"trainer.steps": 2}).items()}
+    return keys | {"recipe": "mine.yaml", "source": write_parquet(Path("rows.parquet"), tokenised_rows(12))}
+
+
+def test_a_second_recipe_on_the_same_folder_is_refused_also_between_stages(monkeypatch):
+    keys, write, said = three_stages(), StageRecord.write, []
+
+    def then_another(self, result):
+        write(self, result)
+        if result and not said:
+            said.append(process("run", keys).stderr)
+
+    monkeypatch.setattr(StageRecord, "write", then_another)
+    cli("run", keys)
+    assert "Another process is writing to job" in said[0]
+
+
+def test_a_recipe_goes_on_without_its_records():
+    keys = three_stages()
+    cli("run", keys)
+    # As `cp -r job/* copy/` leaves it, and as a kill between a result and its record does.
+    shutil.copytree("job", "copy", ignore=shutil.ignore_patterns(".*"))
+    record = Path("job/.final.stage.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"printed": None}))
+    for out in ("copy", "job"):
+        cli("run", keys, out=out)
+        assert largest_difference(f"{out}/final", f"{out}/earlier/final") == 0
+        assert [path.name for path in Path(out, "earlier").iterdir()] == ["final"]
+
+
+def test_a_key_means_the_same_in_a_recipe_as_in_a_command(capsys):
+    def planned(recipe, *words):
+        config = composing.from_arguments("run", find_stage("run").config_class, [f"recipe={recipe}", *words])
+        return {stage.name: stage.config for stage in planned_stages(recipe, config.model_extra)}
+
+    twice = ["out=a", "out=b", "source=x", "source=y", "finetune.lora.rank=2", "finetune.lora.rank=3"]
+    voice = planned("voice", *twice, "checkpoint=builtin", "enrol.trainer.steps=50")
+    assert (voice["finetune"].out, voice["finetune"].lora.rank, voice["corpus"].source) == (
+        Path("b/finetune"),
+        3,
+        ["x", "y"],
+    )
+    assert voice["enrol"].trainer.steps == 50 and capsys.readouterr().err.count("given twice") == 2
+    language = planned("new-language", "source=x", "language=nl", "replay=null", "eval.judges.recogniser=my/judge")
+    assert list(language["corpus"].sources) == ["new"] and language["lengths"].judges.recogniser == "my/judge"
+
+
+def test_a_stage_that_is_added_can_be_placed():
+    text = "extends: polish\nstages:\n  check: {command: verify, checkpoint: $checkpoint, %s}\n"
+    for place, position in (("before: grpo", 0), ("after: eval", 2)):
+        Path("mine.yaml").write_text(text % place)
+        assert [stage.name for stage in planned_stages("mine.yaml", {"checkpoint": "builtin"})].index(
+            "check"
+        ) == position
+    Path("mine.yaml").write_text(text % "after: nothing")
+    assert "no other stage" in refusal("run", recipe="mine.yaml", checkpoint="builtin")
+
+
 def test_a_users_folder_extends_our_configs_and_recipes():
     for name, text in {
         "model/small.yaml": "# @package _global_\ndefaults: [tiny, _self_]\nmodel: {layers: 6}\n",
@@ -146,9 +209,7 @@ def test_a_users_folder_extends_our_configs_and_recipes():
 
 @pytest.mark.parametrize("clips", [1, 7, 60, 400, 1_100, 6_400, 6_401, 10**7])
 def test_batch_size_and_length_follow_the_data(clips):
-    trainer = sized(
-        composing.build("finetune", FinetuneConfig, [("corpus", "c"), ("trainer.min_steps", "300")]).trainer, clips
-    )
+    trainer = composing.build("finetune", FinetuneConfig, [("corpus", "c")]).trainer.sized_for(clips)
     steps = -(-clips // trainer.batch_size) * trainer.epochs
     assert steps >= 300 or (trainer.batch_size, trainer.epochs) == (4, 10)
     assert (trainer.batch_size, trainer.epochs) == (64, 3) if clips > 6_400 else steps < 700
@@ -159,7 +220,7 @@ def test_thresholds_are_refitted_from_an_evaluation(pretrained, corpus):
     suggested = {"suggested_repetition": {"apply_below": 5, "target_text_tokens": 8}}
     Path("eval/results.json").write_text(json.dumps({"short_phrases": {"candidate": suggested}}))
     keys = {"repetition.fit_on": "eval", "repetition.target_text_tokens": 9, "trainer.steps": 1, "trainer.previews": 0}
-    cli("finetune", keys, checkpoint=pretrained, corpus=corpus, out="run")
+    cli("finetune", keys | {"repetition.enabled": True}, checkpoint=pretrained, corpus=corpus, out="run")
     stored = json.loads(Path("run/final/gepard_config.json").read_text())["text_repetition"]
     assert (stored["enabled"], stored["apply_below"], stored["target_text_tokens"]) == (True, 5, 9)
 
@@ -218,11 +279,13 @@ def test_a_recipe_runs_from_end_to_end_at_the_tiny_size(recipe, pretrained, corp
     small = {"sample.rollouts": 4, "sample.voices_per_text": 2, "validation.repeats": 1, "reward.shortest": 0}
     group = {"sample.rollouts": 2, "sample.max_frames": 8, "trainer.batch_size": 1, "listen.limit": 1}
     for stage in planned_stages(recipe, REQUIRED[recipe]):
-        own = {"trainer.steps": 2, "trainer.previews": 0} if hasattr(stage.config, "trainer") else {}
+        own = {"trainer.steps": 2, "trainer.previews": 0} if hasattr(stage.config, "callbacks") else {}
         if stage.name in ("eval", "lengths"):
             own = judges | {"limit": 1, "repeats": 1, "edges": "none", "sampling.max_frames": 12, "players": 1}
             own["judges.quality"] = recipe == "voice"
         own |= {"workers": 1, "validation_share": 0.3} if stage.name == "corpus" else {}
+        own |= {"distil.steps": 2, "distil.batch_size": 2, "listen.limit": 1} if stage.kind.name == "finetune" else {}
+        own |= {"trainer.steps": 2, "listen.limit": 1} if stage.name == "enrol" else {}
         own |= judges | gates | small if stage.name == "dpo" else {}
         own |= (
             judges | group | {f"listen.{key}": value for key, value in judges.items()} if stage.name == "grpo" else {}
@@ -241,4 +304,4 @@ def test_a_recipe_runs_from_end_to_end_at_the_tiny_size(recipe, pretrained, corp
         metadata["voice"] and "against cloning" in checks and Path("job/corpus.html").is_file()
     )
     assert recipe != "short-phrases" or len(metrics(Path("job/dpo/round-1"))) == 2
-    assert recipe != "new-language" or [stage["stage"] for stage in metadata["lineage"]] == ["pretrain", "sft", "sft"]
+    assert recipe != "new-language" or Path("job/refit/final").is_dir()

@@ -1,12 +1,13 @@
-"""What release 0.1 wrote still opens, resumes and gives the same numbers."""
+"""What earlier releases wrote still opens, resumes and gives the same numbers."""
 
+import json
 import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
 import yaml
-from helpers import cli, column, largest_difference, metrics
+from helpers import cli, column, largest_difference, metrics, refusal
 from toy_speech import use_toy_judges
 
 import gepard_train
@@ -14,6 +15,7 @@ from gepard_train.audio.codecs import BUILTIN_ID
 from gepard_train.corpus.config import TranscriptCheck
 from gepard_train.corpus.selection import TranscriptChecker
 from gepard_train.methods.dpo.workspace import Workspace
+from gepard_train.pipeline.presets import preset_of
 from gepard_train.scoring import table
 from gepard_train.training.history import read_history
 
@@ -106,6 +108,32 @@ def test_a_key_that_the_old_record_lacks_takes_effect():
 def test_what_a_run_and_the_transcript_check_heard_opens():
     history = read_history(Path("listened"))
     rows = table.read(Path("listened/listening/step-0.parquet"))
-    assert [one.step for one in history.steps] == [0, 113] and history.best([113]).wer == pytest.approx(0.234, abs=1e-3)
+    assert [one.step for one in history.steps] == [0, 113] and history.most_promising([113]).wer == pytest.approx(
+        0.234, abs=1e-3
+    )
     assert [row["text"] for row in rows] == history.texts and len(rows) == 48
     assert len(TranscriptChecker(TranscriptCheck(), BUILTIN_ID, Path("listened/corpus"))._heard) == 64
+
+
+def test_a_finished_dpo_run_refuses_a_key_that_it_has_no_record_of():
+    assert "chosen_weight was 0.0" in refusal("dpo-train", config="dpo/config.yaml", chosen_weight=0.5)
+
+
+def test_an_adapter_on_builtin_and_an_enrolled_voice_say_what_they_said():
+    said, options = json.loads(Path("builtin-speech.json").read_text()), {"temperature": 0, "max_frames": 6}
+    adapted, builtin = gepard_train.load("builtin-adapter", "cpu"), gepard_train.load("builtin", "cpu")
+    assert adapted.generate("Hello there.", **options).codes.tolist() == said["codes"]
+    assert builtin.generate("Hello there.", "cori.voice", **options).codes.tolist() == said["enrolled"]
+    assert preset_of("builtin-adapter") == "builtin"
+
+
+def test_a_recipe_that_was_stopped_in_its_fine_tune_goes_on_with_the_corpus_that_it_holds():
+    trainer = {"steps": 4, "batch_size": 2, "previews": 0, "precision": "fp32"}
+    keys = {"corpus": {"codec": "builtin", "check": False, "validation_share": 0}, "skip": "report,enrol,eval,samples"}
+    keys |= {"finetune": {"listen": False, "lora": {"rank": 1, "alpha": 2}, "trainer": trainer}}
+    gepard_train.run("voice", source="cori.parquet", checkpoint="builtin", out="stopped-job", **keys)
+    assert largest_difference("stopped-job/finetune/adapter", "builtin-adapter") < 1e-4
+    assert not Path("stopped-job/earlier").exists() and Path("stopped-job/final").is_dir()
+    # Started afresh, it takes today's settings and not the old run's.
+    gepard_train.run("voice", source="cori.parquet", checkpoint="builtin", out="stopped-job", redo="finetune", **keys)
+    assert yaml.safe_load(Path("stopped-job/finetune/config.yaml").read_text())["loss"]["temperature"] == 1

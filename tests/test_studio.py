@@ -19,7 +19,7 @@ from gepard_train.corpus.edits import read_edits
 pytestmark = pytest.mark.full
 SHORTENED = {
     "corpus.workers": 1, "report.players": 0, "finetune.trainer.steps": 4, "finetune.trainer.validate_every": 1,
-    "finetune.trainer.previews": 1, "finetune.replay.clips": 0, "finetune.listen.limit": 1,
+    "finetune.trainer.previews": 1, "finetune.distil": False, "finetune.listen.limit": 1,
     "finetune.listen.patience": "null", "finetune.callbacks": "gate.py:wait", "eval.limit": 1, "eval.edges": "none",
     "eval.short": "none", "eval.players": 1, "eval.judges.quality": False, "export.fallback": "null",
     "eval.judges.recogniser": "facebook/wav2vec2-base-960h", "corpus.validation_share": 0.3,

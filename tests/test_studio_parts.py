@@ -131,9 +131,9 @@ def test_an_upload_replaces_no_other_file_and_a_bad_take_is_refused_at_once(work
 
 def test_each_training_stage_has_its_own_count_of_steps():
     log = ["[3/9] enrol (0.1 minutes in)", "Steps:    100, with a batch", "[4/9] finetune (2.0 minutes in)"]
-    job = jobs.Job(jobs.RUNNING, 1, [], [*log, "replay:  40%|####      | 8/20 [00:03<00:04,  2.50 clips/s]"])
+    job = jobs.Job(jobs.RUNNING, 1, [], [*log, "listening:  40%|####      | 8/20 [00:03<00:04,  2.50 clips/s]"])
     assert (job.steps_of("enrol"), job.steps_of("finetune")) == (100, None)
-    assert job.stage["name"] == "finetune" and job.activity == "replay: 8 of 20, 00:04 left"
+    assert job.stage["name"] == "finetune" and job.activity == "listening: 8 of 20, 00:04 left"
 
 
 def test_timing_starts_a_dry_run_and_changes_no_setting(stored, monkeypatch):

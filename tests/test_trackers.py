@@ -1,4 +1,4 @@
-"""What a run shows of itself: TensorBoard's files, and the account and the curves on its page."""
+"""What a run shows of itself: TensorBoard's files, and the summary and the curves on its page."""
 
 import json
 import re
@@ -8,13 +8,12 @@ from pathlib import Path
 import pytest
 from helpers import MICRO, cli, metrics, need
 
-from gepard_train.training.account import account_of
-from gepard_train.training.history import History, StepFigures
-from gepard_train.training.page import write_page
+from gepard_train.scoring.choice import Goal, Heard
+from gepard_train.training.history import History, read_history
+from gepard_train.training.page import summary_of, write_page
 
-START = StepFigures(0, 0.10, 0.70)
-MARKS = {"step": 0, "similarity_of_other_speakers": 0.5}
-POLISHING = {"wer": 1.0, "similarity": 0.0}
+START = Heard(0, 0.10, 0.70)
+POLISHING = Goal(aims=["wer"])
 
 
 def test_tensorboard_gets_curves_and_audio_and_each_step_once_after_a_resume(corpus):
@@ -37,47 +36,41 @@ def test_a_fine_tune_that_does_not_listen_has_a_sample_of_its_start(pretrained, 
     assert sorted(path.name for path in Path("run/previews").glob("*.wav")) == ["step-0-0.wav", "step-1-0.wav"]
 
 
-def written_run(name, records, heard=(), worth=None, **config):
+def written_run(name, records, heard=(), goal=None):
     run = Path(name)
     for one in heard[1:]:
         (run / f"checkpoint-{one.step}").mkdir(parents=True)
         (run / f"checkpoint-{one.step}/state.json").write_text("{}")
-    History(["Yes."], margin=0.02, steps=list(heard), worth=worth).write(run)
-    (run / "run.json").write_text(json.dumps({"config": config}))
+    History(["Yes."], goal=goal or Goal(), steps=list(heard)).write(run)
     (run / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     return run
 
 
 @pytest.mark.parametrize(
-    ("last", "worth", "tone", "words"),
+    ("last", "goal", "tone", "words"),
     [
-        (StepFigures(9, 0.10, 0.80), None, "better", "the voice came closer"),
-        (StepFigures(9, 0.10, 0.70), None, "", "no gain in the voice"),
-        (StepFigures(9, 0.30, 0.80), None, "mixed", "harder to understand"),
-        (StepFigures(9, 0.30, 0.70), None, "worse", "did not go well"),
-        (StepFigures(9, 0.05, 0.70), POLISHING, "better", "fewer words were misheard"),
-        (StepFigures(9, 0.05, 0.60), POLISHING, "worse", "lost its voice"),
+        (Heard(9, 0.10, 0.80), None, "better", "similarity went from 0.700 to 0.800"),
+        (Heard(9, 0.10, 0.70), None, "", "not clearly different"),
+        (Heard(9, 0.30, 0.80), None, "worse", "WER went from 10.0% to 30.0%"),
+        (Heard(9, 0.10, 0.50), None, "worse", "similarity went from 0.700 to 0.500"),
+        (Heard(9, 0.05, 0.70), POLISHING, "better", "WER went from 10.0% to 5.0%"),
+        (Heard(9, 0.05, 0.60), POLISHING, "worse", "similarity went from 0.700 to 0.600"),
     ],
 )
-def test_the_account_says_how_it_went(last, worth, tone, words):
-    account = account_of(written_run("run", [], [START, last], worth), [])
-    assert (account.tone, account.best) == (tone, 9) and words in account.sentence
-    assert [account.standing(step) for step in (0, 5, 9)] == ["before training", "not kept", "the best, kept"]
+def test_the_summary_says_how_it_went(last, goal, tone, words):
+    summary = summary_of(written_run("run", [], [START, last], goal), [])
+    assert (summary.tone, summary.best) == (tone, 9) and words in summary.sentence
+    assert [summary.standing(step) for step in (0, 5, 9)] == ["before training", "not kept", "the best, kept"]
 
 
-def test_a_run_that_gave_up_has_no_time_left():
+def test_a_run_that_has_its_result_describes_that_and_has_no_time_left():
     records = [{"step": 9, "seconds_left": 60}]
-    run = written_run("run", records, [START, StepFigures(9, 0.5, 0.7)], listen={"patience": 1})
-    account = account_of(run, records)
-    assert account.sentence.startswith("It stopped early, at step 9.") and not account.seconds_left
-
-
-@pytest.mark.parametrize(("strangers", "own"), [(0.5, 0.9), (0.6, None)])
-def test_a_polish_takes_its_upper_mark_from_a_fine_tune_with_the_same_judge_and_reference(strangers, own):
-    written_run("finetune", [MARKS | {"similarity_of_own_recordings": 0.9}])
-    records = [MARKS | {"similarity_of_other_speakers": strangers}]
-    account = account_of(written_run("polish", records, [START], checkpoint="finetune/final"), records)
-    assert (account.other_speakers, account.own_recordings) == (strangers, own)
+    history = read_history(run := written_run("run", records, [START, Heard(9, 0.5, 0.9)]))
+    history.verdict = {"outcome": "worse", "sentence": "The result is the start.", "similarity": 0.7, "step": 0}
+    history.write(run)
+    summary = summary_of(run, records)
+    assert summary.sentence == "The result is the start." and summary.similarities[-1] == ("The result", 0.7)
+    assert summary.standing(9) == "kept" and not summary.seconds_left
 
 
 def test_the_page_of_a_rewarded_run_draws_its_metrics_and_needs_no_validation_loss():

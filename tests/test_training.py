@@ -26,11 +26,11 @@ from safetensors.torch import save_file
 import gepard_train
 from gepard_train.corpus.store import Corpus
 from gepard_train.fsq import FRAME_RATE
+from gepard_train.methods.config import FinetuneConfig, FinetuneTrainer
 from gepard_train.methods.supervised import Supervised, contrastive_loss, diversity_losses, ramp
 from gepard_train.model.likelihood import likelihood
 from gepard_train.model.sequence import pack
 from gepard_train.synthesis.api import default_cap
-from gepard_train.training.config import FinetuneConfig, FinetuneTrainer
 from gepard_train.training.optimiser import muon_step, schedule
 from gepard_train.training.ranks import Ranks
 

@@ -60,9 +60,6 @@ class ToySpeakers:
         counts = np.bincount(ToyCodec().encode(audio)[:, 0], minlength=8)
         return counts / np.linalg.norm(counts)
 
-    def embed_all(self, clips):
-        return np.stack([self.embed(audio) for audio in clips])
-
 
 def use_toy_judges(monkeypatch):
     monkeypatch.setattr("gepard_train.audio.builtin.BuiltinCodec", ToyCodec)

@@ -227,6 +227,8 @@ def build(
         if preset != presets.DEFAULT:
             console.say_once(f"The defaults are those of the preset '{preset}'. --cfg shows them.")
     tree = defaults(command, preset or presets.DEFAULT, model, config_dir)
+    if given.keys() & {"trainer.batch_size", "trainer.epochs"}:  # The default would overrule what the user chose.
+        tree.get("trainer", {}).pop("min_steps", None)
     pairs = [*_recorded(kind, places.get("out")).items(), *(pair for pair in pairs if pair[0] not in groups)]
     for key, value in pairs:
         if find(kind, f"{key}.enabled"):  # listen=true is short for listen.enabled=true.

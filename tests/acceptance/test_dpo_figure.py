@@ -27,6 +27,8 @@ DPO = {
     "rounds": 6,
     "judges.recogniser": "facebook/wav2vec2-base-960h",
     "judges.speaker": "null",
+    "listen.judges.recogniser": "facebook/wav2vec2-base-960h",
+    "listen.judges.speaker": "null",
     "validation.voice_share": 0,
     "validation.repeats": 2,
     "validation.hold_out": False,
@@ -48,7 +50,6 @@ DPO = {
 GRPO = {key: DPO[key] for key in ("judges.recogniser", "lora.targets", "trainer.previews")} | {
     "reward.similarity": 0,
     "reward.quality": 0,
-    "reward.likelihood": 0.9,
     "sample.rollouts": 6,
     "kl.weight": 0.1,
     "listen.enabled": False,

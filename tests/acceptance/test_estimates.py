@@ -33,4 +33,4 @@ def test_for_the_built_in_model(speech, tmp_path):
 
 def test_for_the_full_size(folder):  # noqa: F811
     trainer = {"steps": 24, "batch_size": 2, "previews": 0}
-    assert_foretold(checkpoint=folder / "checkpoint", corpus=folder / "corpus", trainer=trainer)
+    assert_foretold(checkpoint=folder / "checkpoint", corpus=folder / "corpus", trainer=trainer, listen=False)

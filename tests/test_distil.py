@@ -1,0 +1,154 @@
+"""Distillation and its teacher, alone and as a fine-tune's second phase, in the toy language."""
+
+import json
+import shutil
+from itertools import pairwise, permutations
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ACCELERATOR, REPEATS_WITHIN, WORDS, altered, cli, largest_difference, metrics, refusal, with_noise
+from test_resume import stop_at
+from toy_speech import spoken, toy_corpus, use_toy_judges
+
+import gepard_train
+from gepard_train.methods.guidance import Guidance, Search, Teachers, guided_logits, read_search
+from gepard_train.model.gepard import by_channel
+from gepard_train.model.sequence import Row, pack
+from gepard_train.model.sources import find_checkpoint
+from gepard_train.prompt import prompt_ids
+from gepard_train.scoring.choice import Heard
+from gepard_train.scoring.listening import Listener
+from gepard_train.synthesis.config import Sampling
+from gepard_train.synthesis.samples import Prompt, generate
+from gepard_train.training.history import read_history
+
+KEYS = {"trainer.steps": 16, "trainer.batch_size": 2, "trainer.previews": 0, "trainer.precision": "fp32"}
+KEYS |= {"trainer.accelerator": ACCELERATOR, "trainer.devices": 1, "listen.texts": "choosing.txt", "listen.times": 1}
+
+
+def scripted(monkeypatch, wer_of):
+    """`wer_of` is given the step and the sampling."""
+    monkeypatch.setattr(Listener, "hear", lambda _, __, step, how=Sampling(): (Heard(step, wer_of(step, how)), []))
+
+
+@pytest.fixture
+def keys(toy, monkeypatch):
+    use_toy_judges(monkeypatch)
+    Path("choosing.txt").write_text("\n".join(f"{a} {b}." for a, b in pairwise(WORDS[4:8])))
+    Path("prompts.txt").write_text("\n".join(f"{a} {b}." for a, b in permutations(WORDS[:4], 2)))
+    scripted(monkeypatch, lambda step, how: 0.1 if step or how.is_guided else 0.5)
+    return KEYS | {"checkpoint": toy / "run/final", "prompts": "prompts.txt"}
+
+
+@pytest.mark.parametrize("guidance", [Guidance(2.5, 0, 4000), Guidance(2.5, 1.5, 4000), Guidance(3, 1, 2)])
+@torch.no_grad()
+def test_the_teacher_that_is_heard_and_the_one_that_is_learnt_both_follow_the_formula(toy, guidance):
+    base = gepard_train.load(toy / "run/final", "cpu")
+    tuned = gepard_train.load(altered(toy / "run/final", "tuned", with_noise(0.7)), "cpu")
+    reference = spoken(WORDS[:3], 1)
+    teacher = Teachers(base.model, reference).of(tuned, guidance)
+    greedy = guidance.sampling.model_copy(update={"temperature": 0, "max_frames": 9})
+    samples = list(generate(teacher, [Prompt(text, sampling=greedy) for text in ("one two three.", "yes no.")]))
+    rows = [Row(tuned.prompt(one.prompt.text), one.codes) for one in samples]
+    learnt = guided_logits(teacher.model, guidance, rows, teacher.prefix(None).expand(2, -1, -1))
+
+    def branches(model, row, voice):
+        prompts = (row.prompt, prompt_ids([], model.model.config.special_tokens))
+        packed = (pack([Row(one, row.codes)], model.model.config.slots, model.model.device) for one in prompts)
+        return [model.model.decoder(one, model.prefix(voice)[None]) for one in packed]
+
+    sizes = [len(row.codes) + 1 for row in rows]
+    for row, codes, stops in zip(rows, learnt.codes.split(sizes), learnt.stop.split(sizes), strict=True):
+        (tc, tu), (bc, bu) = branches(tuned, row, None), branches(base, row, reference)
+        expected = tu.codes + guidance.scale * (tc.codes - tu.codes) + guidance.weight * (bc.codes - bu.codes)
+        expected[guidance.frames :] = tc.codes[guidance.frames :]
+        torch.testing.assert_close(codes, expected, atol=1e-3, rtol=1e-4)
+        torch.testing.assert_close(stops, bc.stop if guidance.weight else tc.stop, atol=1e-3, rtol=1e-4)
+        assert np.array_equal(by_channel(expected[:-1]).argmax(-1), row.codes)
+
+
+def test_the_student_comes_closer_to_its_teacher_and_resumes_to_the_same_weights(keys):
+    keys |= {"trainer.steps": 30, "trainer.save_every": 7, "trainer.keep": 9}
+    result = gepard_train.distil(out="straight", **keys)
+    losses = [line["kl"] for line in metrics(Path("straight")) if "kl" in line]
+    assert result.figures["step"] == 30 and np.mean(losses[-6:]) < 0.7 * np.mean(losses[:6])
+    cli("verify", checkpoint="straight/final")
+    # As a kill leaves it, in the middle of a round, and with a later round's rollouts already written.
+    later = shutil.ignore_patterns("final", "adapter", "checkpoint-2?", "checkpoint-30")
+    shutil.copytree("straight", "killed", ignore=later)
+    stop_at(5, "distil", keys, out="stopped")
+    for run in ("killed", "stopped"):
+        cli("distil", keys, out=run)
+        assert largest_difference("straight", run) <= REPEATS_WITHIN
+    assert "other guidance" in refusal("distil", keys | {"guidance.scales": 4}, out="stopped")
+
+
+def test_the_search_takes_the_teacher_that_sounds_best(keys, monkeypatch):
+    wers = {(2, 4000): 0.3, (3, 4000): 0.2, (4, 4000): 0.4, (3, 20): 0.1}
+    scripted(monkeypatch, lambda step, how: wers[how.cfg_scale, how.cfg_frames] if how.is_guided else 0.5)
+    cli("distil", keys | {"guidance.scales": "2,3,4", "trainer.steps": 1}, out="run")
+    found = read_search(Path("run"))
+    assert found.chosen == Guidance(3, 0, 20) and len(found.heard) == 4
+
+
+def test_where_guidance_does_not_help_nothing_changes(keys, monkeypatch):
+    scripted(monkeypatch, lambda *_: 0.1)
+    for _ in range(2):
+        assert "No guidance did clearly better than one pass" in gepard_train.distil(out="run", **keys).summary
+    assert largest_difference("run/final", keys["checkpoint"]) == 0 and not list(Path("run").glob("checkpoint-*"))
+
+
+@pytest.fixture
+def tuning(keys, tmp_path):
+    keys["distil.prompts"] = keys.pop("prompts")
+    corpus = toy_corpus(tmp_path / "theirs", 40, speakers=[5])
+    return keys | {"corpus": corpus, "trainer.steps": 4, "distil.steps": 6, "distil.batch_size": 2}
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_fine_tune_ends_with_distillation_and_resumes_within_it(tuning, method, monkeypatch, capsys):
+    heard = []
+    scripted(
+        monkeypatch, lambda step, how: heard.append((step, how.is_guided)) or (0.1 if step or how.is_guided else 0.5)
+    )
+    cli("finetune", tuning, method=method, out="run")
+    assert "The result is step 6 of the distillation" in capsys.readouterr().out
+    # The start once, the first phase as it will become, its one pass, the teachers, and the student in one pass.
+    assert heard[:3] == [(0, False), (4, True), (0, False)] and heard[-1] == (6, False) and heard.count((0, False)) == 2
+    lineage = json.loads(Path("run/final/training_metadata.json").read_text())["lineage"]
+    assert [stage["stage"] for stage in lineage] == ["pretrain", "sft", "distil"]
+    cli("merge", checkpoint="run/checkpoint-4", out="first")
+    assert largest_difference("run", "first") > 1e-4 and read_history(Path("run")).verdict["step"] is None
+    stop_at(5, "finetune", tuning, method=method, out="stopped")
+    cli("finetune", tuning, method=method, out="stopped")
+    assert largest_difference("run", "stopped") <= REPEATS_WITHIN
+
+
+def test_the_distilled_result_is_one_adapter_on_the_starting_model(tuning):
+    cli("finetune", tuning, out="run")
+    cli("merge", checkpoint="run/adapter", out="merged")
+    assert largest_difference("merged", "run/final") == 0
+    assert find_checkpoint("run/adapter").base().fingerprint == find_checkpoint(tuning["checkpoint"]).fingerprint
+    cli("finetune", tuning | {"trainer.steps": 5}, out="run")
+    assert Path("run/distil-2/checkpoint-6").is_dir() and largest_difference("merged", "run/final") > 0
+
+
+def test_a_fine_tune_that_guidance_harms_is_kept_in_one_pass(tuning, monkeypatch, capsys):
+    scripted(monkeypatch, lambda step, how: 0.9 if how.is_guided else 0.1)
+    cli("finetune", tuning, out="run")
+    assert "The result is step 4, without distillation" in capsys.readouterr().out and not Path("run/distil").exists()
+
+
+@pytest.mark.full
+def test_two_ranks_equal_one(keys):
+    """The ranks are other processes, with real judges. So they are given a teacher, and compared at their last step."""
+    keys |= {"trainer.epsilon": 1e-4, "trainer.batch_size": 3, "trainer.steps": 14, "listen.judges.speaker": "null"}
+    cli("distil", keys | {"trainer.steps": 1}, out="one")
+    assert isinstance(read_search(Path("one")), Search)
+    shutil.copytree("one", "two")
+    cli("distil", keys, out="one")
+    cli("distil", keys | {"trainer.devices": 2, "trainer.frame_budget": 64}, out="two")
+    moved = largest_difference("one/checkpoint-14", "one/checkpoint-1")
+    assert largest_difference("one/checkpoint-14", "two/checkpoint-14") < 1e-5 < 1e-3 < moved
