@@ -16,7 +16,7 @@ import gepard_train
 from gepard_train import GepardError
 from gepard_train.commands import multirun
 from gepard_train.commands.cli import dispatch
-from gepard_train.methods.dpo.rounds import best_round
+from gepard_train.scoring.choice import Goal, Heard, best
 from gepard_train.methods.dpo.workspace import Workspace
 from gepard_train.pipeline.registry import find_stage
 from gepard_train.user_functions import user_function
@@ -41,7 +41,7 @@ def test_the_functions_chain_and_equal_the_commands(pretrained):
         out=Path("corpus"),
     )
     assert corpus.figures["clips"] == sum("yes" not in row["text"] for row in rows) < 60
-    tuned = gepard_train.finetune(corpus.out, checkpoint=pretrained, trainer=TRAINER, callbacks=[count_frames], out="a")
+    tuned = gepard_train.finetune(corpus.out, checkpoint=pretrained, listen=False, trainer=TRAINER, callbacks=[count_frames], out="a")
     assert seen == [(2, tuned.figures["validation_loss"])] and metrics(tuned.out)[-1]["count_frames/frames"] == 1
     dispatch(["finetune", "corpus=corpus", f"checkpoint={pretrained}", "out=b", *QUICK])
     assert largest_difference(gepard_train.merge(tuned.out, out="merged").out, "b") == 0
@@ -67,6 +67,7 @@ def test_a_reward_named_in_a_config_steers_dpo_and_an_edit_is_noticed(toy, monke
         "reward": {"shortest": 0, "nothing_heard": 0},
         "rewards": ["mine.py:higher"],
         "out": "dpo",
+        "listen": False,
     }
     gepard_train.dpo(toy / "run/final", **keys)
     pairs = Workspace(Path("dpo")).pairs()
@@ -97,8 +98,8 @@ def test_functions_are_told_apart_by_their_constants_and_need_names_of_their_own
 
 def test_rounds_are_chosen_by_a_users_reward_among_those_that_are_no_worse():
     figures = [(0.1, 0.1, 0), (0.11, 0.1, 2), (0.3, 0.1, 9), (0.05, 0.1, 1)]
-    rounds = [{"round": n, "failures": f, "wer": w, "reward": r} for n, (f, w, r) in enumerate(figures)]
-    assert best_round(rounds, by_reward=True) == 1 and best_round(rounds, by_reward=False) == 3
+    start, *rounds = (Heard(n, wer, failures=failures, reward=reward) for n, (failures, wer, reward) in enumerate(figures))
+    assert [best(rounds, start, Goal(aims=aims)).step for aims in (["reward", "failures"], ["failures", "wer"])] == [1, 3]
 
 
 def test_a_sweep_of_speech_can_be_given_again_with_one_more_value(pretrained):
@@ -196,5 +197,5 @@ def test_a_callback_speaks_in_a_bf16_run(corpus, pretrained):
         frames.append(len(validation.model.generate("One.", seed=0, max_frames=3).codes))
 
     trainer = {"steps": 1, "precision": "bf16", "previews": 0}
-    gepard_train.finetune(corpus, checkpoint=pretrained, trainer=trainer, callbacks=[speak], out="a")
+    gepard_train.finetune(corpus, checkpoint=pretrained, listen=False, trainer=trainer, callbacks=[speak], out="a")
     assert frames and all(frames)

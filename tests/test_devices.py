@@ -161,7 +161,7 @@ def test_sizes_that_make_no_sense_are_named(pretrained, corpus, capsys):
 
 def test_a_dry_run_counts_the_real_steps_and_keeps_nothing(pretrained, corpus):
     keys = {"checkpoint": pretrained, "trainer": {"steps": 10_000, "previews": 0, "batch_size": 1}, "dry_run": True}
-    result = gepard_train.finetune(corpus, out="runs/tuned", **keys)
+    result = gepard_train.finetune(corpus, out="runs/tuned", listen=False, **keys)
     figures = result.figures
     assert figures["steps"] == 10_000 and figures["seconds"] > 9_900 * figures["seconds_a_step"] > 0
     assert figures["memory_bytes"] > 1e8 and figures["disk_bytes"] > 0 and not list(Path().iterdir())

@@ -17,7 +17,9 @@ from gepard_train.pipeline.recipes import planned_stages
 from gepard_train.pipeline.registry import find_stage
 
 SHORTENED = [
-    "corpus.workers=1", "finetune.trainer.steps=2", "finetune.trainer.previews=0", "eval.limit=1", "eval.repeats=1",
+    "corpus.workers=1", "finetune.trainer.steps=2", "finetune.trainer.previews=0",
+    "finetune.listen.limit=1", "finetune.distil.steps=2", "enrol.trainer.steps=2", "enrol.listen.limit=1",
+    "eval.limit=1", "eval.repeats=1",
     "eval.general=none", "eval.edges=none", "eval.short=none", "eval.sampling.max_frames=12",
     "eval.judges.recogniser=openai/whisper-tiny", "eval.judges.speaker=resemblyzer", "eval.judges.quality=false",
 ]  # fmt: skip

@@ -26,7 +26,7 @@ from safetensors.torch import save_file
 import gepard_train
 from gepard_train.corpus.store import Corpus
 from gepard_train.fsq import FRAME_RATE
-from gepard_train.methods.config import FinetuneConfig, FinetuneTrainer
+from gepard_train.methods.config import SupervisedConfig, SupervisedTrainer
 from gepard_train.methods.supervised import Supervised, contrastive_loss, diversity_losses, ramp
 from gepard_train.model.likelihood import likelihood
 from gepard_train.model.sequence import pack
@@ -61,7 +61,7 @@ def test_a_model_overfitted_on_one_clip_repeats_it_and_stops(tmp_path):
 
 def test_a_step_in_several_passes_has_the_plain_gradient(tmp_path):
     corpus = Corpus(make_corpus(tmp_path / "corpus", tokenised_rows(12), "nanocodec"))
-    trainer = FinetuneTrainer(
+    trainer = SupervisedTrainer(
         epochs=1,
         batch_size=12,
         frame_budget=100,
@@ -72,8 +72,8 @@ def test_a_step_in_several_passes_has_the_plain_gradient(tmp_path):
         accelerator="cpu",
     )
     loss = {"regularisers_start": 0, "diversity_ramp": 0, "contrast_ramp": 0, "diversity_margin": 1}
-    config = FinetuneConfig(
-        checkpoint="", corpus="", out=tmp_path, trainer=trainer, loss=loss, data={"null_share": 0.4}
+    config = SupervisedConfig(
+        corpus="", out=tmp_path, trainer=trainer, listen={}, loss=loss, data={"null_share": 0.4}
     )
     model = gepard_train.load(GOLDEN / "checkpoint", "cpu").model
     objective, total, passes = Supervised(corpus, config, model, Ranks(trainer)), 0, 0

@@ -3,6 +3,7 @@
 No setting was chosen on these speakers or on the verdict's texts, and nothing in the product hears with CAM++.
 """
 
+from gepard_train.audio.reading import read_recording
 import json
 from pathlib import Path
 
@@ -31,17 +32,17 @@ def test_the_built_in_model_is_understood(out):
     assert wer <= 0.07
 
 
-def source_of(name, speech, out):
-    if name == "8-minutes":
-        return kathleen(speech, out / "8-minutes.csv", 8)
-    return speech / ("kathleen" if name == "kathleen" else f"readers/{name}")
+def folder_of(name, speech):
+    return speech / (f"readers/{name}" if name.isdecimal() else "kathleen")
 
 
-def similarities(checkpoint, corpus):
+def similarities(checkpoint, corpus, folder):
     """To the centre of 12 recordings, held out as far as there are any: the checkpoint's, and cloning's mean."""
     judge = CamPlusPlus()
-    rows = [*corpus.validation_rows, *corpus.training_rows[::-1]][:12]
-    centre = judge.centre([judge.codec.decode(corpus.codes(row)) for row in rows])
+    trained = {corpus.value(row, "text") for row in corpus.training_rows}
+    lines = [line.split("|") for line in (folder / "metadata.csv").read_text(encoding="utf-8").splitlines()]
+    names = [name for name, text, *_ in sorted(lines, key=lambda line: line[1] in trained)[:12]]
+    centre = judge.centre([read_recording(next((folder / "wavs").glob(f"{name}.*"))).samples for name in names])
     texts = verdict_texts()[::10]
     base = gepard_train.load("builtin")
     references = [typical_clip(corpus, 6, "").codes, *(corpus.codes(row)[:320] for row in corpus.training_rows[:2])]
@@ -50,7 +51,7 @@ def similarities(checkpoint, corpus):
     return judge.similarity(served, centre), float(np.mean([judge.similarity(one, centre) for one in cloned]))
 
 
-def check_against_cloning(name, checkpoint, corpus, evaluation):
+def check_against_cloning(name, speech, checkpoint, corpus, evaluation):
     results = json.loads((evaluation / "results.json").read_text())
     general = [clip for clip in results["clips"] if clip["check"] == "general text"]
     sides = [[clip for clip in general if clip["system"] == system] for system in ("candidate", "baseline")]
@@ -58,7 +59,7 @@ def check_against_cloning(name, checkpoint, corpus, evaluation):
     ours, theirs = (np.array([(min(one), one.words) for one in side], float) for side in counted)
     low, high = paired_interval(ours, theirs, [clip["text"] for clip in sides[0]])
     (rate,) = [one for one in results["comparisons"] if one["measure"] == "speaking rate"]
-    tuned, cloned = similarities(checkpoint, Corpus(corpus))
+    tuned, cloned = similarities(checkpoint, Corpus(corpus), folder_of(name, speech))
     wers = [side[:, 0].sum() / side[:, 1].sum() for side in (theirs, ours)]
     print(
         f"{name}: CAM++ {cloned:.3f} to {tuned:.3f}; WER {wers[0]:.1%} to {wers[1]:.1%} ({low:+.1%} to {high:+.1%}); "
@@ -71,8 +72,9 @@ def check_against_cloning(name, checkpoint, corpus, evaluation):
 @pytest.mark.parametrize("name", ["kathleen", "8-minutes", "163", "1088"])
 def test_the_recipe_is_closer_to_the_voice_than_cloning_and_no_harder_to_understand(speech, out, name):
     job = out / name
-    result = gepard_train.run("voice", source=source_of(name, speech, out), checkpoint="builtin", out=job)
-    check_against_cloning(name, job / "finetune/final", job / "corpus", job / "eval")
+    source = kathleen(speech, out / "8-minutes.csv", 8) if name == "8-minutes" else folder_of(name, speech)
+    result = gepard_train.run("voice", source=source, checkpoint="builtin", out=job)
+    check_against_cloning(name, speech, job / "finetune/final", job / "corpus", job / "eval")
     assert result.figures["handed_over"] == "fine-tune"
 
 
@@ -81,7 +83,7 @@ def test_the_plain_command_does_as_well(speech, out):
     result = gepard_train.finetune(corpus, checkpoint="builtin", out=out / "plain")
     keys = {"corpus": corpus, "edges": "none", "short": "none", "judges": {"quality": False}}
     gepard_train.evaluate(out / "plain/final", out=out / "plain-eval", **keys)
-    check_against_cloning("finetune", out / "plain/final", corpus, out / "plain-eval")
+    check_against_cloning("finetune", speech, out / "plain/final", corpus, out / "plain-eval")
     assert result.figures["step"] > 0
 
 

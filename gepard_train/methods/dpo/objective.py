@@ -163,7 +163,7 @@ class Preference:
 
 
 def goal_of(config: DpoConfig) -> Goal:
-    return Goal(aims=["reward"] if config.rewards else ["failures", "wer"], margin=config.listen.margin)
+    return Goal(aims=["reward", "failures"] if config.rewards else ["failures", "wer"], margin=config.listen.margin)
 
 
 def _listener(config: DpoConfig, source: Source, workspace: Workspace, held_out: list[str]) -> Listener:
