@@ -84,7 +84,7 @@ def test_two_proofreaders_and_an_editor_lose_none_of_each_others_edits(clips):
         ("0|One.", "line 2 is not a JSON object"),
         ('{"clip": "0", "txet": "One."}', "line 2, key 'txet'"),
         ('{"text": "One."}', "line 2, key 'clip'"),
-        ('{"format_version": 2}', "Upgrade gepard-train"),
+        ('{"format_version": 3}', "Upgrade gepard-train"),
     ],
 )
 def test_a_bad_line_is_refused_by_its_number(line, words):

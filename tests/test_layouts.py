@@ -195,7 +195,7 @@ def test_several_sources_keep_their_shares_tags_and_speakers(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "clips", "speakers"), [("kathleen", 1_132, 1), ("an4", 1_078, 84), ("excerpts", 160, 2)]
+    ("name", "clips", "speakers"), [("kathleen", 1_132, 1), ("an4", 948, 74), ("excerpts", 160, 2)]
 )
 def test_the_human_speech_folders_are_read_whole(speech, name, clips, speakers):
     found = found_in(str(speech / name))

@@ -97,7 +97,8 @@ def test_subtitles_become_a_corpus_with_no_recogniser(monkeypatch, capsys):
     assert [frames / 21.5 for frames in column("corpus", "encoded_len")] == pytest.approx([1, 1.25, 1.5], abs=0.05)
     said = capsys.readouterr().err
     assert report(Path("corpus"))["rejected_by_reason"] == {"not speech": 1}
-    assert "were not used: other.vtt, talk.txt" in said and "talk.wav, 0.5 to 1.5 s; speaker: in; text: Hello" in said
+    assert "not use talk.txt" in said and "not use other.vtt" in said
+    assert "talk.wav, 0.5 to 1.5 s; speaker: in; text: Hello" in said
 
 
 def test_an_aligners_words_are_joined_into_utterances():
@@ -128,6 +129,7 @@ def test_a_translation_is_never_taken_for_the_transcript():
 def test_a_sentence_that_begins_with_times_stays_whole():
     for text in ("10:30 - 11:00 is the break.", "1.5 2.5 and 3.5 are halves."):
         write("talk.txt", text)
+        write_audio(Path("in/talk.wav"), vowel(0))
         assert [(clip.text, clip.end) for clip in found_in("in")] == [(text, None)]
 
 

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 _UNKNOWN_SIZE = 0x7FFF_0000
 _SLACK_BYTES = 64
 _MOST_CHUNKS = 64
-_MOST_PARTS = 1_000
 _LARGEST_OGG_PAGE = 27 + 255 + 255 * 255
 _CHUNK_NAME = re.compile(rb"[A-Za-z][\w ]{3}")
 LOWEST_RATE = 4_000
@@ -44,6 +43,14 @@ _OPTIONS = {
 # a clip. One small packet is enough to find one.
 _WAV_OPTIONS = {"max_probe_packets": "1", "max_size": str(1 << 14)}
 _EXPORT_AGAIN = "export it again as WAV or FLAC"
+# Telephony's files have no header, so their ending gives FFmpeg's format, and the rate where that has a choice.
+HEADERLESS: dict[str, tuple[str, int | None]] = {
+    **dict.fromkeys((".ulaw", ".mulaw", ".ul", ".pcmu"), ("mulaw", 8_000)),
+    **dict.fromkeys((".alaw", ".al", ".pcma"), ("alaw", 8_000)),
+    **dict.fromkeys((".sln", ".slin"), ("s16le", 8_000)),
+    **{f".sln{rate // 1_000}": ("s16le", rate) for rate in (12_000, 16_000, 24_000, 32_000, 44_100, 48_000, 96_000)},
+    **{f".{name}": (name, None) for name in ("g722", "g729", "gsm")},
+}
 
 
 class Part(NamedTuple):
@@ -82,7 +89,7 @@ def _is_metadata(following: bytes, left: int) -> bool:
 def _wav_parts(file: BinaryIO, size: int) -> list[Part]:
     parts: list[Part] = []
     offset = 0
-    while len(parts) < _MOST_PARTS and (chunk := _samples_chunk(file, offset, b"data", "<")):
+    while chunk := _samples_chunk(file, offset, b"data", "<"):
         start, length = chunk
         end = start + length + length % 2
         if end > size + _SLACK_BYTES:
@@ -117,6 +124,11 @@ def _mp3_is_cut_off(file: BinaryIO, size: int) -> bool:
 def is_wav(file: BinaryIO) -> bool:
     head = _read(file, 0, 12)
     return head[:4] == b"RIFF" and head[8:] == b"WAVE"
+
+
+def _headerless_format(file: BinaryIO) -> tuple[str, int | None] | None:
+    found = HEADERLESS.get(Path(str(getattr(file, "name", ""))).suffix.lower())
+    return None if is_wav(file) else found
 
 
 def parts_of(file: BinaryIO) -> list[Part]:
@@ -163,8 +175,11 @@ def _open(file: BinaryIO, part: Part) -> "InputContainer":
     own = {"skip_initial_bytes": str(part.offset), "ignore_length": str(int(part.runs_to_the_end))}
     if is_wav(file):
         own |= _WAV_OPTIONS
+    form, rate = _headerless_format(file) or (None, None)
+    if rate:
+        own["sample_rate"] = str(rate)
     file.seek(0)
-    container = av.open(_Nameless(file), "r", options=_OPTIONS | own, metadata_errors="ignore")
+    container = av.open(_Nameless(file), "r", form, options=_OPTIONS | own, metadata_errors="ignore")
     sound = container.streams.audio[0].codec_context if container.streams.audio else None
     if sound is None or not sound.channels:
         container.close()
@@ -289,7 +304,11 @@ def opened(audio: Path | bytes, start: float = 0.0) -> Iterator[tuple[int, Itera
 def seconds_of(audio: Path) -> float | None:
     """As far as the header tells, without decoding. None if it does not, or if the file cannot be read."""
     try:
-        with _file(audio) as file, _open(file, parts_of(file)[0]) as container:
-            return _stated_seconds(container) or (container.duration / 1e6 if container.duration else None)
+        with _file(audio) as file:
+            seconds = 0.0
+            for part in parts_of(file):
+                with _open(file, part) as container:
+                    seconds += _stated_seconds(container) or (container.duration or 0) / 1e6
+            return seconds or None
     except BadAudio:
         return None

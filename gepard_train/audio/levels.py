@@ -47,6 +47,25 @@ def trimmed(samples: np.ndarray, margin_seconds: float = 0.12) -> np.ndarray:
     return samples[max(start - margin, 0) : end + margin]
 
 
+def without_long_silence(samples: np.ndarray, longest_seconds: float) -> np.ndarray:
+    """An end with more silence than that keeps a quarter of a second. Other clips stay as the user cut them."""
+    start, end = _loud_span(samples, 45)
+    longest, margin = longest_seconds * SAMPLE_RATE, round(min(longest_seconds, 0.25) * SAMPLE_RATE)
+    return samples[start - margin if start > longest else 0 : end + margin if len(samples) - end > longest else None]
+
+
+def ends_abruptly(samples: np.ndarray) -> bool:
+    """Whether the last window is about as loud as the speech. A word that is allowed to end fades first."""
+    return bool(window_levels(samples[-WINDOW:])[0] > speech_level(samples) - 12)
+
+
+def is_narrowband(samples: np.ndarray) -> bool:
+    """Whether it has next to nothing above a telephone's 4 kHz, whatever rate its file had."""
+    windows = np.pad(samples, (0, -len(samples) % WINDOW)).reshape(-1, WINDOW)
+    power = (np.abs(np.fft.rfft(windows * np.blackman(WINDOW))) ** 2).sum(0)
+    return bool(power[np.fft.rfftfreq(WINDOW, 1 / SAMPLE_RATE) > 4_500].sum() < 1e-6 * power.sum())
+
+
 def at_level(samples: np.ndarray, target_db: float) -> np.ndarray:
     """Stops short of the target sooner than clip."""
     gain = min(10 ** ((target_db - speech_level(samples)) / 20), 0.98 / float(np.abs(samples).max()))

@@ -1,6 +1,6 @@
 """Cutting a long recording in its pauses, without ever holding all of it in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from gepard_train.audio import levels, reading
 LONGEST_SECONDS, PREFERRED_SECONDS = 30.0, 12.0
 MAX_HOURS = 24
 # A stop consonant's closure lasts up to 0.15 s, so a pause between words must be clearly longer.
-_SHORTEST_PAUSE, _SENTENCE_PAUSE, _MARGIN = 0.3, 1.0, 0.2
+PHRASE_PAUSE, _SHORTEST_PAUSE, _SENTENCE_PAUSE, _MARGIN = 0.24, 0.3, 1.0, 0.2
 Span = tuple[int, int]
 
 
@@ -43,8 +43,7 @@ def _split(span: Span, sounding: np.ndarray, level: np.ndarray, per_second: floa
     begins, ends = edges[::2], edges[1::2]
     seconds, pauses = (end - start) / per_second, (ends - begins) / per_second
     must = seconds > LONGEST_SECONDS - 2 * _MARGIN
-    needed = _SHORTEST_PAUSE if seconds > PREFERRED_SECONDS else _SENTENCE_PAUSE
-    if len(pauses) and pauses.max() >= needed:
+    if seconds > PREFERRED_SECONDS and len(pauses) and pauses.max() >= _SHORTEST_PAUSE:
         best = pauses.argmax()
         return [(start, int(begins[best])), (int(ends[best]), end)]
     if not must:
@@ -56,13 +55,17 @@ def _split(span: Span, sounding: np.ndarray, level: np.ndarray, per_second: floa
     return [(start, int(loud[loud < cut][-1]) + 1), (int(loud[loud >= cut][0]), end)]
 
 
-def find_clips(level: np.ndarray, per_second: float) -> list[Span]:
-    """Spans of windows, in order, each of at most 30 s and with a margin of quiet around its speech."""
+def find_clips(level: np.ndarray, per_second: float, always_at: float = _SENTENCE_PAUSE) -> list[Span]:
+    """Spans of windows, in order, each of at most 30 s and with a margin of quiet around its speech.
+
+    A pause of `always_at` seconds ends a span, however short that is.
+    """
     if not len(level) or level.max() < levels.SILENT_DB:
         return []
     sounding = _sounding(level)
     loud = np.flatnonzero(sounding)
-    pending, spans = [(int(loud[0]), int(loud[-1]) + 1)], []
+    phrases = np.split(loud, np.flatnonzero((np.diff(loud) - 1) / per_second >= always_at) + 1)
+    pending, spans = [(int(phrase[0]), int(phrase[-1]) + 1) for phrase in reversed(phrases)], []
     while pending:
         parts = _split(pending.pop(), sounding, level, per_second)
         if len(parts) == 1:
@@ -75,7 +78,23 @@ def find_clips(level: np.ndarray, per_second: float) -> list[Span]:
     return [(max(s - margin, middles[i]), min(e + margin, middles[i + 1])) for i, (s, e) in enumerate(spans)]
 
 
-def cut_in_pauses(path: Path) -> Iterator[tuple[float, np.ndarray]]:
+def excerpts(path: Path, spans: Iterable[tuple[float, float]]) -> Iterator[np.ndarray]:
+    """The samples of spans in seconds, which are in order and apart. One pass, since seeking in an MP3 reads it all."""
+    with reading.opened(path) as (rate, blocks):
+        block, position = np.zeros((0, 1), np.float32), 0  # The position is that of the block's first sample.
+        for start, end in spans:
+            first, last = round(start * rate), round(end * rate)
+            parts = []
+            while True:
+                if len(part := block[max(first - position, 0) : max(last - position, 0)]):
+                    parts.append(part)
+                if position + len(block) >= last or (following := next(blocks, None)) is None:
+                    break
+                block, position = following, position + len(block)
+            yield reading.to_recording(np.concatenate(parts or [block[:0]]), rate).samples
+
+
+def cut_in_pauses(path: Path, always_at: float = _SENTENCE_PAUSE) -> Iterator[tuple[float, np.ndarray]]:
     """Each clip's start in seconds, and its samples at 22,050 Hz. The file is read twice."""
     with reading.opened(path) as (rate, blocks):
         window, measured = max(rate // 50, 1), []
@@ -83,16 +102,6 @@ def cut_in_pauses(path: Path) -> Iterator[tuple[float, np.ndarray]]:
             measured.append(levels.window_levels(np.nan_to_num(reading.mono(chunk)), window))
             if len(measured) > MAX_HOURS * 360:
                 raise reading.BadAudio("too long", f"over {MAX_HOURS} hours; split the file")
-    spans = find_clips(np.concatenate(measured or [np.zeros(0)]), rate / window)
-    with reading.opened(path) as (rate, blocks):
-        held: list[np.ndarray] = []
-        upcoming = iter(spans)
-        span = next(upcoming, None)
-        for index, piece in enumerate(_regrouped(blocks, window)):
-            if span is None:
-                return
-            if index >= span[0]:
-                held.append(piece)
-            if index + 1 == span[1]:
-                yield span[0] * window / rate, reading.to_recording(np.concatenate(held), rate).samples
-                held, span = [], next(upcoming, None)
+    found = find_clips(np.concatenate(measured or [np.zeros(0)]), rate / window, always_at)
+    spans = [(start * window / rate, end * window / rate) for start, end in found]
+    yield from zip((start for start, _ in spans), excerpts(path, spans), strict=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import soxr
 
-from gepard_train.audio.decoding import LOWEST_RATE, BadAudio, opened
+from gepard_train.audio.decoding import HEADERLESS, LOWEST_RATE, BadAudio, opened
 from gepard_train.fsq import SAMPLE_RATE
 
 __all__ = ["EXTENSIONS", "BadAudio", "Recording", "mono", "opened", "read_recording", "to_recording"]
@@ -16,6 +16,7 @@ EXTENSIONS = (
     *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aiff", ".aif", ".sph", ".m4a", ".mp4", ".aac", ".webm"),
     *(".m4b", ".mka", ".wma", ".amr", ".caf", ".au", ".aifc", ".w64", ".rf64", ".wv", ".ape", ".ac3", ".mp2", ".spx"),
     *(".mov", ".mkv", ".avi", ".m4v", ".3gp", ".wmv", ".flv", ".mpg", ".mpeg", ".mts", ".m2ts", ".ogv", ".weba"),
+    *HEADERLESS,
 )
 # A lossy decoder overshoots a clipped peak by less than this. Louder samples are floats that were never clipped at 1.
 _MOST_OVERSHOOT = 1.4
@@ -56,17 +57,27 @@ def to_recording(channels: np.ndarray, rate: int) -> Recording:
 
 
 def read_recording(
-    audio: Path | bytes, start: float = 0.0, end: float | None = None, max_seconds: float | None = None
+    audio: Path | bytes,
+    start: float = 0.0,
+    end: float | None = None,
+    max_seconds: float | None = None,
+    channel: int | None = None,
 ) -> Recording:
-    """Gives up as soon as it has read more than `max_seconds`, however long the file is."""
+    """Gives up as soon as it has read more than `max_seconds`, however long the file is. Channels count from 0."""
     with opened(audio, start) as (rate, blocks):
         wanted = None if end is None else round((end - start) * rate)
         parts, count = [], 0
         for block in blocks:
+            if channel is not None and block.shape[1] > 1:
+                if channel >= block.shape[1]:
+                    raise BadAudio(
+                        "malformed row", f"the recording has only {block.shape[1]} channels; correct the row"
+                    )
+                block = block[:, channel : channel + 1]
             parts.append(block if wanted is None else block[: wanted - count])
             count += len(parts[-1])
             if max_seconds is not None and count > max_seconds * rate:
-                raise BadAudio("too long", f"over {max_seconds:g} s; cut it, or let layout=untranscribed do so")
+                raise BadAudio("too long", f"over {max_seconds:g} s; cut it into shorter clips")
             if count == wanted:
                 break
     if wanted is not None and count < wanted - rate // 2:

@@ -120,6 +120,16 @@ class Recogniser:
                     heard[owner].append(text.strip())
         return [" ".join(parts) for parts in heard]
 
+    @torch.inference_mode()
+    def detect_language(self, clips: Sequence[np.ndarray]) -> str | None:
+        """The language that a multilingual Whisper hears in most of the clips. None from any other model."""
+        if not self._is_multilingual_whisper():
+            return None
+        audio = [soxr.resample(clip, SAMPLE_RATE, _RATE) for clip in clips]
+        features = self._processor(audio, sampling_rate=_RATE, return_tensors="pt").input_features
+        tokens = self._model.detect_language(features.to(self._model.device, self._model.dtype))
+        return self._processor.tokenizer.convert_ids_to_tokens(int(tokens.cpu().mode().values)).strip("<|>")
+
     def _whisper(self, batch: list[np.ndarray]) -> list[str]:
         inputs = self._processor(batch, sampling_rate=_RATE, return_tensors="pt", return_attention_mask=True)
         # On noise Whisper can loop until its limit, so the limit follows the audio's length.

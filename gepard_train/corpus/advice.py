@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gepard_train.corpus.edits import DROPPED
+from gepard_train.corpus.report import flaws
 from gepard_train.corpus.selection import WRONG_TRANSCRIPT
 from gepard_train.corpus.store import FEWEST_CLIPS
 from gepard_train.corpus.survey import Survey
@@ -82,6 +83,7 @@ def _on_texts(survey: Survey) -> Iterator[str]:
 
 
 def _on_recordings(survey: Survey) -> Iterator[str]:
+    yield from flaws(survey.report)
     mixed = "Mixed recording conditions:"
     rates = sorted(survey.sample_rates)
     if len(rates) > 1 and rates[0] < 22_050:

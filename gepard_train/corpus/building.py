@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -16,19 +16,21 @@ from gepard_train.corpus.clip_list import ClipLister
 from gepard_train.corpus.config import CorpusConfig, ReaderConfig, SourceConfig
 from gepard_train.corpus.edits import Edits, read_edits, storable
 from gepard_train.corpus.encoding import Encoder
-from gepard_train.corpus.readers.clip import Clip, Reading, Untranscribed
+from gepard_train.corpus.readers.clip import Clip, Reading
 from gepard_train.corpus.readers.detect import read_source
-from gepard_train.corpus.report import Report
+from gepard_train.corpus.report import Report, flaws
 from gepard_train.corpus.screening import EncodedBefore, Outcome, Screening
-from gepard_train.corpus.selection import TranscriptChecker, filtered, normalised
+from gepard_train.corpus.selection import TranscriptChecker, filtered, normalised, unless_shifted
 from gepard_train.corpus.store import Corpus, CorpusWriter, Entry
-from gepard_train.corpus.transcribing import clips_folder, read_untranscribed
+from gepard_train.corpus.transcribing import clips_folder, with_heard_clips
 from gepard_train.errors import GepardError, require, some
 from gepard_train.text.languages import check_normalising
 from gepard_train.text.normalising import Reader
 
 MAX_ROWS = 100_000_000
 _ROWS_SHOWN = 3
+# A larger source with no speakers is hardly one person's, and comparing its voices would take hours.
+_MOST_COMPARED_UNASKED = 20_000
 _UNREACHABLE = ("missing audio", "unreadable", "empty file", "no transcript")
 # Losing more of a corpus than this looks like a disk that is not mounted, and not like tidying up.
 _MOST_LOST_SHARE, _FEW_CLIPS = 0.2, 5
@@ -45,16 +47,12 @@ class _Source:
     name: str
     config: SourceConfig
     reading: Reading
-    is_transcribed_by_us: bool
-    is_cut_by_us: bool
+    compares_voices: bool
 
     def description(self) -> dict[str, Any]:
         settings = {"share": self.config.share, "language": self.config.language}
         settings |= {"normalise": self.config.normalise} if self.config.normalise else {}
         return {"name": self.name, "layout": self.reading.layout, "place": _place(self.config)} | settings
-
-
-_Outcomes = Callable[[_Source, Report], Iterable[Outcome]]
 
 
 def _place(config: SourceConfig) -> str:
@@ -101,8 +99,8 @@ def _previous_corpus(out: Path, sources: dict[str, SourceConfig], overwrite: boo
     return previous
 
 
-def _codec_of(readings: dict[str, Reading | Untranscribed], name: str | None) -> str:
-    stamps = {source: one.codec_id for source, one in readings.items() if isinstance(one, Reading) and one.codec_id}
+def _codec_of(readings: dict[str, Reading], name: str | None) -> str:
+    stamps = {source: one.codec_id for source, one in readings.items() if one.codec_id}
     codec_id = codecs.codec_id(name) if name else next(iter(stamps.values()), codecs.NANOCODEC_ID)
     for source, stamp in stamps.items():
         require(
@@ -119,20 +117,20 @@ def _shown(clip: Clip) -> str:
     return f"  {audio}{span}; speaker: {clip.speaker or 'none'}; text: {clip.text[:100]}"
 
 
-def _source(config: CorpusConfig, name: str, own: SourceConfig, found: Reading | Untranscribed, out: Path) -> _Source:
+def _source(config: CorpusConfig, name: str, own: SourceConfig, found: Reading, out: Path) -> _Source:
     """Prints its first rows, so that columns which were misunderstood show before the encoding."""
-    is_untranscribed = isinstance(found, Untranscribed)
-    reading = (
-        read_untranscribed(config, own, found, clips_folder(out) / name) if isinstance(found, Untranscribed) else found
-    )
+    reading = with_heard_clips(config, own, found, clips_folder(out) / name)
     rest = iter(reading.clips)
     head = list(islice(rest, 10 * _ROWS_SHOWN))
     if usable := [clip for clip in head if not clip.problem][:_ROWS_SHOWN]:
         console.say("\n".join([f"Read {name} as {reading.layout}. Its first rows:", *map(_shown, usable)]))
     if own.normalise is True and not own.language:
         check_normalising([clip.text for clip in head])
-    is_cut = is_untranscribed or (reading.layout == "sidecar" and any(clip.end for clip in head))
-    return _Source(name, own, replace(reading, clips=chain(head, rest)), is_untranscribed, is_cut)
+    is_small = (reading.count or MAX_ROWS) <= _MOST_COMPARED_UNASKED
+    is_unlabelled = is_small and any(clip.speaker is None and isinstance(clip.audio, Path) for clip in head)
+    is_cut = bool(found.unaligned or found.untranscribed) or any(clip.is_cut for clip in head)
+    compares_voices = is_cut or is_unlabelled or config.check.enabled or bool(config.keep_voice or config.keep_speaker)
+    return _Source(name, own, replace(reading, clips=chain(head, rest)), compares_voices)
 
 
 def _check_little_is_lost(report: Report, expected: int, out: Path) -> None:
@@ -148,25 +146,26 @@ def _check_little_is_lost(report: Report, expected: int, out: Path) -> None:
 
 
 def _entries(
-    sources: list[_Source], outcomes: _Outcomes, share: float, same_speakers: bool, report: Report, lister: ClipLister
+    rows: Iterable[tuple[_Source, Outcome]], share: float, has_prefixes: bool, report: Report, lister: ClipLister
 ) -> Iterator[Entry | None]:
     """None stands for a row that was rejected."""
-    for source in sources:
-        report.notes += source.reading.notes
-        for clip, encoded in outcomes(source, report):
-            if encoded is None:
-                report.reject(clip)
-                lister.add(source.name, clip)
-                yield None
-                continue
-            lister.add(source.name, clip, report.kept, encoded.tokens.shape[1])
-            held_out = store.is_held_out(clip.text, share)
-            report.keep(clip, encoded.tokens.shape[1], held_out)
-            # Speaker 0 of one source is not speaker 0 of another.
-            prefix = f"{source.name}/" if len(sources) > 1 and not same_speakers else ""
-            speaker = clip.speaker and storable(prefix + clip.speaker)
-            side = "validation" if held_out else "train"
-            yield Entry(storable(clip.id), clip.text, speaker, source.name, source.config.language, side, encoded)
+    spellings: dict[str, str] = {}
+    for source, (clip, encoded) in rows:
+        if encoded is None:
+            report.reject(clip)
+            lister.add(source.name, clip)
+            yield None
+            continue
+        # Speaker 0 of one source is not speaker 0 of another.
+        prefix = f"{source.name}/" if has_prefixes else ""
+        if clip.speaker:
+            clip = replace(clip, speaker=spellings.setdefault(prefix + voices.name_key(clip.speaker), clip.speaker))
+        lister.add(source.name, clip, report.kept, encoded.tokens.shape[1])
+        held_out = store.is_held_out(clip.text, share)
+        report.keep(clip, encoded, held_out)
+        speaker = clip.speaker and storable(prefix + clip.speaker)
+        side = "validation" if held_out else "train"
+        yield Entry(storable(clip.id), clip.text, speaker, source.name, source.config.language, side, encoded)
 
 
 def _write(
@@ -182,30 +181,43 @@ def _write(
     share = store.default_share(rows) if config.validation_share is None else config.validation_share
     checker = TranscriptChecker(config.check, codec_id, out) if config.check.enabled else None
 
-    def outcomes(source: _Source, report: Report) -> Iterable[Outcome]:
+    report = Report()
+    speakers = voices.Speakers(report.notes)
+
+    def outcomes(source: _Source) -> Iterable[Outcome]:
+        report.notes += source.reading.notes
         found: Iterable[Outcome] = screening.outcomes(edits.applied(source.name, source.reading.clips))
+        if not checker:
+            found = unless_shifted(found)
         if config.filter:
             found = filtered(found, config.filter)
-        if source.is_cut_by_us or config.check.enabled or config.keep_voice:
-            renames = source.is_cut_by_us and not source.config.speaker
-            found = voices.told_apart(found, config.keep_voice, renames, report.notes)
         if checker:
-            # Where one recogniser wrote the text, another that disagrees may be the one in error. That only ranks it.
-            found = checker.checked(found, source.config.language, report.notes, not source.is_transcribed_by_us)
+            found = checker.checked(found, source.config.language)
+        if source.compares_voices:
+            found = speakers.told_apart(found, config.keep_voice, source.name)
         if source.config.normalise:
             found = normalised(found, Reader.of(source.config.normalise, source.config.language))
         return found
 
-    report = Report()
+    def all_outcomes() -> Iterator[tuple[_Source, Outcome]]:
+        found = ((source, outcome) for source in sources for outcome in outcomes(source))
+        if not config.keep_speaker:
+            yield from found
+        elif pairs := list(found):
+            owners, every = zip(*pairs, strict=True)
+            yield from zip(owners, speakers.of_one_person(list(every), config.keep_speaker), strict=True)
+
+    has_prefixes = len(sources) > 1 and not config.same_speakers and not config.keep_speaker
     lister = ClipLister(out)
     with files.atomic_folder(out) as folder:
         writer = CorpusWriter(folder, codec_id, [source.description() for source in sources])
         with console.progress("dataset", rows, "clips") as bar:
-            for entry in _entries(sources, outcomes, share, config.same_speakers, report, lister):
+            for entry in _entries(all_outcomes(), share, has_prefixes, report, lister):
                 bar.update()
                 if entry:
                     writer.add(entry)
-        report.notes += edits.notes(config.edits)
+        report.unused = {path: why for source in sources for path, why in source.reading.unused.items()}
+        report.notes += [*report.unused_notes(), *edits.notes(config.edits)]
         if not report.kept:
             require(
                 report.rejected, f"{some(s.config.path for s in sources)} has no rows. Check that it is the right one."
@@ -225,6 +237,7 @@ def _write(
                 f"{report.without_speaker:,} clips have no speaker, so they will train the default voice and not "
                 "cloning. If they are one person, add speaker=NAME."
             )
+        report.notes += [f"Warning: {flaw}" for flaw in flaws(report.as_json(0))]
         writer.finish()
         files.write_json(folder / store.REPORT_FILE, report.as_json(screening.newly_encoded))
         files.carry_over(out, folder, lambda name: store.owns(name) or name == "rejected.json")
@@ -251,7 +264,7 @@ def build_corpus(config: CorpusConfig, out: Path, overwrite: bool = False) -> Re
                 previous.codec_id == codec_id,
                 f"{out} holds a corpus made with {previous.codec_id}. Choose another out=, or add overwrite=true.",
             )
-        if any(isinstance(reading, Untranscribed) for reading in readings.values()):
+        if any(reading.unaligned or reading.untranscribed for reading in readings.values()):
             codecs.check_available(codec_id)
         sources = [_source(config, name, named[name], reading, out) for name, reading in readings.items()]
         is_same = previous and {one["place"] for one in previous.sources} <= set(map(_place, named.values()))

@@ -15,7 +15,7 @@ from gepard_train.corpus.edits import DROPPED, storable
 from gepard_train.corpus.readers.clip import Clip
 from gepard_train.corpus.store import CORPUS_FILE, Corpus
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # No one proofreads more, and a list of every row of a pretraining corpus would be larger than its codes.
 MOST_LISTED = 200_000
 
@@ -37,6 +37,8 @@ class Listed:
     heard: str | None = None
     disagreement: float | None = None  # Between that and the text which the corpus was built with.
     is_proofread: bool = False
+    channel: int | None = None
+    audio_digest: str | None = None  # If the audio is not a file.
 
     @property
     def place(self) -> str:
@@ -90,6 +92,8 @@ class ClipLister:
                 heard=clip.heard,
                 disagreement=clip.disagreement,
                 is_proofread=clip.is_proofread,
+                channel=clip.channel,
+                audio_digest=clip.audio_digest,
             )
         )
 

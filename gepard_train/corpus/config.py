@@ -83,7 +83,9 @@ class AudioConfig(Settings):
     max_clipped_share: Share = 0.01
     """A clip with more of its samples at full scale is rejected."""
     trim_silence: bool = False
-    """Cut the silence before and after the speech."""
+    """Cut all the silence before and after the speech, but for 0.12 s."""
+    max_silence: NonNegativeFloat | None = 0.6
+    """Longer silence before or after the speech is cut to 0.25 s, since the model would learn it. null keeps it."""
     loudness: float | None = Field(default=None, ge=-50, le=-5)
     """Bring each clip's speech to this level in dBFS, such as -23."""
 
@@ -114,11 +116,13 @@ class CorpusConfig(ReaderConfig):
     validation_share: float | None = Field(default=None, ge=0, le=0.5)
     """The share of texts held out. Unset: 5%; less above 40,000 rows, up to 15% under 280, and none under 20."""
     transcriber: str = "openai/whisper-large-v3-turbo"
-    """The recogniser for recordings that have no transcripts. With codec_of=builtin: whisper-small."""
+    """The recogniser that aligns recordings with a text, or transcribes them. With codec_of=builtin: whisper-small."""
     detect_speech: bool = True
     """Leave music and noise out of recordings that have no transcripts. false keeps singing, for example."""
     keep_voice: PositiveInt | None = None
     """Where one speaker's clips hold several voices, keep only this one. 1 is the one that speaks the most."""
+    keep_speaker: str | None = None
+    """Keep one person's clips: a speaker's name, or main for whoever has two thirds of the speech."""
     check: TranscriptCheck = TranscriptCheck()
     filter: Function | None = None
     """Your own function, as FILE.py:NAME, that is given each clip and returns whether to keep it."""

@@ -1,19 +1,24 @@
 """`CORPUS-edits.jsonl`: a proofreader's corrections. They are laid over the sources at every build."""
 
+import hashlib
 import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from gepard_train import files
+from gepard_train.corpus.encoding import content_digest
 from gepard_train.corpus.readers.clip import Clip, clean
 from gepard_train.corpus.readers.folder import EDITS_ENDING
 from gepard_train.corpus.readers.text_files import numbered_lines
 from gepard_train.errors import GepardError, require, some
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 100 << 20
 DROPPED = "dropped"
 _EXAMPLE = '{"clip": "001", "text": "What is said."}'
@@ -26,7 +31,9 @@ class Edit(BaseModel):
 
     clip: str = Field(min_length=1)
     source: str | None = None  # It counts only in a corpus of several sources.
-    # The text that the source had. Some ids are line numbers, and a row that has moved must not get another's edit.
+    # A digest of the audio that was heard. A new take under the same name must not get the old one's edits.
+    audio: str | None = None
+    # The text that the source had. A correction of it lapses when the source changes it.
     was: str | None = None
     text: str | None = None
     speaker: str | None = None
@@ -54,7 +61,7 @@ def _edit_of(line: str, place: str) -> Edit | None:
         problem = error.errors()[0]
         raise GepardError(
             f"{place}, key '{problem['loc'][0]}': {problem['msg']}. An edit has clip, and any of text, speaker, drop, "
-            f"source and was, like {_EXAMPLE}."
+            f"source, audio and was, like {_EXAMPLE}."
         ) from None
 
 
@@ -75,6 +82,25 @@ def storable(name: str) -> str:
     return name.encode(errors="replace").decode()
 
 
+@lru_cache(maxsize=16)
+def _digest_of(path: Path, size: int, changed_at: int) -> str:
+    return content_digest(path).hex()[:16]
+
+
+def file_digest(path: Path | None) -> str | None:
+    """None for a file that cannot be read. The segments of a long recording share one reading of it."""
+    try:
+        return _digest_of(path, path.stat().st_size, path.stat().st_mtime_ns) if path else None
+    except OSError:
+        return None
+
+
+def _digest_of_row(clip: Clip) -> str | None:
+    """Of audio or tokens that are in the row itself."""
+    content = clip.audio if clip.tokens is None else clip.tokens.tobytes()
+    return hashlib.sha256(content).hexdigest()[:16] if isinstance(content, bytes) else None
+
+
 class Edits:
     """The edits by clip. A later line wins over an earlier one, key by key."""
 
@@ -85,21 +111,32 @@ class Edits:
             self._by_clip.setdefault(clean(edit.clip), []).append(edit)
         self._unused = {edit for own in self._by_clip.values() for edit in own}
 
-    def _is_for(self, edit: Edit, source: str, text: str) -> bool:
+    def _what_holds(self, edit: Edit, source: str, text: str, audio: Callable[[], str | None]) -> Edit | None:
         is_its_source = not self._has_several_sources or edit.source in (None, source)
-        return is_its_source and (edit.was is None or clean(edit.was) == storable(text))
+        if not is_its_source or (edit.audio and audio() not in (None, edit.audio)):
+            return None
+        if edit.was is None or clean(edit.was) == storable(text):
+            return edit
+        # A drop and a speaker are about the audio, so they outlast the text. But an id may be only a line's number,
+        # and a row that has moved there must not get another's edit.
+        is_same_audio = edit.audio or not re.search(r":\d+$", edit.clip)
+        is_about_audio = edit.drop is not None or edit.speaker is not None
+        return edit.model_copy(update={"text": None}) if is_same_audio and is_about_audio else None
 
-    def of(self, source: str, clip_id: str, text: str) -> Edit | None:
-        """All of a clip's edits as one. `text` is the source's own."""
-        own = [edit for edit in self._by_clip.get(clean(storable(clip_id)), ()) if self._is_for(edit, source, text)]
-        self._unused.difference_update(own)
-        merged = {key: value for edit in own for key, value in edit.model_dump(exclude_none=True).items()}
-        return Edit(**merged) if own else None
+    def of(self, source: str, clip_id: str, text: str, audio: Callable[[], str | None]) -> Edit | None:
+        """All of a clip's edits as one. `text` is the source's own, and `audio` gives the digest of its audio."""
+        merged: dict[str, Any] = {}
+        for edit in self._by_clip.get(clean(storable(clip_id)), ()):
+            if held := self._what_holds(edit, source, text, audio):
+                merged |= held.model_dump(exclude_none=True)
+                self._unused -= {held}
+        return Edit(**merged) if merged else None
 
     def applied(self, source: str, clips: Iterable[Clip]) -> Iterator[Clip]:
         for clip in clips:
-            clip = replace(clip, text_as_read=clip.text)
-            if edit := self.of(source, clip.id, clip.text):
+            clip = replace(clip, text_as_read=clip.text, audio_digest=_digest_of_row(clip))
+            audio = partial(file_digest, clip.audio) if isinstance(clip.audio, Path) else partial(_digest_of_row, clip)
+            if edit := self.of(source, clip.id, clip.text, audio):
                 clip = _edited(clip, edit)
             yield clip
 
@@ -110,14 +147,14 @@ class Edits:
         names = sorted({edit.clip for edit in self._unused})
         return [
             f"Warning: the edits in {path} to {some(names)} were not applied. The source has no such clip, or its text "
-            "there has changed since."
+            "or its recording has changed since."
         ]
 
 
 def _edited(clip: Clip, edit: Edit) -> Clip:
-    clip = replace(clip, is_proofread=True)
+    clip = replace(clip, is_proofread=edit.was is None or clean(edit.was) == storable(clip.text))
     if edit.speaker is not None:
-        clip = replace(clip, speaker=clean(edit.speaker) or None, has_edited_speaker=True)
+        clip = replace(clip, speaker=clean(edit.speaker) or None, has_edited_speaker=True, is_speaker_guessed=False)
     if edit.text is not None:
         lacked_only_this = clip.problem is not None and clip.problem[0] == "no transcript"
         clip = replace(clip, text=clean(edit.text), problem=None if lacked_only_this else clip.problem)

@@ -33,6 +33,7 @@ class Task:
     audio: Path | bytes
     start: float
     end: float | None
+    channel: int | None
 
 
 def content_digest(audio: Path | bytes) -> bytes:
@@ -47,10 +48,12 @@ def _codec(identity: str, device: str) -> Codec:
     return load_codec(identity, device)
 
 
-def checked_recording(audio: Path | bytes, start: float, end: float | None, config: AudioConfig) -> Recording:
+def checked_recording(
+    audio: Path | bytes, start: float, end: float | None, config: AudioConfig, channel: int | None = None
+) -> Recording:
     """As it will be encoded. Raises `BadAudio` for a clip that a corpus would reject."""
     # Trimming can only shorten it, so a clip may be read somewhat past the limit first.
-    recording = read_recording(audio, start, end, config.max_seconds + 30 * config.trim_silence)
+    recording = read_recording(audio, start, end, config.max_seconds + 30, channel)
     samples = recording.samples
     if not len(samples) or levels.is_silent(samples):
         raise BadAudio("silent", f"it never rises above {levels.SILENT_DB:g} dBFS")
@@ -59,6 +62,8 @@ def checked_recording(audio: Path | bytes, start: float, end: float | None, conf
         raise BadAudio("clipped", detail)
     if config.trim_silence:
         samples = levels.trimmed(samples)
+    elif config.max_silence is not None:
+        samples = levels.without_long_silence(samples, config.max_silence)
     if config.loudness is not None:
         samples = levels.at_level(samples, config.loudness)
     if problem := duration_problem(len(samples) / fsq.SAMPLE_RATE, config):
@@ -67,10 +72,12 @@ def checked_recording(audio: Path | bytes, start: float, end: float | None, conf
 
 
 def _check_and_encode(task: Task, codec_id: str, config: AudioConfig, device: str) -> Encoded:
-    recording = checked_recording(task.audio, task.start, task.end, config)
+    recording = checked_recording(task.audio, task.start, task.end, config, task.channel)
     samples = recording.samples
     tokens = fsq.pack(_codec(codec_id, device).encode(samples))
-    return Encoded(tokens, task.key, recording.original_rate, levels.speech_level(samples), levels.noise_level(samples))
+    speech_db, noise_db = levels.speech_level(samples), levels.noise_level(samples)
+    flaws = levels.is_narrowband(samples), levels.ends_abruptly(samples)
+    return Encoded(tokens, task.key, recording.original_rate, speech_db, noise_db, *flaws)
 
 
 def duration_problem(seconds: float, config: AudioConfig) -> tuple[str, str] | None:

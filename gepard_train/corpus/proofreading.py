@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from gepard_train.audio.codecs import Codec, load_codec
 from gepard_train.audio.reading import BadAudio, read_recording
 from gepard_train.corpus.clip_list import Listed, read_clip_list
 from gepard_train.corpus.config import ExampleConfig
-from gepard_train.corpus.edits import DROPPED, Edit, Edits, edits_file, read_edits, write_edits
+from gepard_train.corpus.edits import DROPPED, Edit, Edits, edits_file, file_digest, read_edits, write_edits
 from gepard_train.corpus.readers.clip import clean
 from gepard_train.corpus.screening import text_problem
 from gepard_train.corpus.store import Corpus
@@ -104,12 +104,18 @@ class Proofreading:
     def _stamp(self) -> tuple[int, int] | None:
         return (self.path.stat().st_mtime_ns, self.path.stat().st_size) if self.path.is_file() else None
 
+    def _recording(self, one: Listed) -> Path | None:
+        return self.corpus.folder.parent / one.audio if one.audio else None
+
+    def _digest(self, one: Listed) -> str | None:
+        return one.audio_digest or file_digest(self._recording(one))
+
     def _take(self, edits: list[Edit], changed: set[str]) -> None:
         """`changed` are the ids whose edits differ from those before. Only they are looked at again."""
         own = Edits((edit for edit in edits if edit.clip in changed), len(self.corpus.sources) > 1)
         for place in (place for name in changed for place in self._places.get(clean(name), ())):
             one = self._listed[place]
-            self._proofs[place] = Proof(one, own.of(one.source, one.id, one.text))
+            self._proofs[place] = Proof(one, own.of(one.source, one.id, one.text, partial(self._digest, one)))
         self._edits = edits
         self._read_at = self._stamp()
 
@@ -153,7 +159,10 @@ class Proofreading:
     def _add(self, place: int, **changes: Any) -> None:
         with self._lock:
             one = self.clips[place].listed
-            edits = [*self._edits, Edit(clip=one.id, source=one.source, was=one.text, **changes)]
+            edits = [
+                *self._edits,
+                Edit(clip=one.id, source=one.source, audio=self._digest(one), was=one.text, **changes),
+            ]
             write_edits(self.path, edits)
             self._take(edits, {one.id})
 
@@ -197,10 +206,10 @@ class Proofreading:
     def audio(self, place: int) -> np.ndarray:
         """The recording itself. Where that is gone, or the clip came as codes, it is decoded from the corpus."""
         one = self._listed[place]
-        recording = self.corpus.folder.parent / one.audio if one.audio else None
+        recording = self._recording(one)
         if recording and recording.is_file():
             try:
-                return read_recording(recording, one.start, one.end, _LONGEST_PLAYED_SECONDS).samples
+                return read_recording(recording, one.start, one.end, _LONGEST_PLAYED_SECONDS, one.channel).samples
             except BadAudio as error:
                 raise GepardError(f"{recording} cannot be played: {error}.") from error
         if one.row is None:

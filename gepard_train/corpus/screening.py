@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import json
 import re
 import sqlite3
 from collections import deque
@@ -56,20 +57,21 @@ class EncodedBefore:
         # An exclusive lock lets the write-ahead log work without shared memory, which network disks lack.
         self._journal.executescript(
             "PRAGMA locking_mode=EXCLUSIVE; PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL;"
-            "CREATE TABLE IF NOT EXISTS clips (key PRIMARY KEY, tokens, sample_rate, speech_db, noise_db)"
+            "CREATE TABLE IF NOT EXISTS encoded (key PRIMARY KEY, tokens, measurements)"
         )
 
     def get(self, key: str) -> Encoded | None:
         if self._previous and key in self._rows:
             return self._previous.encoded(self._rows[key])
         with self._disk_errors():
-            row = self._journal.execute("SELECT * FROM clips WHERE key = ?", (key,)).fetchone()
-        return row and Encoded(np.frombuffer(row[1], "<u2").reshape(fsq.GROUPS, -1), key, *row[2:])
+            row = self._journal.execute("SELECT * FROM encoded WHERE key = ?", (key,)).fetchone()
+        return row and Encoded(np.frombuffer(row[1], "<u2").reshape(fsq.GROUPS, -1), key, *json.loads(row[2]))
 
     def add(self, clip: Encoded) -> None:
-        row = (clip.audio_key, clip.tokens.astype("<u2").tobytes(), clip.sample_rate, clip.speech_db, clip.noise_db)
+        tokens, key, *measurements = vars(clip).values()
+        row = (key, tokens.astype("<u2").tobytes(), json.dumps(measurements))
         with self._disk_errors():
-            self._journal.execute("INSERT OR REPLACE INTO clips VALUES (?, ?, ?, ?, ?)", row)
+            self._journal.execute("INSERT OR REPLACE INTO encoded VALUES (?, ?, ?)", row)
 
     def close(self) -> None:
         if hasattr(self, "_journal"):
@@ -133,8 +135,9 @@ class Screening:
             content = self._digest(clip.audio)
         except OSError as error:
             return clip.rejected("unreadable", f"{error.strerror}; check the file"), None
-        key = hashlib.sha256(content + self._recipe + repr((clip.start, clip.end)).encode()).hexdigest()[:24]
-        return clip, self._before.get(key) or self._encoder.submit(Task(key, clip.audio, clip.start, clip.end))
+        part = (clip.start, clip.end, clip.channel)
+        key = hashlib.sha256(content + self._recipe + repr(part).encode()).hexdigest()[:24]
+        return clip, self._before.get(key) or self._encoder.submit(Task(key, clip.audio, *part))
 
     def _finish(self, clip: Clip, work: "Encoded | Future[Encoded | BadAudio] | None") -> Outcome:
         result = work.result() if isinstance(work, Future) else work

@@ -4,15 +4,18 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
-from statistics import median
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from gepard_train import console, files, fsq
 from gepard_train.audio.codecs import Codec, load_codec
 from gepard_train.corpus.config import TranscriptCheck
 from gepard_train.corpus.screening import Outcome
 from gepard_train.corpus.store import Encoded
+from gepard_train.errors import GepardError
 from gepard_train.text.normalising import Reader
 from gepard_train.text.wer import character_disagreement
 from gepard_train.user_functions import UserFunction
@@ -24,8 +27,8 @@ FORMAT_VERSION = 1
 WRONG_TRANSCRIPT = "wrong transcript"
 _BATCH = 8
 _CLIPS_BETWEEN_SAVES = 512
-# If the typical clip disagrees this much, the fault is the recogniser's or the whole manifest's, and not a clip's.
-_MOST_TYPICAL_DISAGREEMENT = 0.35
+# A shift is sought in so many rows. In fewer, lengths can agree by chance.
+_FEWEST_FOR_A_SHIFT, _MOST_FOR_A_SHIFT = 20, 2_000
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,28 @@ def normalised(outcomes: Iterable[Outcome], reader: Reader) -> Iterator[Outcome]
             yield clip.rejected("only markup", f"normalising leaves no words of '{clip.text[:80]}'"), None
 
 
+def unless_shifted(outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
+    """Stops if the texts' lengths follow those of neighbouring recordings, and not their own. It needs no recogniser."""
+    rest = iter(outcomes)
+    head = held(islice(rest, _MOST_FOR_A_SHIFT))
+    pairs = np.array([(len(clip.text), encoded.tokens.shape[1]) for clip, encoded in head if encoded], float)
+    if len(pairs) >= _FEWEST_FOR_A_SHIFT and pairs.std(0).all():
+        fits = {shift: np.corrcoef(pairs[:, 0], np.roll(pairs[:, 1], -shift))[0, 1] for shift in range(-3, 4)}
+        shift = max(fits, key=fits.__getitem__)
+        if fits[shift] > max(0.7, fits[0] + 0.4):
+            raise GepardError(
+                f"The texts in {head[0][0].file} seem to be shifted: by its length, each belongs to the recording "
+                f"{abs(shift)} {'below' if shift > 0 else 'above'} it. Correct that or, if they are right, add "
+                "check=true to have them heard."
+            )
+    yield from chain(head, rest)
+
+
+def held(outcomes: Iterable[Outcome]) -> list[Outcome]:
+    """In memory, at about 1 MB an hour. Audio that came as bytes is no longer needed."""
+    return [(clip if isinstance(clip.audio, Path) else replace(clip, audio=None), codes) for clip, codes in outcomes]
+
+
 class TranscriptChecker:
     """It hears the codes, which are what the model will train on. What it heard is kept for the next build."""
 
@@ -100,15 +125,10 @@ class TranscriptChecker:
                 if (start + _BATCH) % _CLIPS_BETWEEN_SAVES == 0 or start + _BATCH >= len(keys):
                     files.write_json(self._path, {"format_version": FORMAT_VERSION, "heard": self._heard})
 
-    def checked(
-        self, outcomes: Iterable[Outcome], tag: str | None, notes: list[str], sets_aside: bool = True
-    ) -> Iterator[Outcome]:
-        """One source's clips, with what was heard in each. It holds them all in memory, at about 1 MB an hour."""
+    def checked(self, outcomes: Iterable[Outcome], tag: str | None) -> Iterator[Outcome]:
+        """One source's clips, with what was heard in each. It stops if most of them say something else."""
         language = self._config.language or tag
-        # Audio that came as bytes is no longer needed.
-        rows = [
-            (clip if isinstance(clip.audio, Path) else replace(clip, audio=None), encoded) for clip, encoded in outcomes
-        ]
+        rows = held(outcomes)
         keys = {place: self._key(encoded, language) for place, (_, encoded) in enumerate(rows) if encoded}
         unheard = {
             key: encoded for place, key in keys.items() if key not in self._heard and (encoded := rows[place][1])
@@ -119,16 +139,21 @@ class TranscriptChecker:
         disagreements = {
             place: character_disagreement(rows[place][0].text, text, language or "en") for place, text in heard.items()
         }
-        if sets_aside and disagreements and median(disagreements.values()) > _MOST_TYPICAL_DISAGREEMENT:
-            notes.append(
-                f"Warning: most transcripts differ from what {self._config.recogniser} hears, so none was set aside. "
-                "Check that each text belongs to its recording, and that the recogniser knows the language."
+        # Someone who has listened outranks the recogniser. Where another one wrote the text, either may be in error.
+        judged = [place for place in heard if not rows[place][0].is_transcribed and not rows[place][0].is_proofread]
+        wrong = {place for place in judged if disagreements[place] > self._config.max_disagreement}
+        if len(wrong) > len(heard) / 2:
+            first = rows[min(wrong)][0]
+            raise GepardError(
+                f"Most transcripts ({len(wrong):,} of {len(heard):,}) are not what {self._config.recogniser} hears. "
+                f"{first.file}{f', line {first.line}' if first.line else ''} reads '{first.text[:80]}', and "
+                f"'{heard[min(wrong)][:80].lower()}' was heard. Give each text its own recording. If the texts are "
+                "right, give check.language= or another check.recogniser=, or add check.enabled=false (in a recipe, "
+                "put corpus. before these)."
             )
-            sets_aside = False
         for place, (clip, encoded) in enumerate(rows):
             clip = replace(clip, heard=heard.get(place), disagreement=disagreements.get(place))
-            # Someone who has listened to the clip outranks the recogniser.
-            if sets_aside and not clip.is_proofread and (clip.disagreement or 0) > self._config.max_disagreement:
+            if place in wrong:
                 detail = f"it reads '{clip.text[:80]}', and '{heard[place][:80].lower()}' was heard; correct the text"
                 yield clip.rejected(WRONG_TRANSCRIPT, detail), None
             else:

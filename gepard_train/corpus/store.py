@@ -29,6 +29,7 @@ FEWEST_CLIPS = 3
 _SCHEMA = pa.schema(
     [(name, pa.string()) for name in ("id", "text", "speaker", "source", "language", "split", "audio_key")]
     + [("sample_rate", pa.int32()), ("speech_db", pa.float32()), ("noise_db", pa.float32())]
+    + [("is_narrowband", pa.bool_()), ("ends_abruptly", pa.bool_())]
     + [("encoded_len", pa.int32()), *((layer, pa.list_(pa.uint16())) for layer in LAYERS)]
 )
 # What sampling needs of every row, so that it never scans the table.
@@ -64,6 +65,8 @@ class Encoded:
     sample_rate: int | None = None
     speech_db: float | None = None
     noise_db: float | None = None
+    is_narrowband: bool | None = None
+    ends_abruptly: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -223,7 +226,11 @@ class Corpus:
         return fsq.unfold(self.tokens(row))
 
     def encoded(self, row: int) -> Encoded:
-        return Encoded(self.tokens(row), *(self.value(row, column) for column in _MEASURED_COLUMNS))
+        """A corpus of an earlier release has fewer measurements."""
+        stored = self._batches[0].schema.names
+        return Encoded(
+            self.tokens(row), **{name: self.value(row, name) for name in _MEASURED_COLUMNS if name in stored}
+        )
 
     def columns(self, *names: str) -> Iterator[tuple[Any, ...]]:
         """Every row's values, in order."""

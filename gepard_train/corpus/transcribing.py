@@ -1,24 +1,32 @@
-"""Recordings without transcripts become clips and a manifest that the user can correct and feed back."""
+"""Recordings that a recogniser has to hear before they give clips.
 
+With a text, the clips get the user's own words. Without one, they get a manifest that the user can correct.
+"""
+
+import hashlib
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gepard_train import console, files
-from gepard_train.audio.pauses import cut_in_pauses
+from gepard_train.audio import pauses
+from gepard_train.audio.decoding import seconds_of
 from gepard_train.audio.reading import BadAudio
 from gepard_train.audio.writing import write_wav
+from gepard_train.corpus.alignment import Phrase, Text
 from gepard_train.corpus.config import CorpusConfig, SourceConfig
-from gepard_train.corpus.readers.clip import Clip, Reading, Untranscribed, clean
+from gepard_train.corpus.readers.clip import Clip, Reading, Unaligned, clean
 from gepard_train.corpus.readers.detect import read_source
 from gepard_train.corpus.readers.folder import CLIPS_MARK
-from gepard_train.corpus.readers.sidecars import speakers_by_folder
+from gepard_train.corpus.readers.labels import SEVERAL
 from gepard_train.corpus.readers.text_files import read_lines
+from gepard_train.errors import some
 from gepard_train.fsq import SAMPLE_RATE
 
 if TYPE_CHECKING:
@@ -30,7 +38,10 @@ MANIFEST = "metadata.txt"
 _HEADER = "audio_file|text|speaker_name"
 # By a recording's digest, the stretches of it that were not speech, in seconds.
 _DROPPED_FILE = ".dropped.json"
-_BATCH = 8
+# What was heard in the recordings that have a text, and the clips that were cut from them.
+_HEARD_FOLDER, _ALIGNED_FOLDER = ".heard", ".aligned"
+_BATCH, _PHRASES_BETWEEN_SAVES, _PHRASES_FOR_THE_LANGUAGE = 8, 256, 3
+NOT_IN_THE_TEXT, NOT_IN_THE_AUDIO = "not in the text", "not in the audio"
 
 
 def clips_folder(corpus: Path) -> Path:
@@ -63,9 +74,11 @@ class _Transcriber:
 
         return VoiceDetector()
 
-    def _speech(self, recording: Path, dropped: list[list[float]]) -> Iterator[tuple[float, np.ndarray]]:
+    def _speech(
+        self, pieces: Iterator[tuple[float, np.ndarray]], dropped: list[list[float]]
+    ) -> Iterator[tuple[float, np.ndarray]]:
         """Whisper writes words for music too, such as "Thank you.", so it is given only speech."""
-        for start, samples in cut_in_pauses(recording):
+        for start, samples in pieces:
             whole = [(0, len(samples), True)]
             for first, last, is_speech in self._detector.stretches(samples) if self._config.detect_speech else whole:
                 if is_speech:
@@ -74,7 +87,7 @@ class _Transcriber:
                     dropped.append([round(start + edge / SAMPLE_RATE, 2) for edge in (first, last)])
 
     def rows(self, recording: Path, name: str, speaker: str, dropped: list[list[float]], bar: Any) -> Iterator[str]:
-        pieces = self._speech(recording, dropped)
+        pieces = self._speech(pauses.cut_in_pauses(recording), dropped)
         while batch := list(islice(pieces, _BATCH)):
             texts = self._recogniser.transcribe([samples for _, samples in batch])
             for (start, samples), text in zip(batch, texts, strict=True):
@@ -82,6 +95,33 @@ class _Transcriber:
                 write_wav(self._clips / file, samples)
                 yield f"{file}|{_cell(text)}|{_cell(speaker)}"
             bar.update(len(batch))
+
+    def phrases(self, recording: Path, content: str, bar: Any) -> dict[str, Any]:
+        """Its `language`, its `phrases`, and what was `dropped`. They are kept for when the text is corrected."""
+        listener = repr((content, self._config.transcriber, self._language, self._config.detect_speech))
+        path = self._clips / _HEARD_FOLDER / f"{hashlib.sha256(listener.encode()).hexdigest()[:24]}.json"
+        heard: dict[str, Any] = {"format_version": FORMAT_VERSION, "language": self._language, "phrases": []}
+        if path.is_file():
+            heard = files.read_stamped(path, FORMAT_VERSION)
+        if "dropped" in heard:
+            return heard
+        dropped: list[list[float]] = []
+        pieces = self._speech(pauses.cut_in_pauses(recording, pauses.PHRASE_PAUSE), dropped)
+        pieces = islice(pieces, len(heard["phrases"]), None)
+        while batch := list(islice(pieces, _BATCH)):
+            audio = [samples for _, samples in batch]
+            # A short phrase is too little to tell the language by, so it is told once.
+            longest = sorted(audio, key=len)[-_PHRASES_FOR_THE_LANGUAGE:]
+            heard["language"] = heard["language"] or self._recogniser.detect_language(longest)
+            self._recogniser.listen_for(heard["language"])
+            for (start, samples), text in zip(batch, self._recogniser.transcribe(audio), strict=True):
+                heard["phrases"].append([round(start, 3), round(start + len(samples) / SAMPLE_RATE, 3), text])
+            self._recogniser.listen_for(self._language)
+            bar.update(len(batch))
+            if len(heard["phrases"]) % _PHRASES_BETWEEN_SAVES == 0:
+                files.write_json(path, heard)
+        files.write_json(path, heard := heard | {"dropped": dropped})
+        return heard
 
 
 def _append(manifest: Path, name: str, rows: list[str]) -> None:
@@ -97,22 +137,20 @@ def _not_speech(recording: Path, start: float, end: float) -> Clip:
 
 
 def _transcribe_new(
-    config: CorpusConfig, source: SourceConfig, recordings: list[Path], clips: Path
+    config: CorpusConfig, transcriber: _Transcriber, recordings: list[Clip], clips: Path
 ) -> tuple[set[str], list[Clip]]:
     """Returns the marks of today's recordings, and what in them gave no clip."""
-    path = Path(source.path).expanduser()
-    speakers = speakers_by_folder(recordings, path.resolve().name if path.is_dir() else path.stem)
     has_begun = (clips / CLIPS_MARK).is_file() and (clips / MANIFEST).is_file()
     done = files.read_json(clips / CLIPS_MARK) if has_begun else {}
     # From the start, so that these clips are never taken for recordings, though they may lie in the source.
     files.write_json(clips / CLIPS_MARK, done)
     has_dropped = (clips / _DROPPED_FILE).is_file()
     dropped = files.read_stamped(clips / _DROPPED_FILE, FORMAT_VERSION)["dropped"] if has_dropped else {}
-    transcriber = _Transcriber(config, source.language, clips)
     marks = set()
     failed = []
     with console.progress("transcribing", None, "clips") as bar:
-        for recording, speaker in islice(zip(recordings, speakers, strict=True), source.limit):
+        for whole in recordings:
+            recording = Path(whole.file)
             content = files.digest([recording])
             marks.add(content[:6])
             # A recording that lost something to the detector is cut again when the user turns that off.
@@ -120,7 +158,7 @@ def _transcribe_new(
                 name = f"{_cell(recording.stem)[:80]}-{content[:6]}"
                 dropped[content] = []
                 try:
-                    rows = list(transcriber.rows(recording, name, speaker, dropped[content], bar))
+                    rows = list(transcriber.rows(recording, name, whole.speaker or "", dropped[content], bar))
                     if not rows and not dropped[content]:
                         raise BadAudio("silent", "no speech was found in it")
                 except BadAudio as problem:
@@ -134,14 +172,112 @@ def _transcribe_new(
     return marks, failed
 
 
-def read_untranscribed(config: CorpusConfig, source: SourceConfig, found: Untranscribed, clips: Path) -> Reading:
+def _transcribed(config: CorpusConfig, transcriber: _Transcriber, recordings: list[Clip], clips: Path) -> list[Clip]:
     """Transcribes the recordings that `clips` has not seen, and keeps every correction to the others."""
-    marks, rows = _transcribe_new(config, source, found.recordings, clips)
-    manifest = clips / MANIFEST
-    reading = read_source(SourceConfig(path=str(manifest), speaker=source.speaker)) if manifest.is_file() else None
-    for clip in reading.clips if isinstance(reading, Reading) else ():
+    marks, rows = _transcribe_new(config, transcriber, recordings, clips)
+    guessed = {_cell(one.speaker or "") for one in recordings if one.is_speaker_guessed}
+    given = {one.speaker for one in recordings if not one.is_speaker_guessed}
+    manifest = SourceConfig(path=str(clips / MANIFEST), speaker=given.pop() if len(given) == 1 else None)
+    for clip in read_source(manifest).clips if (clips / MANIFEST).is_file() else ():
         mark = re.search(r"-([0-9a-f]{6})-\d{8}$", clip.id)
         is_stale = mark and mark[1] not in marks
+        clip = replace(clip, is_speaker_guessed=clip.speaker in guessed, is_cut=True, is_transcribed=True)
         rows.append(clip.rejected("missing audio", "its recording was removed or edited") if is_stale else clip)
-    note = f"{config.transcriber} wrote the transcripts. Correct them in {manifest}, and give this command again."
-    return Reading("untranscribed", rows, len(rows), [*found.notes, note])
+    return rows
+
+
+def _with_words(clip: Clip, text: Text, span: tuple[int, int]) -> Clip:
+    passage = text.passage(span[0])
+    clip = replace(clip, file=passage.file, line=passage.line, text=text.written(span))
+    if len(text.speakers(span)) > 1 or passage.speaker == SEVERAL:
+        return clip.rejected("several speakers", "two people speak with no pause between them")
+    is_named = passage.speaker and clip.is_speaker_guessed
+    return replace(clip, speaker=passage.speaker, is_speaker_guessed=False) if is_named else clip
+
+
+def _as_a_take(whole: Clip, text: Text, phrases: list[Phrase]) -> Clip | None:
+    """A recording that is short enough for a clip, and says one stretch of the text, is used as it is."""
+    spans = [one.span for one in phrases if one.span]
+    if len(spans) < len(phrases) or any(first[1] != second[0] for first, second in pairwise(spans)):
+        return None
+    clip = _with_words(whole, text, (spans[0][0], spans[-1][1]))
+    return clip if not clip.problem and (seconds_of(Path(whole.file)) or np.inf) <= pauses.LONGEST_SECONDS else None
+
+
+def _cut(whole: Clip, text: Text, phrases: list[Phrase], folder: Path) -> list[Clip]:
+    """Each clip gets a file in `folder`, since finding a place in a long MP3 means reading all that comes before."""
+    clips = []
+    unwritten = {}
+    for one in phrases:
+        clip = replace(whole, id=f"{whole.id}@{one.start:g}", is_cut=True)
+        if one.span:
+            path = folder / f"{round(one.start * 1_000):08d}-{round(one.end * 1_000):08d}.wav"
+            unwritten |= {} if path.is_file() else {path: (one.start, one.end)}
+            clips.append(_with_words(replace(clip, audio=path), text, one.span))
+        else:
+            detail = (
+                f"from {one.start:.1f} to {one.end:.1f} s, '{one.heard[:200].lower()}' was heard; put that into "
+                "the text, or give the recording as a source of its own, with layout=untranscribed"
+            )
+            clips.append(replace(clip, start=one.start, end=one.end).rejected(NOT_IN_THE_TEXT, detail))
+    for path, samples in zip(unwritten, pauses.excerpts(Path(whole.file), unwritten.values()), strict=False):
+        write_wav(path, samples)
+    return clips
+
+
+def _aligned(transcriber: _Transcriber, group: Unaligned, clips: Path, bar: Any) -> Iterator[Clip]:
+    text = None
+    for whole in group.recordings:
+        recording = Path(whole.file)
+        content = files.digest([recording])
+        try:
+            heard = transcriber.phrases(recording, content, bar)
+            if not heard["phrases"] and not heard["dropped"]:
+                raise BadAudio("silent", "no speech was found in it")
+        except BadAudio as problem:
+            yield whole.rejected(problem.reason, problem.detail)
+            continue
+        yield from (_not_speech(recording, start, end) for start, end in heard["dropped"])
+        if heard["phrases"]:
+            text = text or Text(group.passages, heard["language"] or "en")
+            phrases = text.aligned([Phrase(*one) for one in heard["phrases"]])
+            take = None if heard["dropped"] else _as_a_take(whole, text, phrases)
+            folder = clips / _ALIGNED_FOLDER / f"{_cell(recording.stem)[:80]}-{content[:12]}"
+            yield from [take] if take else _cut(whole, text, phrases, folder)
+    for span in text.unsaid() if text else ():
+        assert text
+        passage, unsaid = text.passage(span[0]), text.written(span)
+        detail = f"'{unsaid[:200]}' ({len(unsaid):,} characters) was not heard"
+        yield Clip(passage.file, passage.line, f"{Path(passage.file).name}:{passage.line}").rejected(
+            NOT_IN_THE_AUDIO, detail
+        )
+
+
+def with_heard_clips(config: CorpusConfig, source: SourceConfig, reading: Reading, clips: Path) -> Reading:
+    """The reading, with the clips of the recordings that had to be heard. `clips` is the folder for them."""
+    if not reading.unaligned and not reading.untranscribed:
+        return reading
+    transcriber = _Transcriber(config, source.language or config.check.language, clips)
+    rows = list(reading.clips)
+    notes = list(reading.notes)
+    if reading.unaligned:
+        with console.progress("aligning", None, "phrases") as bar:
+            aligned = [clip for group in reading.unaligned for clip in _aligned(transcriber, group, clips, bar)]
+        for stale in set((clips / _ALIGNED_FOLDER).glob("*/*.wav")) - {clip.audio for clip in aligned}:
+            stale.unlink()
+        missed = sum(
+            (clip.end or 0) - clip.start for clip in aligned if clip.problem and clip.problem[0] == NOT_IN_THE_TEXT
+        )
+        notes.append(
+            f"Found the words of {sum(not clip.problem for clip in aligned):,} clips in your text, by what "
+            f"{config.transcriber} heard. {missed:,.0f} s of speech are not in it."
+        )
+        rows += aligned
+    if reading.untranscribed:
+        rows += _transcribed(config, transcriber, reading.untranscribed, clips)
+        names = some((Path(one.file).name for one in reading.untranscribed), 3)
+        notes.append(
+            f"{config.transcriber} wrote the transcripts of {names}. "
+            f"Correct them in {clips / MANIFEST}, and give this command again."
+        )
+    return replace(reading, clips=rows, count=len(rows), notes=notes)

@@ -10,13 +10,21 @@ from gepard_train.audio.reading import EXTENSIONS, BadAudio
 from gepard_train.audio.writing import write_wav
 from gepard_train.corpus.config import AudioConfig
 from gepard_train.corpus.encoding import checked_recording
-from gepard_train.corpus.readers import archives, manifests, pairing, timed
+from gepard_train.corpus.readers import archives, documents, manifests, pairing, timed
 from gepard_train.errors import GepardError, require
 from gepard_train.files import shipped
 from gepard_train.studio.workspace import Voice
 from gepard_train.synthesis.texts import read_prompts
 
-_ACCEPTED = (*EXTENSIONS, *archives.ENDINGS, *manifests.SUFFIXES, *pairing.PLAIN_ENDINGS, *timed.ENDINGS, ".parquet")
+_ACCEPTED = (
+    *EXTENSIONS,
+    *archives.ENDINGS,
+    *manifests.SUFFIXES,
+    *pairing.PLAIN_ENDINGS,
+    *timed.ENDINGS,
+    *documents.ENDINGS,
+    ".parquet",
+)
 _SCRIPT_FILE = "script.txt"
 _FIXES = {"clipped": "It is too loud. Move back from the microphone", "silent": "It is silent. Check the microphone"}
 

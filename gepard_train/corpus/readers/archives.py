@@ -7,18 +7,18 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 from gepard_train import console, files
-from gepard_train.corpus.readers.folder import MAX_FILES, Folder
+from gepard_train.corpus.readers.folder import MAX_FILES, Folder, is_audio, is_notes
 from gepard_train.errors import GepardError, first_line, require, some
 
 ENDINGS = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 # Speech packs to about half. Any archive may reach the allowance, since silence and text pack far better.
 _MOST_EXPANSION = 100
 _ALLOWANCE_BYTES = 1 << 30
-_FILES_BESIDE = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".list", ".lab", ".srt", ".vtt", ".parquet")
 
 
 def is_archive(path: Path | str) -> bool:
@@ -85,22 +85,32 @@ def extract(archive: Path, folder: Path) -> None:
                 shutil.copyfileobj(content, file)
 
 
+def _is_unpacked(archive: Path, loose: set[tuple[str, int]]) -> bool:
+    """Whether most of its recordings lie in the source already, by their names and sizes. The first few tell."""
+    with archive_errors(archive):
+        names = ((PurePosixPath(name).name, size) for name, size, _ in _members(archive))
+        first = list(islice((one for one in names if is_audio(one[0]) and not one[0].startswith(".")), 20))
+    return sum(one in loose for one in first) > len(first) / 2
+
+
 def unpacked(folder: Folder, workspace: Path) -> Folder:
-    """The archives of a folder, with the manifests beside them, in `workspace`. They are kept for the next build."""
-    source = folder.root
-    archives = [path for path in folder.files if is_archive(path)]
-    beside = [path for path in folder.files if path.suffix.lower() in _FILES_BESIDE]
-    is_one = len(archives) == 1 and not beside
-    stamp = repr([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in (*archives, *beside)])
-    root = workspace / (_stem(archives[0]) if is_one else source.resolve().name)
-    if (root / ".stamp").is_file() and (root / ".stamp").read_text(encoding="utf-8") == stamp:
-        return Folder(root)
-    console.say(f"Unpacking {some(archives, 2)} into {root}.")
-    with files.atomic_folder(root) as scratch:
-        for archive in archives:
-            extract(archive, scratch if is_one else scratch / archive.parent.relative_to(source) / _stem(archive))
-        for path in beside:
-            (scratch / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, scratch / path.relative_to(source))
-        files.write_text(scratch / ".stamp", stamp)
-    return Folder(root)
+    """The folder, with what its archives hold in their place. That is kept in `workspace` for the next build."""
+    loose = {(path.name, path.stat().st_size) for path in folder.audio}
+    copies = [path for path in folder.files if loose and is_archive(path) and _is_unpacked(path, loose)]
+    archives = [path for path in folder.files if is_archive(path) and path not in copies]
+    others = [path for path in folder.files if not is_archive(path)]
+    is_one = len(archives) == 1 and all(map(is_notes, others))
+    stamp = repr([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in archives])
+    root = workspace / (_stem(archives[0]) if is_one else folder.root.resolve().name)
+    if archives and not ((root / ".stamp").is_file() and (root / ".stamp").read_text(encoding="utf-8") == stamp):
+        console.say(f"Unpacking {some(archives, 2)} into {root}.")
+        with files.atomic_folder(root) as scratch:
+            for archive in archives:
+                extract(
+                    archive, scratch if is_one else scratch / Path(folder.relative(archive)).parent / _stem(archive)
+                )
+            files.write_text(scratch / ".stamp", stamp)
+    inside = Folder(root).files if archives else []
+    whole = Folder(root if is_one else folder.root, only=[*others, *inside], unpacked=root)
+    whole.unused |= dict.fromkeys(copies, "its recordings lie unpacked in the source too")
+    return whole

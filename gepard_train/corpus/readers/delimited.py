@@ -162,9 +162,11 @@ def _by_content(columns: dict[int, list[str]]) -> dict[int, str] | None:
 def _of_the_rest(rest: list[list[str]], delimiter: str) -> list[str] | None:
     """The roles of the columns that do not name the recording. The well-known formats come first."""
     columns = dict(enumerate(map(list, zip(*rest, strict=True))))
+    has_measurements = any(_mostly_match(_MEASUREMENT, cells) for cells in columns.values())
     if len(columns) < 2:
-        return ["text"]
-    if len(columns) == 2 and delimiter in "|\t" and (known := _of_three([["", *row] for row in rest])):
+        return None if has_measurements else ["text"]
+    is_usual = len(columns) == 2 and delimiter in "|\t" and not has_measurements
+    if is_usual and (known := _of_three([["", *row] for row in rest])):
         is_label = "speaker" in known and _mostly_match(_NOT_SPEAKERS, columns[known.index("speaker") - 1])
         return [role.replace("speaker", "skip") if is_label else role for role in known[1:]]
     if len(columns) == 3 and delimiter == "|" and _mostly_match(_LANGUAGE, columns[1]):
@@ -187,8 +189,10 @@ def guess_columns(rows: list[list[str]], delimiter: str, path: Path, names_audio
     usual = [row for row in rows if len(row) == width]
     head = usual[:_ROWS_TO_FIND_THE_AUDIO]
     audio = max(range(width), key=lambda place: sum(names_audio(row[place]) for row in head))
-    guess = _of_the_rest([row[:audio] + row[audio + 1 :] for row in usual], delimiter)
-    if guess is None:
+    rest = [row[:audio] + row[audio + 1 :] for row in usual]
+    guess = _of_the_rest(rest, delimiter)
+    # Beside a column of words, whole numbers may be milliseconds as well as what is said.
+    if guess is None or ("speaker" in guess and _mostly_match(r"\d+", [row[guess.index("text")] for row in rest])):
         raise GepardError(
             f"{path} has no header, and its {width} columns are ambiguous: '{delimiter.join(usual[0])[:120]}'. Say "
             "what each holds with columns=, such as columns=audio,speaker,text or columns=audio,skip,text."

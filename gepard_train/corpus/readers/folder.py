@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import unquote
 
 from gepard_train.audio.reading import EXTENSIONS
 from gepard_train.corpus.readers.clip import Clip
@@ -17,6 +18,8 @@ from gepard_train.model.sources import RUN_FILE
 
 MAX_FILES = 5_000_000
 _USUAL_FOLDERS = ("", "wavs", "clips", "wav", "audio")
+# Label Studio's address of a file. It puts eight digits before the name of one that was uploaded.
+_UPLOADED = re.compile(r".*?/data/(?:upload/\d+/([0-9a-f]{8}-)?|local-files/\?d=)")
 # In the folder of the clips that were cut from untranscribed recordings.
 CLIPS_MARK = ".recordings.json"
 # After a corpus's name. The file lies beside the corpus, and would pass for a manifest.
@@ -36,9 +39,10 @@ def is_audio(path: Path | str) -> bool:
 
 
 def is_notes(path: Path) -> bool:
-    return bool(
-        re.search(r"readme|licen[cs]e|copying|^notes|^report|^config|^speaker|^chapters|^books", path.name.lower())
-    )
+    """Whether its name says that it is about the recordings, and not what is said in them."""
+    name = path.name.lower().partition(".")[0]
+    about = r".*(readme|licen[cs]e|copying|copyright|changelog).*|notes|report|config|speakers?(.info)?|chapters|books"
+    return bool(re.fullmatch(about, name))
 
 
 def stem_of(name: str) -> str:
@@ -58,11 +62,14 @@ def _made_by_a_recipe(names: list[str], folders: list[str]) -> set[str]:
 
 
 class Folder:
-    def __init__(self, root: Path, only: list[Path] | None = None) -> None:
+    def __init__(self, root: Path, only: list[Path] | None = None, unpacked: Path | None = None) -> None:
+        """The files under `unpacked` came out of its archives, and count as if they lay under `root`."""
         self.root = root
         self.manifest_folders: set[Path] = set()
-        self.used: set[Path] = set()  # The transcripts that a reader has taken.
+        self.used: set[Path] = set()  # The files of text that a reader has taken.
+        self.unused: dict[Path, str] = {}  # The files that a reader has passed over, with the reason.
         self._only = only
+        self._unpacked = unpacked
 
     @cached_property
     def files(self) -> list[Path]:
@@ -98,11 +105,22 @@ class Folder:
         return index
 
     def relative(self, path: Path) -> str:
-        return Path(os.path.relpath(path, self.root)).as_posix()
+        root = self._unpacked if self._unpacked and path.is_relative_to(self._unpacked) else self.root
+        return Path(os.path.relpath(path, root)).as_posix()
+
+    def _best(self, matches: list[Path], name: str) -> list[Path]:
+        """Copies in other formats are one recording. A bare name means the file above the folders that repeat it."""
+        matches = [path for path in matches if path.name.lower() == name.rpartition("/")[2].lower()] or matches
+        best = min(matches, key=lambda path: (len(path.parts), EXTENSIONS.index(path.suffix.lower())))
+        return [best] if all(path.is_relative_to(best.parent) for path in matches) else matches
 
     def find(self, name: str, beside: Path) -> list[Path]:
         """The audio files that `name` can mean, when it stands in a manifest in the folder `beside`."""
         name = name.strip().replace("\\", "/")
+        if uploaded := _UPLOADED.match(name):
+            name = unquote(name[uploaded.end() :])
+            if uploaded[1] and (kept := self.find(uploaded[1] + name, beside)):
+                return kept
         if not (wanted := _comparable(name)) or len(name) > 1_024 or "\0" in name:
             return []
         for folder in _USUAL_FOLDERS:
@@ -111,13 +129,14 @@ class Folder:
                     return [path]
         # A path from another machine. One must end with the other: `ana/1.wav` is never `ben/1.wav`. And a manifest
         # never takes the recordings of its neighbour.
+        own = f"{self.relative(beside)}/"
         neighbours, matches = self.manifest_folders - {beside, *beside.parents}, []
         for path in self._by_stem.get(wanted[-1], []):
-            here = _comparable(path.relative_to(beside if path.is_relative_to(beside) else self.root).as_posix())
+            here = _comparable(self.relative(path).removeprefix(own))
             if neighbours.isdisjoint(path.parents) and (here[-len(wanted) :] == wanted or wanted[-len(here) :] == here):
                 matches.append(path)
         from_elsewhere = [path for path in (beside.parent / name, Path(name)) if "/" in name and os.path.isfile(path)]
-        return matches or from_elsewhere[:1]
+        return self._best(matches, name) if matches else from_elsewhere[:1]
 
     def attach_audio(self, clip: Clip, name: str, beside: Path) -> Clip:
         found = self.find(name, beside)

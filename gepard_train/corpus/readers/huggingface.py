@@ -13,7 +13,7 @@ from gepard_train import files
 from gepard_train.corpus.config import ReaderConfig
 from gepard_train.corpus.readers.clip import Clip, Reading
 from gepard_train.corpus.readers.folder import Folder
-from gepard_train.corpus.readers.records import TIMES, choose_columns, clip_of
+from gepard_train.corpus.readers.records import CHANNELS, TIMES, choose_columns, clip_of
 from gepard_train.corpus.store import CORPUS_FILE, LAYERS
 from gepard_train.errors import GepardError, first_line, require, some
 
@@ -38,7 +38,7 @@ def clips_in(batches: Iterable[pa.RecordBatch], origin: str, folder: Folder, con
     for batch in batches:
         names = batch.schema.names
         columns = choose_columns(names, config, origin)
-        wanted = {columns.text, columns.audio, columns.speaker, "id", "encoded_len", *LAYERS, *TIMES}
+        wanted = {columns.text, columns.audio, columns.speaker, "id", "encoded_len", *LAYERS, *TIMES, *CHANNELS}
         values = {name: _values(batch.column(name), name in LAYERS) for name in names if name in wanted}
         for row in zip(*values.values(), strict=True):
             number += 1
@@ -106,5 +106,6 @@ def read_local(path: Path, folder: Folder, config: ReaderConfig) -> Reading:
     if (path / CORPUS_FILE).is_file():
         codecs.add(files.read_json(path / CORPUS_FILE).get("codec_id"))
     require(len(codecs) <= 1, f"{path} mixes the codecs {some(codecs)}. Keep one codec's files.")
+    folder.used.update(paths)
     clips = (clip for table in paths for clip in clips_in(_batches(table), str(table), folder, config))
     return Reading("huggingface", clips, sum(counts), notes, next(iter(codecs), None))

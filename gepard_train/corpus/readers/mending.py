@@ -1,4 +1,4 @@
-"""What can be told only from a manifest's rows together: that its times or its folders are another place's."""
+"""What can be told only from a manifest's rows together: how it counts channels, and whose its times and paths are."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -40,6 +40,19 @@ def without_source_times(clips: Iterable[Clip], notes: list[str]) -> Iterable[Cl
         return chain(head, rest)
     notes.append("The recordings are cut already, each to the length of its row, so the rows' times were not used.")
     return (_whole(clip) if _is_already_cut(clip) else clip for clip in chain(head, rest))
+
+
+def with_own_channels(clips: list[Clip]) -> list[Clip]:
+    """Channels that are numbered 1 and 2 count from 1. Unless the rows name speakers, each channel is one."""
+    channels = {clip.channel for clip in clips if clip.channel is not None}
+    first = int(2 in channels and 0 not in channels)
+
+    def own(clip: Clip, channel: int) -> Clip:
+        if len(channels) > 1 and (clip.speaker is None or clip.is_speaker_guessed):
+            clip = replace(clip, speaker=f"channel {channel + first}", is_speaker_guessed=False)
+        return replace(clip, channel=channel, id=f"{clip.id}#{channel}" if channel else clip.id)
+
+    return [clip if clip.channel is None else own(clip, clip.channel - first) for clip in clips]
 
 
 def from_a_renamed_folder(clips: list[Clip], folder: Folder, manifest: Path, notes: list[str]) -> list[Clip]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from gepard_train.corpus.config import ReaderConfig
 from gepard_train.corpus.readers.clip import Clip, clean
 from gepard_train.corpus.readers.folder import Folder, stem_of
-from gepard_train.corpus.readers.sidecars import speakers_by_folder
+from gepard_train.corpus.readers.sidecars import whole_recordings
 
 
 def _expression(pattern: str) -> re.Pattern[str]:
@@ -27,10 +27,11 @@ def labelled(clip: Clip, pattern: str) -> Clip:
         return clip.rejected("malformed row", f"its name does not fit pattern={pattern}; rename it, or correct that")
     labels = found.groupdict()
     text = clean(labels["text"].replace("_", " ")) if "text" in labels else clip.text
-    return replace(clip, text=text, speaker=clean(labels["speaker"]) if "speaker" in labels else clip.speaker)
+    if "speaker" in labels:
+        clip = replace(clip, speaker=clean(labels["speaker"]), is_speaker_guessed=False)
+    return replace(clip, text=text)
 
 
 def read_names(folder: Folder, config: ReaderConfig) -> Iterator[Clip]:
     """The rows are yet to be `labelled`."""
-    for audio, speaker in zip(folder.audio, speakers_by_folder(folder.audio, folder.root.resolve().name), strict=True):
-        yield Clip(str(audio), None, stem_of(folder.relative(audio)), "", speaker, audio)
+    yield from whole_recordings(folder, folder.audio)

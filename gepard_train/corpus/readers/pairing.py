@@ -3,11 +3,10 @@
 import json
 import re
 from collections import defaultdict
-from functools import lru_cache
 from pathlib import Path
 
 from gepard_train.corpus.config import ReaderConfig
-from gepard_train.corpus.readers import timed
+from gepard_train.corpus.readers import documents, timed
 from gepard_train.corpus.readers.folder import Folder, stem_of
 from gepard_train.corpus.readers.records import column_for
 from gepard_train.corpus.readers.text_files import skimmed_lines
@@ -15,14 +14,13 @@ from gepard_train.errors import GepardError
 
 # In order of preference.
 PLAIN_ENDINGS = (".normalized.txt", ".txt", ".lab", ".original.txt")
-_ENDINGS = (*PLAIN_ENDINGS, *timed.ENDINGS)
-LARGEST_TRANSCRIPT = 64 << 20
+_ENDINGS = (*PLAIN_ENDINGS, *timed.ENDINGS, *documents.ENDINGS)
 # As in talk.en.srt and talk.pt-BR.vtt.
 _LANGUAGE_TAG = re.compile(r"\.([a-z]{2,3})(-[a-z0-9]{2,4})?$")
 
 
 def ending_of(path: Path) -> str | None:
-    name = path.name.lower()
+    name = path.name.lower().removesuffix(".gz")
     return max((ending for ending in _ENDINGS if name.endswith(ending)), key=len) if name.endswith(_ENDINGS) else None
 
 
@@ -32,19 +30,27 @@ def language_of(transcript: Path, audio: Path) -> str | None:
 
 
 def _key(path: Path) -> str:
-    return stem_of(path.name.lower().removesuffix(ending_of(path) or ""))
+    return stem_of(path.name.lower().removesuffix(".gz").removesuffix(ending_of(path) or ""))
 
 
 def _is_one_transcript(path: Path) -> bool:
-    """A .json or .tsv with a recording's name may be a manifest, or may hold no text at all."""
-    if (ending := ending_of(path)) not in (".json", ".tsv"):
+    """A file of these kinds with a recording's name may be a manifest, or may hold no text at all."""
+    if (ending := ending_of(path)) not in (".json", ".tsv", *timed.LISTS):
         return True
     try:
         if ending == ".tsv":
             return skimmed_lines(path, 256)[0].split() == ["start", "end", "text"]
-        record = json.loads("\n".join(skimmed_lines(path, LARGEST_TRANSCRIPT)))
+        lines = skimmed_lines(path, documents.MAX_BYTES)
+        if ending in timed.LISTS:
+            return len({cue.recording for cue in timed.read_cues(lines, path) or ()}) < 2
+        record = json.loads("\n".join(lines))
     except (ValueError, RecursionError, GepardError):
         return False
+    if isinstance(record, list):
+        is_manifest = any(
+            isinstance(row, dict) and column_for("audio", row.keys() - {"id"}, ReaderConfig()) for row in record
+        )
+        return not is_manifest and '"annotations"' not in "".join(lines) and bool(timed.segments_in(record))
     if not isinstance(record, dict) or "audio_filepath" in record:
         return False
     return bool(timed.segments_in(record) or column_for("text", record, ReaderConfig()))
@@ -59,10 +65,10 @@ def _are_parallel(first: Path, second: Path) -> bool:
     return any(longer[:place] + longer[place + 1 :] == shorter for place in range(len(longer)))
 
 
-@lru_cache(maxsize=1)
 def transcripts_of(folder: Folder) -> dict[Path, list[Path]]:
     """For each recording that has any, the best first."""
-    recordings = {(audio.parent, _key(audio)) for audio in folder.audio}
+    places_of = {parent: Path(folder.relative(parent)) for parent in {path.parent for path in folder.files}}
+    recordings = {(places_of[audio.parent], _key(audio)) for audio in folder.audio}
     keys = {key for _, key in recordings}
     texts: dict[str, dict[Path, list[Path]]] = defaultdict(lambda: defaultdict(list))
     for path in folder.files:
@@ -70,15 +76,16 @@ def transcripts_of(folder: Folder) -> dict[Path, list[Path]]:
             key = _key(path)
             key = key if key in keys or ending in PLAIN_ENDINGS else _LANGUAGE_TAG.sub("", key)
             if key in keys and _is_one_transcript(path):
-                texts[key][path.parent].append(path)
+                texts[key][places_of[path.parent]].append(path)
     # A folder that holds recordings keeps its transcripts for them: ana/1.txt never goes to ben/1.wav.
     with_audio = {parent for parent, _ in recordings}
     found = {}
     for audio in folder.audio:
         places = texts.get(_key(audio), {})
-        own = places.get(audio.parent)
+        home = places_of[audio.parent]
+        own = places.get(home)
         if not own:
-            parallel = [place for place in places if place not in with_audio and _are_parallel(place, audio.parent)]
+            parallel = [place for place in places if place not in with_audio and _are_parallel(place, home)]
             own = [path for place in parallel for path in places[place]]
             if len({ending_of(path) for path in own}) < len(own) and len(parallel) > 1:  # Either may be the one.
                 continue

@@ -1,6 +1,7 @@
 """From a row with named columns to a clip, whatever kind of file it came from."""
 
 import math
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from gepard_train import fsq
 from gepard_train.corpus.config import ReaderConfig
 from gepard_train.corpus.readers.clip import Clip, clean
 from gepard_train.corpus.readers.folder import Folder
+from gepard_train.corpus.readers.text_files import read_lines
 from gepard_train.corpus.store import LAYERS
 from gepard_train.errors import GepardError, require, some
 
@@ -21,10 +23,14 @@ USUAL_NAMES = {
     "audio": "audio_filepath audio_file file_name audio_path audio wav_filename wav_path wav path filename file "
     "file_path filepath id",
     "text": "normalized_text normalised_text normalized_transcription text_normalized text transcription transcript "
-    "sentence caption",
+    "sentence caption transcript_path transcript_file text_path text_file txt_path",
     "speaker": "speaker speaker_name speaker_id client_id spk_id spk reader",
 }
+# The columns that say which part of a recording a row is.
 TIMES = ("offset", "duration", "start", "start_time", "end", "end_time", "stop")
+CHANNELS = ("channel", "channel_id", "channel_selector")
+_SIDES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
+_TRANSCRIPT_FILE = re.compile(r"[^\0]{1,1000}\.(txt|lab)", re.IGNORECASE)
 
 
 def _plain(name: str) -> str:
@@ -106,6 +112,26 @@ def as_segment(clip: Clip, start: float, end: float | None) -> Clip:
     return replace(clip, start=start, end=end)
 
 
+def channel_in(value: Any) -> int | None:
+    """Of 1, B or right. None for anything else, such as the name of a broadcaster's channel."""
+    name = str(value).strip().lower()
+    return int(name) if re.fullmatch("[0-9]{1,2}", name) else _SIDES.get(name)
+
+
+def _with_text_from_its_file(clip: Clip, folder: Folder, beside: Path) -> Clip:
+    """A cell may name the transcript's file, in place of holding the words."""
+    if not _TRANSCRIPT_FILE.fullmatch(clip.text):
+        return clip
+    parts = clip.text.replace("\\", "/").split("/")
+    endings = ("/".join(parts[first:]) for first in range(max(len(parts) - 1, 1)))  # Of a path from another machine.
+    places = (place / ending for ending in endings for place in (beside, beside / "txt", folder.root))
+    if (path := next(filter(os.path.isfile, places), None)) is None:
+        detail = f"no file for '{clip.text}'; correct the path"
+        return clip if " " in clip.text else replace(clip, text="").rejected("no transcript", detail)
+    folder.used.add(path)
+    return replace(clip, text=clean(" ".join(read_lines(path))))
+
+
 def with_labels(clip: Clip, record: Any, config: ReaderConfig) -> Clip:
     """From the JSON of one recording. Any times in it tell where the clip came from, and are not used."""
     if not isinstance(record, dict):
@@ -113,8 +139,8 @@ def with_labels(clip: Clip, record: Any, config: ReaderConfig) -> Clip:
     text, speaker = (record.get(column_for(role, record, config)) for role in ("text", "speaker"))
     if isinstance(text, bool) or not isinstance(text, str | int | None):
         return clip.rejected("malformed row", "its transcript is not text")
-    speaker = clip.speaker if speaker is None else clean(str(speaker))
-    return replace(clip, text=clean("" if text is None else str(text)), speaker=speaker or None)
+    clip = clip if speaker is None else replace(clip, speaker=clean(str(speaker)) or None, is_speaker_guessed=False)
+    return replace(clip, text=clean("" if text is None else str(text)))
 
 
 def clip_of(record: Mapping[str, Any], columns: Columns, file: str, line: int, folder: Folder, beside: Path) -> Clip:
@@ -133,4 +159,6 @@ def clip_of(record: Mapping[str, Any], columns: Columns, file: str, line: int, f
         return replace(clip, id=own_id, audio=audio)
     if not isinstance(audio, str | int) or audio == "":
         return replace(clip, id=own_id).rejected("missing audio", f"'{columns.audio}' names no file")
-    return _with_segment(folder.attach_audio(clip, str(audio), beside), record)
+    clip = _with_text_from_its_file(folder.attach_audio(clip, str(audio), beside), folder, beside)
+    channel = next((value for name, value in record.items() if name.lower() in CHANNELS), None)
+    return _with_segment(replace(clip, channel=channel_in(channel)), record)

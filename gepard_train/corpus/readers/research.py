@@ -9,13 +9,14 @@ from pathlib import Path
 from gepard_train.corpus.config import ReaderConfig
 from gepard_train.corpus.readers.clip import Clip, clean
 from gepard_train.corpus.readers.folder import Folder
-from gepard_train.corpus.readers.records import as_segment
+from gepard_train.corpus.readers.records import as_segment, channel_in
 from gepard_train.corpus.readers.text_files import numbered_lines
 from gepard_train.errors import require
 
 
-def _keyed_lines(path: Path, config: ReaderConfig) -> list[tuple[int, str, str]]:
+def _keyed_lines(path: Path, folder: Folder, config: ReaderConfig) -> list[tuple[int, str, str]]:
     """Line number, first word, and the rest. Nothing for a file that is not there."""
+    folder.used.add(path)
     lines = numbered_lines(path, config.encoding) if path.is_file() else []
     return [(number, line.split()[0], line[len(line.split()[0]) :].strip()) for number, line in lines]
 
@@ -26,7 +27,7 @@ def librispeech_lists(folder: Folder) -> list[Path]:
 
 def read_librispeech(folder: Folder, config: ReaderConfig) -> Iterator[Clip]:
     for path in librispeech_lists(folder):
-        for number, name, text in _keyed_lines(path, config):
+        for number, name, text in _keyed_lines(path, folder, config):
             yield folder.attach_audio(Clip(str(path), number, name, clean(text), name.split("-")[0]), name, path.parent)
 
 
@@ -49,16 +50,17 @@ def _kaldi_audio(clip: Clip, entry: tuple[int, str] | None, data: Path, folder: 
 def _kaldi_clips(data: Path, folder: Folder, config: ReaderConfig) -> Iterator[Clip]:
     require((data / "text").is_file(), f"{data} has a wav.scp but no `text` file. Add it, with `ID TEXT` on each line.")
     recordings, segments, speakers = (
-        {key: (number, rest) for number, key, rest in _keyed_lines(data / name, config)}
+        {key: (number, rest) for number, key, rest in _keyed_lines(data / name, folder, config)}
         for name in ("wav.scp", "segments", "utt2spk")
     )
     unused = dict(segments or recordings)
-    for number, name, text in _keyed_lines(data / "text", config):
+    for number, name, text in _keyed_lines(data / "text", folder, config):
         unused.pop(name, None)
         clip, recording = Clip(str(data / "text"), number, name, clean(text), speakers.get(name, (0, None))[1]), name
         if segments:
             try:
-                recording, start, end = segments[name][1].split()[:3]
+                recording, start, end, *channel = segments[name][1].split()
+                clip = replace(clip, channel=channel_in(*channel[:1]) if channel else None)
                 clip = as_segment(clip, float(start), None if float(end) == -1 else float(end))
             except (KeyError, ValueError):
                 clip = clip.rejected("malformed row", "`segments` needs a line `ID RECORDING START END` for it")
@@ -84,6 +86,7 @@ def read_an4(folder: Folder, config: ReaderConfig) -> Iterator[Clip]:
         for number, path in numbered_lines(listing, config.encoding):
             listed[path.rpartition("/")[2]].append((number, path))
         transcription = listing.with_suffix(".transcription")
+        folder.used |= {listing, transcription}
         for number, line in numbered_lines(transcription, config.encoding):
             text, _, name = line.removesuffix(")").rpartition("(")
             clip = Clip(str(transcription), number, name[:200], clean(re.sub(r"</?s>", " ", text)))

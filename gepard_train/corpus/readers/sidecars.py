@@ -8,10 +8,10 @@ from pathlib import Path
 
 from gepard_train.audio.decoding import seconds_of
 from gepard_train.corpus.config import AudioConfig, ReaderConfig
-from gepard_train.corpus.readers import pairing, timed
-from gepard_train.corpus.readers.clip import Clip, clean
+from gepard_train.corpus.readers import documents, labels, pairing, timed
+from gepard_train.corpus.readers.clip import Clip, Unaligned, clean
 from gepard_train.corpus.readers.folder import Folder, is_notes, stem_of
-from gepard_train.corpus.readers.records import as_segment, with_labels
+from gepard_train.corpus.readers.records import with_labels
 from gepard_train.corpus.readers.text_files import code_page_of, read_lines
 from gepard_train.errors import GepardError
 from gepard_train.prompt import primary_language
@@ -19,15 +19,12 @@ from gepard_train.prompt import primary_language
 _SPLIT = re.compile(r"(train|dev|test|eval|val|valid|validation)([-_].*)?", re.IGNORECASE)
 # A start and an end in samples or in 100 ns, as TIMIT and HTS write them. Nothing in the file says which.
 _UNKNOWN_TIMES = re.compile(r"\d+(\.\d+)?\s+(\d{5,}|\d+\.\d{3,})\s")
-# What subtitles show for a sound that is not speech: [Music], (applause), or notes.
-_ONLY_A_SOUND = re.compile(r"\[[^\[\]]*\]|\([^()]*\)|[\u266a\u266b].*")
+# A longer text is a document, and not the transcript of one clip.
+_LONGEST_CLIP_TEXT = 1_000
+NO_TRANSCRIPT = "write one in a .txt of the same name"
 
 
-def transcript_files(folder: Folder) -> set[Path]:
-    return {path for own in pairing.transcripts_of(folder).values() for path in own}
-
-
-def speakers_by_folder(paths: list[Path], default: str) -> list[str]:
+def _speakers_by_folder(paths: list[Path], default: str) -> list[str]:
     """The first level of folders that tells the files apart, other than a level of splits such as dev-clean."""
     parents = [path.parent.parts for path in paths]
     for level in range(max(map(len, parents), default=0)):
@@ -37,25 +34,33 @@ def speakers_by_folder(paths: list[Path], default: str) -> list[str]:
     return [default] * len(paths)
 
 
-def _cut(whole: Clip, cues: list[timed.Cue], transcript: Path) -> Iterator[Clip]:
-    for cue in cues:
-        clip = replace(whole, file=str(transcript), line=cue.line, id=f"{whole.id}@{cue.start:g}", text=cue.text)
-        clip = as_segment(replace(clip, speaker=cue.speaker or whole.speaker), cue.start, cue.end)
-        yield (
-            clip.rejected("not speech", f"its text is '{cue.text[:40]}'") if _ONLY_A_SOUND.fullmatch(cue.text) else clip
-        )
+def whole_recordings(folder: Folder, recordings: list[Path]) -> list[Clip]:
+    """Each as one clip, without its text."""
+    places = [Path(folder.relative(audio)) for audio in recordings]
+    speakers = _speakers_by_folder(places, folder.root.resolve().name)
+    return [
+        Clip(str(audio), None, stem_of(place.as_posix()), "", speaker, audio, is_speaker_guessed=True)
+        for audio, place, speaker in zip(recordings, places, speakers, strict=True)
+    ]
+
+
+def _is_too_long(audio: Path, text: str) -> bool:
+    """Opening every clip would be slow. A recording that is too long for one has a large file, or much text."""
+    is_large = len(text) > 200 or audio.stat().st_size > 300_000
+    return is_large and (seconds_of(audio) or 0) > AudioConfig().max_seconds
 
 
 class _Reader:
     def __init__(self, folder: Folder, config: ReaderConfig, transcripts: Iterable[Path]) -> None:
         self._folder = folder
         self._config = config
-        readable = (path for path in transcripts if path.stat().st_size <= pairing.LARGEST_TRANSCRIPT)
+        self.unaligned: list[Unaligned] = []
+        readable = (path for path in transcripts if pairing.ending_of(path) not in documents.ENDINGS)
         self._code_page = None if config.encoding else code_page_of(readable, folder.root)
 
     def _chosen(self, audio: Path, transcripts: list[Path]) -> Path:
         """A clip takes its plain transcript. A recording that is too long for a clip takes one with times."""
-        with_times = [path for path in transcripts if pairing.ending_of(path) not in pairing.PLAIN_ENDINGS]
+        with_times = [path for path in transcripts if pairing.ending_of(path) in timed.ENDINGS]
         if with_times and transcripts[0] not in with_times and (seconds_of(audio) or 0) > AudioConfig().max_seconds:
             transcripts = with_times
         by_language = {pairing.language_of(path, audio): path for path in reversed(transcripts)}
@@ -65,53 +70,80 @@ class _Reader:
             return by_language[wanted]
         raise GepardError("it has subtitles in several languages; remove the translations, or add language=")
 
-    def _read(self, whole: Clip, transcript: Path) -> list[Clip]:
-        if transcript.stat().st_size > pairing.LARGEST_TRANSCRIPT:
+    def _read(self, whole: Clip, audio: Path, transcript: Path) -> list[Clip]:
+        """Nothing, if the text has to be aligned with the recording first."""
+        if transcript.stat().st_size > documents.MAX_BYTES:
             return [whole.rejected("text too long", "over 64 MB; cut the recording into clips")]
-        lines = read_lines(transcript, self._config.encoding, self._code_page)
-        if (cues := timed.read_cues(lines, transcript)) is not None:
-            return list(_cut(whole, cues, transcript)) or [whole]
-        if (ending := pairing.ending_of(transcript)) == ".json":
-            return [with_labels(whole, json.loads("\n".join(lines)), self._config)]
-        filled = [line.strip() for line in lines if line.strip()]
-        if ending not in pairing.PLAIN_ENDINGS:
+        ending = pairing.ending_of(transcript)
+        if ending in documents.ENDINGS:
+            lines = documents.read_document(transcript, self._config.encoding)
+        else:
+            lines = read_lines(transcript, self._config.encoding, self._code_page)
+        cues = timed.read_cues(lines, transcript)
+        if ending == ".json":
+            record = json.loads("\n".join(lines))
+            labelled = with_labels(whole, record, self._config)
+            # One clip's labels may have the times of its words beside its text.
+            is_one_turn = cues and "words" in record and len({cue.speaker for cue in cues}) == 1
+            if cues is None or (is_one_turn and labelled.text and not _is_too_long(audio, labelled.text)):
+                if labelled.problem:
+                    return [labelled]
+                whole, lines, cues = labelled, [labelled.text], None
+        elif cues is None and ending in timed.ENDINGS:
             raise GepardError("no times were found in it; export it again")
+        if cues is not None:
+            return list(timed.clips_of(whole, cues, transcript)) or [whole]
+        filled = [line.strip() for line in lines if line.strip()]
         if filled and all(map(_UNKNOWN_TIMES.match, filled)):
             raise GepardError("it holds times; keep only the words")
-        return [replace(whole, text=clean(" ".join(filled)))]
+        passages = labels.passages_of(lines, transcript)
+        text = clean(" ".join(passage.text for passage in passages))
+        speakers = {passage.speaker for passage in passages}
+        # A document may have a title or other lines that were not read out.
+        has_more = (
+            len(speakers) > 1 or labels.SEVERAL in speakers or (ending in documents.ENDINGS and len(passages) > 1)
+        )
+        if text and (has_more or _is_too_long(audio, text)):
+            self.unaligned.append(Unaligned([whole], passages))
+            return []
+        if speaker := next(iter(speakers), None):
+            whole = replace(whole, speaker=speaker, is_speaker_guessed=False)
+        return [replace(whole, text=text)]
 
-    def clips(self, audio: Path, transcripts: list[Path], speaker: str) -> list[Clip]:
-        name = stem_of(self._folder.relative(audio))
-        if not transcripts:
-            alone = Clip(str(audio), None, name, "", speaker, audio)
-            return [alone.rejected("no transcript", "write one in a .txt of the same name")]
+    def clips(self, whole: Clip, transcripts: list[Path]) -> list[Clip]:
+        audio = Path(whole.file)
         transcript = transcripts[0]
         try:
             transcript = self._chosen(audio, transcripts)
             self._folder.used.add(transcript)
-            return self._read(Clip(str(audio), None, name, "", speaker, audio), transcript)
+            self._folder.unused |= dict.fromkeys(
+                set(transcripts) - {transcript}, "its recording has another transcript"
+            )
+            return self._read(whole, audio, transcript)
         except GepardError as error:
-            return [Clip(str(transcript), 1, name).rejected("malformed row", str(error))]
+            return [replace(whole, file=str(transcript), line=1).rejected("malformed row", str(error))]
 
 
-def _orphans(transcripts: Iterable[Path]) -> Iterator[Clip]:
-    for path in transcripts:
-        if not is_notes(path):
-            yield Clip(str(path), None, path.stem).rejected("missing audio", "no recording has this transcript's name")
+def orphans(paths: Iterable[Path]) -> list[Clip]:
+    """The files among these that are one clip's transcript, by their look."""
+    found = {}
+    for path in paths:
+        ending = pairing.ending_of(path)
+        is_short = ending in pairing.PLAIN_ENDINGS and not is_notes(path) and path.stat().st_size < _LONGEST_CLIP_TEXT
+        if ending and is_short and b"\n" not in path.read_bytes().strip(b"\0\r\n "):
+            # A LibriTTS clip has two transcripts, and is one row.
+            found[str(path).lower().removesuffix(ending)] = path
+    detail = "no recording has this transcript's name"
+    return [Clip(str(path), None, path.stem).rejected("missing audio", detail) for path in found.values()]
 
 
-def read_sidecars(folder: Folder, config: ReaderConfig) -> Iterator[Clip]:
-    transcripts = pairing.transcripts_of(folder)
-    paired = transcript_files(folder)
-    reader = _Reader(folder, config, (own[0] for own in transcripts.values()))
-    speakers = speakers_by_folder(folder.audio, folder.root.resolve().name)
-    for audio, speaker in zip(folder.audio, speakers, strict=True):
-        yield from reader.clips(audio, transcripts.get(audio, []), speaker)
-    alone = [path for path in folder.files if pairing.ending_of(path) in pairing.PLAIN_ENDINGS and path not in paired]
-    # A LibriTTS clip has two transcripts, and is one row.
-    yield from _orphans(
-        {str(path).lower().removesuffix(pairing.ending_of(path) or ""): path for path in alone}.values()
-    )
+def read_sidecars(
+    folder: Folder, transcripts: dict[Path, list[Path]], wholes: list[Clip], config: ReaderConfig
+) -> tuple[list[Clip], list[Unaligned]]:
+    """Of the recordings among `wholes` that have transcripts."""
+    paired = [(one, transcripts[Path(one.file)]) for one in wholes if Path(one.file) in transcripts][: config.limit]
+    reader = _Reader(folder, config, (own[0] for _, own in paired))
+    return [clip for whole, own in paired for clip in reader.clips(whole, own)], reader.unaligned
 
 
 def is_vctk(folder: Folder) -> bool:
@@ -125,10 +157,19 @@ def read_vctk(folder: Folder, config: ReaderConfig) -> Iterator[Clip]:
     }
     unused, stems = dict(transcripts), {f"{path.parent.name}/{path.stem}" for path in folder.audio}
     reader = _Reader(folder, config, transcripts.values())
-    for audio in folder.audio:
+    speakers = {path.parent.name for path in transcripts.values()}
+    for whole in whole_recordings(folder, folder.audio):
+        audio = Path(whole.file)
+        if audio.parent.name not in speakers and not audio.parent.parent.name.startswith("wav"):
+            continue
+        whole = replace(whole, speaker=audio.parent.name, is_speaker_guessed=False)
         name = re.sub(r"_mic[12]$", "", f"{audio.parent.name}/{audio.stem}")
         unused.pop(name, None)
-        is_second_take = audio.stem.endswith("_mic2") and f"{name}_mic1" in stems
-        for clip in reader.clips(audio, [transcripts[name]] if name in transcripts else [], audio.parent.name):
-            yield clip.rejected("duplicate", "the second microphone's copy") if is_second_take else clip
-    yield from _orphans(unused.values())
+        if audio.stem.endswith("_mic2") and f"{name}_mic1" in stems:
+            yield whole.rejected("duplicate", "the second microphone's copy")
+        elif name in transcripts:
+            # One that is too long for a clip gives no row here, and is aligned with its text like any other.
+            yield from reader.clips(whole, [transcripts[name]])
+        else:
+            yield whole.rejected("no transcript", NO_TRANSCRIPT)
+    yield from orphans(unused.values())

@@ -1,7 +1,9 @@
 """Text as people save it: any common encoding, any line ending."""
 
 import codecs
+import gzip
 import re
+import zlib
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -9,7 +11,7 @@ from pathlib import Path
 import chardet
 
 from gepard_train import console
-from gepard_train.errors import GepardError, require
+from gepard_train.errors import GepardError, first_line, require
 
 MAX_BYTES = 2 << 30
 # What editors and spreadsheets save. Offered every encoding that it knows, chardet is more often wrong.
@@ -24,6 +26,28 @@ _PRIORS: dict[str | None, float] = {"Windows-1252": 2.4}
 _LINE_END = re.compile(r"\r*\n|\r")
 # What `surrogateescape` leaves for a byte that is not UTF-8.
 _NOT_UTF_8 = re.compile("[\udc80-\udcff]")
+
+
+def suffix_of(path: Path) -> str:
+    """In lower case. A compressed file is of the kind that it holds."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _content(path: Path, most_bytes: int) -> bytes:
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            # In steps, since a read of the whole limit would set that much memory aside.
+            blocks, left = [], most_bytes
+            while left and (block := file.read(min(left, 1 << 24))):
+                blocks.append(block)
+                left -= len(block)
+            return b"".join(blocks)
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise GepardError(f"{path} cannot be unpacked ({first_line(error)}). Copy it again.") from error
+
+
+def is_text(path: Path) -> bool:
+    return chardet.detect(_content(path, 4_096) or b" ")["encoding"] is not None
 
 
 def _utf_8_lines(raw: bytes) -> list[str]:
@@ -59,7 +83,9 @@ def _tell(place: Path, encoding: str) -> None:
 
 def code_page_of(paths: Iterable[Path], place: Path) -> str | None:
     """Of many short files together, since one sentence is too little to tell it by. None if they need none."""
-    sample = b"\n".join(filter(None, (_other_lines(raw) for path in paths if not _is_wide(raw := path.read_bytes()))))
+    sample = b"\n".join(
+        filter(None, (_other_lines(raw) for path in paths if not _is_wide(raw := _content(path, 1 << 20))))
+    )
     if encoding := _detect(sample) if sample else None:
         _tell(place, encoding)
     return encoding
@@ -89,14 +115,15 @@ def split_lines(raw: bytes, path: Path, encoding: str | None = None, code_page: 
 
 def skimmed_lines(path: Path, most_bytes: int) -> list[str]:
     """The start of a file, to tell what kind it is. Only its ASCII comes out right."""
-    with path.open("rb") as file:
-        raw = file.read(most_bytes)
-    return split_lines(raw.removeprefix(codecs.BOM_UTF8), path, "latin-1")
+    return split_lines(_content(path, most_bytes).removeprefix(codecs.BOM_UTF8), path, "latin-1")
 
 
 def read_lines(path: Path, encoding: str | None = None, code_page: str | None = None) -> list[str]:
-    require(path.stat().st_size <= MAX_BYTES, f"{path} is over 2 GB. Split it, or convert it to Parquet.")
-    return split_lines(path.read_bytes(), path, encoding, code_page)
+    too_large = f"{path} is over 2 GB. Split it, or convert it to Parquet."
+    require(path.stat().st_size <= MAX_BYTES, too_large)
+    raw = _content(path, MAX_BYTES + 1)
+    require(len(raw) <= MAX_BYTES, too_large)
+    return split_lines(raw, path, encoding, code_page)
 
 
 def numbered_lines(path: Path, encoding: str | None = None) -> list[tuple[int, str]]:
