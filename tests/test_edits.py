@@ -110,3 +110,24 @@ def test_an_edit_among_ten_thousand_clips_reads_no_file_and_renews_one_clip(tmp_
     proofreading.keep(5_000, "Mended.", "Ann")
     renewed = [place for place, one in enumerate(proofreading.clips) if one is not before[place]]
     assert len(before) > 9_900 and renewed == [5_000] and proofreading.find("mended", 0) == 5_000
+
+
+def test_a_drop_outlasts_its_text_and_no_edit_outlives_its_take(clips):
+    clips.drop(place_of(clips, "0"))
+    clips.drop(place_of(clips, "1"))
+    clips.keep(place_of(clips, "4"), "Fife.", "Ann")
+    EDITS.write_text(EDITS.read_text() + '{"clip": "2", "was": "An earlier text.", "drop": true}\n')
+    Path("clips/0.txt").write_text("One, with its typo mended.")
+    for number in (1, 4):
+        write_audio(Path(f"clips/{number}.wav"), vowel(10 + number, 0.4))
+    cli("dataset", KEYS)
+    assert column("corpus", "text") == ["Two.", "Five."] and totals_of(Proofreading(Path("corpus")).clips).dropped == 2
+
+
+def test_a_drop_follows_a_row_of_tokens_and_not_its_line(tmp_path):
+    rows = tokenised_rows(3)
+    proofreading = Proofreading(make_corpus(tmp_path / "rows", rows))
+    proofreading.drop(place_of(proofreading, "rows:1"))
+    rows[0]["text"] = "Mended."
+    assert column(make_corpus(tmp_path / "rows", rows), "id") == ["rows:2", "rows:3"]
+    assert len(column(make_corpus(tmp_path / "rows", rows[1:]), "id")) == 2

@@ -200,7 +200,7 @@ def test_the_recipe_never_hands_over_a_worse_model(recipe, found_by, monkeypatch
     assert [name for name in final if not final[name].equal(base[name])] == ["voice.null_prefix"]
 
 
-def test_wrong_transcripts_are_set_aside_and_listed_unless_all_are_wrong(keys, capsys, monkeypatch):
+def test_wrong_transcripts_are_set_aside_and_listed_and_too_many_stop_the_build(keys, capsys, monkeypatch):
     texts = [[WORDS[(n + step) % 12] for step in (0, 2, 5, 7)] for n in range(12)]
 
     def built(name, wrong):
@@ -211,7 +211,9 @@ def test_wrong_transcripts_are_set_aside_and_listed_unless_all_are_wrong(keys, c
         return [row["line"] for row in report(Path(name))["rejected_rows"] if row["reason"] == "wrong transcript"]
 
     assert built("some", [2, 7]) == [3, 8] and "line 8: it reads 'A completely" in capsys.readouterr().err
-    assert built("all", range(12)) == [] and "most transcripts differ" in capsys.readouterr().err
+    with pytest.raises(gepard_train.GepardError, match=r"Most transcripts \(12 of 12\)"):
+        built("all", range(12))
+    assert not Path("all").exists()
     shutil.rmtree("some")
     monkeypatch.setattr("gepard_train.audio.recogniser.Recogniser", None)  # What was heard is remembered.
     assert built("some", [2]) == [3]

@@ -1,13 +1,16 @@
 """What is not speech, or not the speaker, in a recording that has no transcript."""
 
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 import soxr
 from helpers import cli, column, need, report, write_audio
+from test_alignment import tone
 from test_audio import STORED
 
+from gepard_train import GepardError
 from gepard_train.audio.reading import read_recording
 from gepard_train.corpus.voices import voices_of
 
@@ -93,3 +96,58 @@ def test_two_people_are_told_apart_and_one_is_not_split(speech, capsys):
     )
     cli("dataset", source="one", out="hers", codec="builtin")
     assert set(column("hers", "speaker")) == {"one"} and report(Path("hers"))["rejected"] == 0
+
+
+def test_two_speakers_who_alternate_are_found_among_any_number_of_clips():
+    truth = np.arange(2_002) % 2
+    embeddings = np.eye(4)[truth] + np.random.default_rng(0).normal(0, 0.05, (2_002, 4))
+    assert voices_of(embeddings, 3.0 - truth / 2).tolist() == (truth + 1).tolist()
+
+
+class ByPitch:
+    """Stands in for Resemblyzer. A voice is a tone of 200, 300 or 400 Hz."""
+
+    def embed(self, samples):
+        return np.eye(3)[round(np.abs(np.fft.rfft(samples)).argmax() * 22_050 / len(samples) / 100) - 2]
+
+
+@pytest.fixture
+def speak(monkeypatch):
+    monkeypatch.setattr("gepard_train.audio.similarity.Resemblyzer", ByPitch)
+    monkeypatch.setattr("gepard_train.corpus.voices.is_available", lambda: True)
+
+    def built(rows, **keys):
+        """Each row is a voice and a label. A label that ends in / is a folder. Returns the clips of each speaker."""
+        lines = ["file,speaker,text"]
+        for number, (voice, label) in enumerate(rows):
+            path = write_audio(Path("in", label * label.endswith("/"), f"{number}.wav"), tone(voice, 2.1 + number / 99))
+            if label.endswith("/"):
+                path.with_suffix(".txt").write_text("Hello.")
+            else:
+                Path("in/metadata.csv").write_text("\n".join(lines := [*lines, f"{number}.wav,{label},Hello."]))
+        cli("dataset", source="in", out="corpus", codec="builtin", **keys)
+        return Counter(column("corpus", "speaker"))
+
+    return built
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys", "expected"),
+    [
+        ([(0, "Ann Li"), (0, "ann li"), (0, "ANN  LI"), (0, "AnnLi")], {}, {"Ann Li": 4}),
+        ([(0, "")] * 3, {}, {"in": 3}),
+        ([(0, ""), (1, ""), (2, "")], {}, {None: 3}),
+        ([(1, "guest"), (0, "Ann"), (0, "ann"), (0, "Ann")], {"keep_speaker": "main"}, {"Ann": 3}),
+        ([(1, "guest"), (0, "Ann"), (0, "Ann")], {"keep_speaker": "Guest"}, {"guest": 1}),
+        ([(1, "")] * 2 + [(0, "")] * 5, {"keep_speaker": "main"}, {"voice": 5}),
+        ([(0, "may/"), (0, "june/"), (0, "june/"), (1, "guest/")], {"keep_speaker": "main"}, {"june": 3}),
+    ],
+)
+def test_labels_are_kept_and_one_voice_is_one_speaker(speak, rows, keys, expected):
+    assert speak(rows, **keys) == expected
+
+
+def test_with_no_main_speaker_the_user_has_to_choose(speak):
+    with pytest.raises(GepardError, match=r"two thirds.*Ben.*Ann.*keep_speaker=NAME"):
+        speak([(0, "Ann"), (1, "Ben")] * 2, keep_speaker="main")
+    assert speak([(0, "Ann"), (1, "Ben")] * 2, keep_speaker="Ann") == {"Ann": 2}

@@ -1,6 +1,7 @@
 """Transcripts with times cut their recording."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -171,3 +172,126 @@ def test_no_damage_crashes_a_parser(name, place, damage, length):
         assert "export it again" in str(error)
     else:
         assert all(cue.text and isinstance(cue.start, float) for cue in cues or ())
+
+
+def turns(source="in"):
+    return [clip.problem[0] if clip.problem else (clip.speaker, clip.text) for clip in found_in(source)]
+
+
+def cues_of(*texts):
+    return [(2 * n + 1, 2 * n + 2.5, text) for n, text in enumerate(texts)]
+
+
+def plain_srt(*texts):
+    return each(lambda a, b, t: f"{a:.0f}\n{clock(a, ',')} --> {clock(b, ',')}\n{t}\n", cues_of(*texts))
+
+
+@pytest.mark.parametrize("name", ["talk.srt", "talk.vtt"])
+def test_subtitles_lose_no_word(name):
+    texts = [
+        "If a < b and c > d, stop.",
+        "Dear {name}, hello.",
+        "Come back,\ncome back.",
+        "come back.\nI said so.",
+        "Warning: it is hot.",
+        "The answer is\n42",
+    ]
+    write(
+        name,
+        plain_srt(*texts) if name.endswith("srt") else "WEBVTT\n\n" + re.sub(r",(?=\d{3})", ".", plain_srt(*texts)),
+    )
+    assert turns() == [("in", text.replace("\n", " ")) for text in texts]
+
+
+def test_webvtts_structure_is_not_speech():
+    write(
+        "talk.vtt",
+        "WEBVTT\n\nintro\n00:01.000 --> 00:02.000\nSalt &amp; pepper&nbsp;too.\n\nNOTE checked\nby Ann\n\n"
+        "cue-2\n00:03.000 --> 00:04.000\n<c.loud>Is 1 &lt; 2?</c>\n",
+    )
+    assert turns() == [("in", "Salt & pepper too."), ("in", "Is 1 < 2?")]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("Speaker 1", "Speaker 2"), ("ANN", "DR. LI"), ("SPEAKER_00", "SPEAKER_01")]
+)
+@pytest.mark.parametrize("form", ["{}: ", "[{}]: ", ">> {}: "])
+def test_labels_in_subtitles_are_speakers(first, second, form):
+    one, other = form.format(first), form.format(second)
+    write(
+        "talk.srt",
+        plain_srt(f"{one}How are you?", f"{other}Fine, thanks.", "And you?", f"{one}Me too.", "- Bye now.\n- Bye."),
+    )
+    assert turns() == [
+        (first, "How are you?"),
+        (second, "Fine, thanks."),
+        (second, "And you?"),
+        (first, "Me too."),
+        "several speakers",
+    ]
+
+
+WORDS = [(1.0, 1.3, "Good", 0), (1.3, 1.7, "morning.", 0), (1.8, 2.1, "Come", 1), (2.1, 2.4, "in.", 1)]
+SERVICES = {
+    "elevenlabs": {
+        "text": "All.",
+        "words": [{"text": t, "start": a, "end": b, "speaker_id": s} for a, b, t, s in WORDS],
+    },
+    "assemblyai": {"words": [{"text": t, "start": a * 1_000, "end": b * 1_000, "speaker": s} for a, b, t, s in WORDS]},
+    "deepgram": {
+        "results": {
+            "channels": [
+                {
+                    "alternatives": [
+                        {
+                            "words": [
+                                {"word": "x", "punctuated_word": t, "start": a, "end": b, "speaker": s}
+                                for a, b, t, s in WORDS
+                            ]
+                        }
+                    ]
+                }
+            ]
+        }
+    },
+    "rev": {"monologues": [{"speaker": s, "elements": [{"value": t, "ts": a, "end_ts": b}]} for a, b, t, s in WORDS]},
+}
+
+
+@pytest.mark.parametrize("service", SERVICES)
+def test_a_services_words_are_joined_into_turns(service):
+    write("talk.json", json.dumps(SERVICES[service]))
+    assert turns() == [("0", "Good morning."), ("1", "Come in.")]
+    assert cut() == [(0.9, 1.75, "Good morning."), (1.75, 2.5, "Come in.")]
+
+
+def test_a_null_text_is_no_text():
+    write("talk.json", json.dumps({"segments": [{"start": 1, "end": 2, "text": text} for text in (None, "Hi there.")]}))
+    assert turns() == [("in", "Hi there.")]
+
+
+@pytest.mark.parametrize("name", ["talk.ctm", "all.ctm"])
+def test_a_ctm_of_two_recordings_gives_each_its_own_words(name):
+    write_audio(Path("in/other.wav"), vowel(1, 3))
+    write(name, each(lambda a, b, t, s: f"{('other', 'talk')[s]} 1 {a} {b - a:.2f} {t}", WORDS))
+    assert [(clip.audio.stem, clip.text) for clip in found_in("in")] == [
+        ("other", "Good morning."),
+        ("talk", "Come in."),
+    ]
+
+
+def test_elan_gives_each_participants_words_and_no_translation():
+    from pympi import Eaf
+
+    document = Eaf()
+    document.add_linguistic_type("translation", "Symbolic_Association", False)
+    for person, cues in {"Ann": [CUES[0], (10, 12, "At once.")], "Ben": [CUES[1], (11, 13, "And me.")]}.items():
+        document.add_tier(f"tx@{person}", part=person)
+        document.add_tier(f"es@{person}", "translation", f"tx@{person}", part=person)
+        for start, end, text in cues:
+            document.add_annotation(f"tx@{person}", int(start * 1_000), int(end * 1_000), text)
+            document.add_ref_annotation(
+                f"es@{person}", f"tx@{person}", int(start * 1_000) + 1, "Una frase mucho más larga."
+            )
+    document.to_file("in/talk.eaf")
+    assert turns() == [("Ann", CUES[0][2]), ("Ben", CUES[1][2]), "several speakers", "several speakers"]

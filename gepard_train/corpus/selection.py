@@ -77,7 +77,7 @@ def unless_shifted(outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
         shift = max(fits, key=fits.__getitem__)
         if fits[shift] > max(0.7, fits[0] + 0.4):
             raise GepardError(
-                f"The texts in {head[0][0].file} seem to be shifted: by its length, each belongs to the recording "
+                f"The texts in {head[0][0].file} seem shifted: by its length, each belongs to the recording "
                 f"{abs(shift)} {'below' if shift > 0 else 'above'} it. Correct that or, if they are right, add "
                 "check=true to have them heard."
             )
