@@ -160,6 +160,12 @@ def found(text, heard, language="en"):
     return [one.span and own.written(one.span) for one in phrases]
 
 
+def test_the_next_sentence_need_only_sound_the_same():
+    names = ["Whiz-zip-bang.", "Poor little Crooked-Leg was terribly scared."]
+    heard = [HEARD[0], "wizard bang", "portal cricut lake was terribly scared"]
+    assert found(" ".join([LINES[0], *names]), heard) == [LINES[0], *names]
+
+
 def test_the_phrases_of_a_sentence_are_one_clip_and_a_retake_is_another():
     heard = ["supper was bread", "cheese and cold tea", HEARD[5], "yes", HEARD[3]]
     assert found(" ".join([*LINES, "Yes."]), heard) == [LINES[5], LINES[5], "Yes.", LINES[3]]

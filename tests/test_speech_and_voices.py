@@ -148,6 +148,6 @@ def test_labels_are_kept_and_one_voice_is_one_speaker(speak, rows, keys, expecte
 
 
 def test_with_no_main_speaker_the_user_has_to_choose(speak):
-    with pytest.raises(GepardError, match=r"two thirds.*Ben.*Ann.*keep_speaker=NAME"):
+    with pytest.raises(GepardError, match=r"two thirds.*Ann.*Ben.*keep_speaker=NAME"):
         speak([(0, "Ann"), (1, "Ben")] * 2, keep_speaker="main")
     assert speak([(0, "Ann"), (1, "Ben")] * 2, keep_speaker="Ann") == {"Ann": 2}

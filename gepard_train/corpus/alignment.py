@@ -24,12 +24,17 @@ _WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+?(?:[—–]|--|(?=[\s{UNSPAC
 _SENTENCE_END = re.compile(r"[.!?…؟۔।։。！？]\W*$")
 # What it costs, in wrong letters, to begin or end a phrase at a place. Readers pause where the text has a mark.
 _AT_A_SENTENCE, _AT_A_MARK, _BETWEEN_WORDS = 0, 1, 3
+# A line of this many characters may end only because it is full.
+_WRAPPED_WIDTH = 40
 # Phrases are looked up by runs of this many letters. Of a common run, only the places nearest the last phrase count.
-_RUN, _MOST_PLACES, _MOST_CANDIDATES = 6, 16, 3
+_RUN, _MOST_PLACES, _MOST_CANDIDATES = 5, 16, 3
 # Another sentence differs in about three letters of four.
 _MOST_WRONG_SHARE = 0.35
 # A misheard name stays under this score, and a few words that were added, skipped or replaced pass it.
 _WORST_STRETCH = 9
+# Letters that sound alike. Any two texts agree more by these, so the limits are tighter.
+_SOUNDS = str.maketrans("eiouybdgcqvwzm", "aaaaaptkkkffsn", "h")
+_MOST_WRONG_SOUNDS, _WORST_STRETCH_OF_SOUNDS = 0.3, 4
 _SCORES = {"equal": -0.6, "replace": 1.0, "insert": 1.4, "delete": 1.4}
 # A shorter phrase would be found somewhere by chance.
 _TELLING_LETTERS = 15
@@ -50,15 +55,23 @@ class Phrase:
 @lru_cache(maxsize=65_536)
 def _letters_of_word(word: str, language: str) -> str:
     """In Latin letters, so that a recogniser's other choice of accent, script or Chinese character does not count."""
-    return re.sub("[^a-z0-9]", "", anyascii("".join(words(word, language))).lower())
+    return re.sub(
+        "[^a-z0-9]", "", anyascii("".join(part for one in word.split("-") for part in words(one, language))).lower()
+    )
 
 
-def _worst_stretch(written: str, heard: str) -> float:
-    worst = score = 0.0
+def _sounds(letters: str) -> str:
+    return "".join(sound for sound, _ in groupby(letters.translate(_SOUNDS)))
+
+
+def _agree(written: str, heard: str, most_wrong: float, worst_stretch: float) -> bool:
+    """Overall, and in every stretch."""
+    score = 0.0
     for kind, start, end, heard_start, heard_end in Levenshtein.opcodes(written, heard).as_list():
         score = max(score + _SCORES[kind] * max(end - start, heard_end - heard_start), 0)
-        worst = max(worst, score)
-    return worst
+        if score > worst_stretch:
+            return False
+    return Levenshtein.normalized_distance(written, heard) <= most_wrong
 
 
 class Text:
@@ -107,11 +120,11 @@ class Text:
             return _AT_A_SENTENCE
         before, after = self.written((place - 1, place)), self.written((place, place + 1))
         first, second = self.passage(place - 1), self.passage(place)
-        # A line that was only wrapped goes on in the next one, in lower case.
-        is_wrapped = (first.file, first.line + 1) == (second.file, second.line) and after[0].islower()
+        is_wrapped = (first.file, first.line + 1) == (second.file, second.line) and len(first.text) >= _WRAPPED_WIDTH
         if _SENTENCE_END.search(before) or (first is not second and not is_wrapped):
             return _AT_A_SENTENCE
-        return _AT_A_MARK if unicodedata.category(before[-1])[0] == "P" else _BETWEEN_WORDS
+        has_mark = unicodedata.category(before[-1])[0] == "P" or (is_wrapped and not after[0].islower())
+        return _AT_A_MARK if has_mark else _BETWEEN_WORDS
 
     def passage(self, word: int) -> Passage:
         return self._passages[self._words[word][0]]
@@ -167,14 +180,18 @@ class Text:
             cost, (_, last) = min(rated((first, one)) for one in (*lasts, last) if one > first)
         return cost, (first, last)
 
-    def _says(self, span: tuple[int, int], heard: str) -> bool:
+    def _says(self, span: tuple[int, int], heard: str, is_next: bool) -> bool:
+        """A sentence that comes next in the text may be full of names, so it need only sound the same."""
         written, letters = self._spelt(span), self._letters_of(heard)
-        if Levenshtein.normalized_distance(written, letters) > _MOST_WRONG_SHARE:
+        is_spelt = _agree(written, letters, _MOST_WRONG_SHARE, _WORST_STRETCH)
+        may_sound = is_next and all(self._costs[edge] < _BETWEEN_WORDS for edge in span)
+        if not is_spelt and not (
+            may_sound and _agree(_sounds(written), _sounds(letters), _MOST_WRONG_SOUNDS, _WORST_STRETCH_OF_SOUNDS)
+        ):
             return False
         # Lines of a script often differ only in a number.
         ours, theirs = ([w for w in words(one, self._language) if w.isdecimal()] for one in (self.written(span), heard))
-        is_another_number = len(ours) == len(theirs) and ours != theirs
-        return not is_another_number and _worst_stretch(written, letters) <= _WORST_STRETCH
+        return len(ours) != len(theirs) or ours == theirs
 
     def _span_of(self, heard: str, following: int | None = None) -> tuple[int, int] | None:
         """It is expected after the last phrase or, if `following` is given, just before that place."""
@@ -189,7 +206,7 @@ class Text:
         _, span = min(fits, key=lambda fit: (fit[0], not is_expected(fit[1])))
         is_a_sentence = not any(self._costs[edge] for edge in span) and self._spelt(span) == letters
         is_telling = len(letters) >= _TELLING_LETTERS or is_expected(span) or is_a_sentence
-        return span if is_telling and self._says(span, heard) else None
+        return span if is_telling and self._says(span, heard, is_expected(span)) else None
 
     def _joined(self, first: Phrase, second: Phrase) -> Phrase | None:
         """Two phrases of one sentence, as one."""
@@ -202,7 +219,7 @@ class Text:
         fits = both.end - both.start <= _LONGEST_CLIP_SECONDS and second.start - first.end <= _LONGEST_PAUSE_SECONDS
         if not (is_inside and fits and 0 <= gap <= _SLIGHT_LETTERS):
             return None
-        return both if len(self.speakers(span)) == 1 and self._says(span, both.heard) else None
+        return both if len(self.speakers(span)) == 1 and self._says(span, both.heard, True) else None
 
     def _has_sure_edges(self, phrase: Phrase, before: Phrase | None, after: Phrase | None) -> bool:
         """Between bare words, an edge must be where the neighbour's is, or its last letters must have been heard."""

@@ -68,7 +68,7 @@ def normalised(outcomes: Iterable[Outcome], reader: Reader) -> Iterator[Outcome]
 
 
 def unless_shifted(outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
-    """Stops if the texts' lengths follow those of neighbouring recordings, and not their own. It needs no recogniser."""
+    """Stops if the texts' lengths follow those of neighbouring recordings, and not those of their own."""
     rest = iter(outcomes)
     head = held(islice(rest, _MOST_FOR_A_SHIFT))
     pairs = np.array([(len(clip.text), encoded.tokens.shape[1]) for clip, encoded in head if encoded], float)

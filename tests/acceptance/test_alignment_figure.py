@@ -40,7 +40,10 @@ def book(folder, minutes):
 
 
 def score(read):
-    """The share of the sentences on both sides that are kept with exactly their words, and the share of wrong clips."""
+    """The share of the sentences on both sides that are kept with exactly their words, and that of wrong clips.
+
+    Only whole sentences' times are known, so a clip of half a sentence counts as wrong even if its words are right.
+    """
     clips = [one for one in read_clip_list(Corpus("corpus")) if one.row is not None]
     kept = wrong = 0
     for clip in clips:
@@ -54,12 +57,12 @@ def score(read):
 
 
 @pytest.mark.parametrize(
-    ("speaker", "minutes", "recogniser", "least_kept"),
-    [("kathleen", 40, "facebook/wav2vec2-base-960h", 0.95), ("kerstin", 5, "openai/whisper-base", 0.85)],
+    ("speaker", "minutes", "recogniser", "most_wrong"),
+    [("kathleen", 40, "facebook/wav2vec2-base-960h", 0.01), ("kerstin", 5, "openai/whisper-base", 0.03)],
 )
-def test_the_sentences_on_both_sides_are_kept_with_their_own_words(speech, speaker, minutes, recogniser, least_kept):
+def test_the_sentences_on_both_sides_are_kept_with_their_own_words(speech, speaker, minutes, recogniser, most_wrong):
     read = book(speech / speaker, minutes)
     cli("dataset", source="in", out="corpus", codec="builtin", transcriber=recogniser)
     kept, wrong = score(read)
     print(f"{speaker}: {kept:.1%} kept, {wrong:.2%} wrong, {report(Path('corpus'))['rejected_by_reason']}")
-    assert kept >= least_kept and wrong < 0.01
+    assert kept >= 0.95 and wrong < most_wrong
