@@ -217,9 +217,9 @@ def test_telephony_audio_has_its_endings_rate(ending, form, codec, rate):
 
 
 def test_any_number_of_joined_wavs_is_read_whole():
-    Path("joined.wav").write_bytes(wav_bytes(vowel(0, 0.1)) * 1_200)
-    assert len(read_recording(Path("joined.wav")).samples) == 120 * 22_050
-    assert seconds_of(Path("joined.wav")) == pytest.approx(120)
+    Path("joined.wav").write_bytes(wav_bytes(vowel(0, 0.01)) * 1_200)
+    assert len(read_recording(Path("joined.wav")).samples) == 1_200 * 220
+    assert seconds_of(Path("joined.wav")) == pytest.approx(1_200 * 220 / 22_050, abs=0.01)
 
 
 def test_long_silence_is_cut_and_short_silence_stays():

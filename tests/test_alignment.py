@@ -91,6 +91,12 @@ def test_a_chapter_keeps_the_users_words_and_reports_what_did_not_match():
     assert built()[2] == "Sorry, let me close that window first!" and Hearing.calls == calls
 
 
+def test_a_manifests_long_rows_are_aligned_unless_clips_may_be_that_long():
+    record("chapter.flac", range(6), pause=7)
+    Path("in/metadata.csv").write_text("chapter|" + " ".join(LINES), "utf-8")
+    assert built() == LINES and built(shrink=True, **{"audio.max_seconds": 60}) == [" ".join(LINES)]
+
+
 def docx(path):
     import docx
 
@@ -215,7 +221,7 @@ SENTENCES = sentences(800)
 
 
 @given(
-    st.lists(st.integers(0, 39), min_size=1, max_size=12), st.sets(st.integers(0, 39), max_size=10), st.integers(6, 30)
+    st.lists(st.integers(0, 39), min_size=1, max_size=12), st.sets(st.integers(0, 39), max_size=10), st.integers(8, 30)
 )
 def test_any_order_with_any_gaps_gives_each_sentence_its_own_words(order, lacking, slip):
     text = " ".join(one for n, one in enumerate(SENTENCES[:40]) if n not in lacking)

@@ -17,6 +17,7 @@ from gepard_train.stages.recipes import planned_stages
 from gepard_train.stages.registry import find_stage
 
 SHORTENED = [
+    "corpus.check.enabled=false",  # The recordings are vowels, and do not say their texts.
     "corpus.workers=1", "finetune.trainer.steps=2", "finetune.trainer.previews=0", "eval.limit=1", "eval.repeats=1",
     "eval.general=none", "eval.edges=none", "eval.short=none", "eval.sampling.max_frames=12",
     "eval.judges.recogniser=openai/whisper-tiny", "eval.judges.speaker=resemblyzer", "eval.judges.quality=false",

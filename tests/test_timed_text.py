@@ -130,7 +130,6 @@ def test_a_translation_is_never_taken_for_the_transcript():
 def test_a_sentence_that_begins_with_times_stays_whole():
     for text in ("10:30 - 11:00 is the break.", "1.5 2.5 and 3.5 are halves."):
         write("talk.txt", text)
-        write_audio(Path("in/talk.wav"), vowel(0))
         assert [(clip.text, clip.end) for clip in found_in("in")] == [(text, None)]
 
 

@@ -22,7 +22,7 @@ from gepard_train.corpus.report import Report, flaws
 from gepard_train.corpus.screening import EncodedBefore, Outcome, Screening
 from gepard_train.corpus.selection import TranscriptChecker, filtered, normalised, unless_shifted
 from gepard_train.corpus.store import Corpus, CorpusWriter, Entry
-from gepard_train.corpus.transcribing import clips_folder, with_heard_clips
+from gepard_train.corpus.transcribing import clips_folder, with_heard_clips, with_long_clips_to_align
 from gepard_train.errors import GepardError, require, some
 from gepard_train.text.languages import check_normalising
 from gepard_train.text.normalising import Reader
@@ -258,6 +258,7 @@ def build_corpus(config: CorpusConfig, out: Path, overwrite: bool = False) -> Re
     with files.exclusive(out):
         previous = _previous_corpus(out, named, overwrite)
         readings = {name: read_source(source, clips_folder(out) / ".unpacked" / name) for name, source in named.items()}
+        readings = {name: with_long_clips_to_align(one, config.audio.max_seconds) for name, one in readings.items()}
         codec_id = _codec_of(readings, config.codec)
         if previous and not overwrite:
             require(

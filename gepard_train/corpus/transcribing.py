@@ -21,7 +21,7 @@ from gepard_train.audio.reading import BadAudio
 from gepard_train.audio.writing import write_wav
 from gepard_train.corpus.alignment import Phrase, Text
 from gepard_train.corpus.config import CorpusConfig, SourceConfig
-from gepard_train.corpus.readers.clip import Clip, Reading, Unaligned, clean
+from gepard_train.corpus.readers.clip import Clip, Passage, Reading, Unaligned, clean
 from gepard_train.corpus.readers.detect import read_source
 from gepard_train.corpus.readers.folder import CLIPS_MARK
 from gepard_train.corpus.readers.labels import SEVERAL
@@ -41,6 +41,7 @@ _DROPPED_FILE = ".dropped.json"
 # What was heard in the recordings that have a text, and the clips that were cut from them.
 _HEARD_FOLDER, _ALIGNED_FOLDER = ".heard", ".aligned"
 _BATCH, _PHRASES_BETWEEN_SAVES, _PHRASES_FOR_THE_LANGUAGE = 8, 256, 3
+_LEAST_LONG_SHARE = 0.2
 NOT_IN_THE_TEXT, NOT_IN_THE_AUDIO = "not in the text", "not in the audio"
 
 
@@ -207,7 +208,7 @@ def _as_a_take(whole: Clip, text: Text, phrases: list[Phrase]) -> Clip | None:
 def _cut(whole: Clip, text: Text, phrases: list[Phrase], folder: Path) -> list[Clip]:
     """Each clip gets a file in `folder`, since finding a place in a long MP3 means reading all that comes before."""
     clips = []
-    unwritten = {}
+    unwritten: dict[Path, tuple[float, float]] = {}
     for one in phrases:
         clip = replace(whole, id=f"{whole.id}@{one.start:g}", is_cut=True)
         if one.span:
@@ -251,6 +252,30 @@ def _aligned(transcriber: _Transcriber, group: Unaligned, clips: Path, bar: Any)
         yield Clip(passage.file, passage.line, f"{Path(passage.file).name}:{passage.line}").rejected(
             NOT_IN_THE_AUDIO, detail
         )
+
+
+def _is_too_long(clip: Clip, max_seconds: float) -> bool:
+    if clip.problem or clip.is_cut or clip.start or clip.end or not clip.text or not isinstance(clip.audio, Path):
+        return False
+    # Opening every clip would be slow, and no one says under two letters a second.
+    return len(clip.text.encode()) > 2 * max_seconds and (seconds_of(clip.audio) or 0) > max_seconds
+
+
+def with_long_clips_to_align(reading: Reading, max_seconds: float) -> Reading:
+    """A recording that is too long for a clip is aligned with its text."""
+    if reading.layout in ("huggingface", "webdataset"):  # They are streamed.
+        return reading
+    rows = [(clip, _is_too_long(clip, max_seconds)) for clip in reading.clips]
+    # A few long rows in a list of clips are not worth a recogniser's download. They are rejected as too long.
+    are_many = sum(len(clip.text) * (is_long - _LEAST_LONG_SHARE) for clip, is_long in rows) > 0
+    clips, unaligned = [], list(reading.unaligned)
+    for clip, is_long in rows:
+        if is_long and (clip.passages or are_many):
+            passages = list(clip.passages) or [Passage(clip.file, clip.line or 1, clip.text)]
+            unaligned.append(Unaligned([replace(clip, file=str(clip.audio), line=None, text="")], passages))
+        else:
+            clips.append(clip)
+    return replace(reading, clips=clips, count=len(clips), unaligned=unaligned)
 
 
 def with_heard_clips(config: CorpusConfig, source: SourceConfig, reading: Reading, clips: Path) -> Reading:

@@ -191,10 +191,11 @@ class _Account:
         listed_folders = {audio.parent for audio in self._listed}
         # Rows that found no recording may mean these ones, and then their texts must not be replaced.
         lost = sum(clip.audio is None and clip.tokens is None and clip.line is not None for clip in self._clips)
+        may_be_meant = lost >= len(wholes) or lost > len(self._listed)
         rest = []
         for whole in wholes:
             audio = Path(whole.file)
-            if audio in self._listed or (audio in left_out and audio.parent in listed_folders) or lost >= len(wholes):
+            if audio in self._listed or (audio in left_out and audio.parent in listed_folders) or may_be_meant:
                 folder.unused[audio] = "no row that was read names it"
             else:
                 rest.append(whole)

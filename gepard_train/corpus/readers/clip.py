@@ -14,6 +14,16 @@ UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uf
 
 
 @dataclass(frozen=True)
+class Passage:
+    """A line or a paragraph of a text that has no times."""
+
+    file: str
+    line: int
+    text: str
+    speaker: str | None = None
+
+
+@dataclass(frozen=True)
 class Clip:
     """A row of a source. A bad row is a Clip too, with its `problem`, so that none vanishes."""
 
@@ -29,6 +39,7 @@ class Clip:
     is_speaker_guessed: bool = False  # From a folder's name, which may be that of a session and not of a person.
     tokens: np.ndarray | None = None  # [8, T], for a row that comes tokenised
     problem: tuple[str, str] | None = None  # A reason to count by, and this row's details.
+    passages: tuple[Passage, ...] = ()  # Its text as its own transcript file has it.
     is_cut: bool = False  # By us, out of a longer recording, which may hold other voices.
     is_transcribed: bool = False  # By us.
     # What proofreading and the transcript check add.
@@ -41,16 +52,6 @@ class Clip:
 
     def rejected(self, reason: str, detail: str) -> "Clip":
         return self if self.problem else replace(self, problem=(reason, detail))
-
-
-@dataclass(frozen=True)
-class Passage:
-    """A line or a paragraph of a text that has no times."""
-
-    file: str
-    line: int
-    text: str
-    speaker: str | None = None
 
 
 @dataclass(frozen=True)

@@ -34,9 +34,13 @@ def _speakers_among(names: list[str | None]) -> set[str]:
     """Names are labels if they are numbered, or if they take turns. "Warning: it is hot" is speech."""
     counts = Counter(name for name in names if name)
     labelled = counts.total()
+    recurring = {name for name, count in counts.items() if count > 1}
     take_turns = len(counts) > 1 and labelled >= len(names) / 5 and len(counts) <= (labelled + 1) / 1.5
+    take_turns |= len(recurring) > 1 and names[0] in recurring
     is_every_line = labelled == len(names) > 1 and len(counts) <= 2
-    return {name for name in counts if take_turns or is_every_line or _NUMBERED.fullmatch(name)}
+    # Among lines that seldom have a label, a name that comes once may be a word, unless it is in capitals.
+    likely = {name for name in counts if name in recurring or name.isupper() or labelled > len(names) / 2}
+    return (likely if take_turns or is_every_line else set()) | set(filter(_NUMBERED.fullmatch, counts))
 
 
 def turns(texts: list[str]) -> list[tuple[str | None, str]]:

@@ -168,7 +168,7 @@ def json_records(lines: list[str]) -> Iterator[tuple[int, Any]]:
 
 
 def _read_json(lines: list[str], path: Path, folder: Folder, config: ReaderConfig) -> Iterator[Clip]:
-    recordings: dict[str, Any] = {}
+    recordings: dict[Any, Any] = {}
     if (listing := nested.recordings_beside(path)).is_file() and listing != path:
         folder.used.add(listing)
         recordings = {r.get("id"): r for _, r in json_records(text_files.read_lines(listing)) if isinstance(r, dict)}

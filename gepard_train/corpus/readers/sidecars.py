@@ -44,10 +44,8 @@ def whole_recordings(folder: Folder, recordings: list[Path]) -> list[Clip]:
     ]
 
 
-def _is_too_long(audio: Path, text: str) -> bool:
-    """Opening every clip would be slow. A recording that is too long for one has a large file, or much text."""
-    is_large = len(text) > 200 or audio.stat().st_size > 300_000
-    return is_large and (seconds_of(audio) or 0) > AudioConfig().max_seconds
+def _is_too_long(audio: Path) -> bool:
+    return (seconds_of(audio) or 0) > AudioConfig().max_seconds
 
 
 class _Reader:
@@ -61,7 +59,7 @@ class _Reader:
     def _chosen(self, audio: Path, transcripts: list[Path]) -> Path:
         """A clip takes its plain transcript. A recording that is too long for a clip takes one with times."""
         with_times = [path for path in transcripts if pairing.ending_of(path) in timed.ENDINGS]
-        if with_times and transcripts[0] not in with_times and (seconds_of(audio) or 0) > AudioConfig().max_seconds:
+        if with_times and transcripts[0] not in with_times and _is_too_long(audio):
             transcripts = with_times
         by_language = {pairing.language_of(path, audio): path for path in reversed(transcripts)}
         if len(by_language) == 1 or pairing.language_of(transcripts[0], audio) is None:
@@ -85,7 +83,7 @@ class _Reader:
             labelled = with_labels(whole, record, self._config)
             # One clip's labels may have the times of its words beside its text.
             is_one_turn = cues and "words" in record and len({cue.speaker for cue in cues}) == 1
-            if cues is None or (is_one_turn and labelled.text and not _is_too_long(audio, labelled.text)):
+            if cues is None or (is_one_turn and labelled.text and not _is_too_long(audio)):
                 if labelled.problem:
                     return [labelled]
                 whole, lines, cues = labelled, [labelled.text], None
@@ -103,12 +101,12 @@ class _Reader:
         has_more = (
             len(speakers) > 1 or labels.SEVERAL in speakers or (ending in documents.ENDINGS and len(passages) > 1)
         )
-        if text and (has_more or _is_too_long(audio, text)):
+        if has_more:
             self.unaligned.append(Unaligned([whole], passages))
             return []
         if speaker := next(iter(speakers), None):
             whole = replace(whole, speaker=speaker, is_speaker_guessed=False)
-        return [replace(whole, text=text)]
+        return [replace(whole, text=text, passages=tuple(passages))]
 
     def clips(self, whole: Clip, transcripts: list[Path]) -> list[Clip]:
         audio = Path(whole.file)
@@ -168,7 +166,6 @@ def read_vctk(folder: Folder, config: ReaderConfig) -> Iterator[Clip]:
         if audio.stem.endswith("_mic2") and f"{name}_mic1" in stems:
             yield whole.rejected("duplicate", "the second microphone's copy")
         elif name in transcripts:
-            # One that is too long for a clip gives no row here, and is aligned with its text like any other.
             yield from reader.clips(whole, [transcripts[name]])
         else:
             yield whole.rejected("no transcript", NO_TRANSCRIPT)

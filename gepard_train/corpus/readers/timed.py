@@ -82,7 +82,7 @@ def _raw_subtitles(text: str, ending: str) -> Iterator[Cue]:
     elif ending == ".vtt":
         import webvtt
 
-        for one in webvtt.from_string(text.lstrip()):
+        for one in webvtt.from_string(text.lstrip()).captions:
             yield Cue(seconds_in(one.start), seconds_in(one.end), "\n".join(one.lines))
     else:
         import pysubs2
