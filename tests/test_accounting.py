@@ -95,6 +95,7 @@ LISTS = {
     "compressed": lambda: {"list.csv.gz": each("{n}|{text}")},
     "asterisk": lambda: {"a/b/c/list.txt.gz": "; Prompts\n\n" + each("{n}: {text} [a remark]")},
     "festival": lambda: {"etc/txt.done.data": each('( {n} "{text}" )')},
+    "pasted from a page": lambda: {"list.txt": each("\x1b[32m{n}:\xa0{text}")},
     "a space": lambda: {"prompts": each("{n}.wav {text}")},
     "an equals sign": lambda: {"prompts.properties": each("{n}={text}")},
     "lhotse's cuts": lambda: {
@@ -149,10 +150,17 @@ def test_a_folder_may_mix_layouts_and_every_file_is_used_or_named(capsys):
     assert all(name in said for name in unused())
 
 
-@pytest.mark.parametrize("name", ["talk.doc", "words.7z", "talk.trs", "other.srt", "talk.docx"])
+@pytest.mark.parametrize(
+    "name", ["talk.doc", "words.7z", "talk.trs", "other.srt", "talk.docx", "cuts.jsonl", "list.csv"]
+)
 def test_a_file_that_may_hold_the_words_stops_the_transcribing(name):
     record("talk.wav", [6])
-    write(name, {"trs": '<?xml version="1.0"?><Trans/>', "srt": "1"}.get(name[-3:], bytes(range(256))))
+    write(
+        name,
+        {"trs": '<?xml version="1.0"?><Trans/>', "srt": "1", "onl": "", "csv": "file,text"}.get(
+            name[-3:], bytes(range(256))
+        ),
+    )
     assert name in refusal("dataset", source="in", codec="builtin")
     assert built(layout="untranscribed") == [HEARD[6]] and name in unused()
 

@@ -77,7 +77,7 @@ def read_recording(
             parts.append(block if wanted is None else block[: wanted - count])
             count += len(parts[-1])
             if max_seconds is not None and count > max_seconds * rate:
-                raise BadAudio("too long", f"over {max_seconds:g} s; cut it into shorter clips")
+                raise BadAudio("too long", f"over {max_seconds:g} s; cut it, or give it a .txt of its own name")
             if count == wanted:
                 break
     if wanted is not None and count < wanted - rate // 2:

@@ -129,7 +129,8 @@ class Edits:
         for edit in self._by_clip.get(clean(storable(clip_id)), ()):
             if held := self._what_holds(edit, source, text, audio):
                 merged |= held.model_dump(exclude_none=True)
-                self._unused -= {held}
+                if held.text == edit.text:
+                    self._unused.discard(edit)
         return Edit(**merged) if merged else None
 
     def applied(self, source: str, clips: Iterable[Clip]) -> Iterator[Clip]:

@@ -115,7 +115,9 @@ class _Account:
         folder.manifest_folders = {path.parent for path in main}
         for path in main:
             folder.used.add(path)
-            self._add("manifest", read_rows(path, folder, config, self._notes))
+            self._add("manifest", rows := read_rows(path, folder, config, self._notes))
+            if not rows:
+                self._unread[path] = f"{path} has no rows. Export it again."
         # Any other list is read if it is about other recordings. Otherwise it is an older version, or of rejects.
         led = {path.parent for path in main if _stem(path) in _MAIN_MANIFESTS}
         for path in (path for path in found if path not in folder.used):
@@ -175,6 +177,7 @@ class _Account:
             if is_notes(path) or _is_wordless(path) or path in self._unread:
                 continue
             try:
+                require(path.stat().st_size, f"{path} is empty. Export it again.")
                 if suffix_of(path) in timed.ONLY_TIMED:
                     raise GepardError(f"{path} has times, and no recording has its name. Rename it, as in talk.srt.")
                 require(documents.is_document(path), f"{path} is in no form that is known. Save it as plain text.")
@@ -285,7 +288,7 @@ class _Account:
 
 def _is_wordless(path: Path) -> bool:
     kind = mimetypes.guess_type(path.name)[0] or ""
-    return kind.startswith("image/") or suffix_of(path) in _WORDLESS or not path.stat().st_size
+    return kind.startswith("image/") or suffix_of(path) in _WORDLESS or not (path.suffix or path.stat().st_size)
 
 
 def read_folder(folder: Folder, config: ReaderConfig, notes: list[str]) -> Reading:

@@ -92,9 +92,9 @@ def _lines(path: Path, encoding: str | None) -> list[str]:
     if suffix in (".md", ".markdown"):
         from markdown_it import MarkdownIt
 
-        return _paragraphs(MarkdownIt().enable("table").render("\n".join(lines)).encode() + b"<p>")
+        return _paragraphs(MarkdownIt().enable("table").render("\n".join(map(clean, lines))).encode() + b"<p>")
     if suffix in (".html", ".htm"):
-        return _paragraphs("\n".join(lines).encode())
+        return _paragraphs("\n".join(map(clean, lines)).encode())
     if suffix in (".csv", ".tsv"):
         head = next(filter(None, lines), "")
         # Without a header that says otherwise, commas are the sentences' own.

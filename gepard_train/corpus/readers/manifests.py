@@ -81,9 +81,14 @@ def is_json(lines: list[str]) -> bool:
     return any(re.match(r'\[?\s*\{\s*("|$)', line) for line in head)
 
 
+def _tidied(line: str) -> str:
+    """Tabs stay, since they make it a table."""
+    return "\t".join(map(clean, line.strip().split("\t")))
+
+
 def _prompt_form(lines: list[str], path: Path, folder: Folder) -> re.Pattern[str] | None:
     """The form in which most lines begin with a recording's name, each with another."""
-    head = [line.strip() for line in lines[:2_000] if not _COMMENT.match(line)][:_HEAD_LINES]
+    head = [line for line in map(_tidied, lines[:2_000]) if not _COMMENT.match(line)][:_HEAD_LINES]
     for form in _PROMPTS:
         names = {found["name"] for line in head if (found := form.fullmatch(line))}
         if len(names) > 0.8 * len(head) and sum(bool(folder.find(name, path.parent)) for name in names) > len(head) / 4:
@@ -92,10 +97,10 @@ def _prompt_form(lines: list[str], path: Path, folder: Folder) -> re.Pattern[str
 
 
 def _read_prompts(lines: list[str], form: re.Pattern[str], path: Path, folder: Folder) -> Iterator[Clip]:
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(map(_tidied, lines), 1):
         if _COMMENT.match(line):
             continue
-        if not (found := form.fullmatch(line.strip())):
+        if not (found := form.fullmatch(line)):
             yield Clip(str(path), number).rejected("malformed row", "it does not begin with a name, as the others do")
             continue
         text = clean(found["text"].replace('\\"', '"'))

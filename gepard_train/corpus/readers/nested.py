@@ -23,7 +23,7 @@ def _supervision(row: dict[str, Any], recording: dict[str, Any] | None, offset: 
             # A source that is a command or an address is never run or fetched. The recording is sought by its id.
             audio = source["source"] if source["type"] == "file" else audio
             place = source["channels"].index(channels[0]) if len(channels) == 1 < len(source["channels"]) else None
-    times = {"offset": offset + float(row["start"]), "duration": row["duration"]}
+    times = {"offset": offset + float(row["start"]), "duration": float(row["duration"])}
     return {"audio": audio, "text": row.get("text"), "speaker": row.get("speaker"), "channel": place} | times
 
 

@@ -1,6 +1,5 @@
 """Text as people save it: any common encoding, any line ending."""
 
-import codecs
 import gzip
 import re
 import zlib
@@ -114,8 +113,8 @@ def split_lines(raw: bytes, path: Path, encoding: str | None = None, code_page: 
 
 
 def skimmed_lines(path: Path, most_bytes: int) -> list[str]:
-    """The start of a file, to tell what kind it is. Only its ASCII comes out right."""
-    return split_lines(_content(path, most_bytes).removeprefix(codecs.BOM_UTF8), path, "latin-1")
+    """The start of a file, to tell what kind it is. Only its UTF-8 comes out right."""
+    return split_lines(_content(path, most_bytes), path, code_page="latin-1")
 
 
 def read_lines(path: Path, encoding: str | None = None, code_page: str | None = None) -> list[str]:
