@@ -172,6 +172,12 @@ def test_the_next_sentence_need_only_sound_the_same():
     assert found(" ".join([LINES[0], *names]), heard) == [LINES[0], *names]
 
 
+def test_sentences_with_hardly_a_pause_between_them_share_a_clip():
+    text = Text([Passage("text", 1, " ".join(LINES[:2])), Passage("text", 3, LINES[2])], "en")
+    phrases = text.aligned([Phrase(n, n + 1, HEARD[n]) for n in range(3)])
+    assert [text.written(one.span) for one in phrases] == [" ".join(LINES[:2]), LINES[2]]
+
+
 def test_the_phrases_of_a_sentence_are_one_clip_and_a_retake_is_another():
     heard = ["supper was bread", "cheese and cold tea", HEARD[5], "yes", HEARD[3]]
     assert found(" ".join([*LINES, "Yes."]), heard) == [LINES[5], LINES[5], "Yes.", LINES[3]]

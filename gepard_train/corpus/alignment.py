@@ -17,6 +17,7 @@ from itertools import groupby, pairwise
 from anyascii import anyascii
 from rapidfuzz.distance import Levenshtein
 
+from gepard_train.audio.pauses import PREFERRED_SECONDS
 from gepard_train.corpus.readers.clip import UNSPACED, Passage, joined_words
 from gepard_train.text.spoken_words import words
 
@@ -209,15 +210,18 @@ class Text:
         return span if is_telling and self._says(span, heard, is_expected(span)) else None
 
     def _joined(self, first: Phrase, second: Phrase) -> Phrase | None:
-        """Two phrases of one sentence, as one."""
+        """Two phrases of one sentence, or two short sentences of a paragraph with hardly a pause between them."""
         if not first.span or not second.span:
             return None
         gap = self._offsets[second.span[0]] - self._offsets[first.span[1]]
         span = (first.span[0], second.span[1])
         both = Phrase(first.start, second.end, joined_words(first.heard, second.heard), span)
         is_inside = self._costs[first.span[1]] or self._costs[second.span[0]]
+        # Phrases have margins, so those with a brief pause between them touch.
+        runs_on = not gap and second.start - first.end < 0.01 and both.end - both.start <= PREFERRED_SECONDS
+        runs_on &= self.passage(first.span[1] - 1) is self.passage(second.span[0])
         fits = both.end - both.start <= _LONGEST_CLIP_SECONDS and second.start - first.end <= _LONGEST_PAUSE_SECONDS
-        if not (is_inside and fits and 0 <= gap <= _SLIGHT_LETTERS):
+        if not ((is_inside or runs_on) and fits and 0 <= gap <= _SLIGHT_LETTERS):
             return None
         return both if len(self.speakers(span)) == 1 and self._says(span, both.heard, True) else None
 
