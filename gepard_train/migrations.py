@@ -60,11 +60,12 @@ def rollouts_normalised(plan: dict[str, Any], gepard_config: dict[str, Any]) -> 
 
 
 def stage_keys(stored: dict[str, Any]) -> dict[str, Any]:
-    """Of a recipe's stage. In version 1, not normalising was the default, and a corpus that is finished stands."""
+    """Of a recipe's stage. A corpus that was finished with version 1's defaults stands, though those have changed."""
     keys = recorded_keys(stored["keys"])
     if stored["format_version"] > 1:
         return keys
-    return {key: value for key, value in keys.items() if not (key.endswith("normalise") and value is False)}
+    old_defaults = (("normalise", False), ("speaker", "voice"))
+    return {key: value for key, value in keys.items() if (key.rpartition(".")[2], value) not in old_defaults}
 
 
 def stage_places(stored: dict[str, Any], name: str) -> list[str]:

@@ -2,7 +2,7 @@
 extends: voice
 inputs:
   out: runs/full-finetune
-  speaker: null
+  keep_speaker: null
 
 stages:
   enrol: null

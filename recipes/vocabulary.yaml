@@ -3,7 +3,7 @@ extends: voice
 inputs:
   terms: # A text file with one term on each line, spelt as in the transcripts.
   out: runs/vocabulary
-  speaker: null
+  keep_speaker: null
   voice: none # The default voice stays as it was.
 
 stages:

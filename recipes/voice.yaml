@@ -1,10 +1,11 @@
 # From a folder of one person's recordings to a verified checkpoint that speaks in their voice, in $out/final.
-# For a house style with several speakers, add speaker=null, and voice= naming a recording of the one to serve.
+# For a house style with several speakers, add keep_speaker=null, and voice= naming a recording of the one to serve.
 inputs:
   source: # A folder of recordings, or anything else that `dataset` reads.
   checkpoint: nineninesix/gepard-1.0 # The base model. builtin is a small one for trying the job on a CPU.
   out: runs/voice # The folder for everything. The same command again resumes it.
-  speaker: voice # The name that every clip gets. null keeps those of the source.
+  keep_speaker: main # Whose clips to train on: a name, main for whoever speaks most, or null for everyone.
+  speaker: null # A name for every clip, in place of the source's labels.
   voice: auto # The recording that becomes the default voice. auto chooses one.
   language: null # A tag, if the checkpoint was trained with one.
   spoken: $language # What the judges listen for, such as es. null: English.
@@ -16,6 +17,7 @@ stages:
     source: $source
     codec_of: $checkpoint
     speaker: $speaker
+    keep_speaker: $keep_speaker
     language: $language
     check: {enabled: true, language: $spoken}
     out: $out/corpus

@@ -161,8 +161,6 @@ def test_the_real_recognisers():
     for name in ("facebook/wav2vec2-base-960h", "openai/whisper-tiny"):
         there, here = (Recogniser(name, "en", device, "fp32") for device in (DEVICE, "cpu"))
         assert there.transcribe([vowel(0)]) == here.transcribe([vowel(0)])
-        if there.is_ctc:
-            assert there.compare(vowel(0), "ah")[1] == pytest.approx(here.compare(vowel(0), "ah")[1], rel=1e-3)
 
 
 def test_a_planted_cpu_tensor_fails(corpus, monkeypatch):

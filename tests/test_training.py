@@ -72,9 +72,7 @@ def test_a_step_in_several_passes_has_the_plain_gradient(tmp_path):
         accelerator="cpu",
     )
     loss = {"regularisers_start": 0, "diversity_ramp": 0, "contrast_ramp": 0, "diversity_margin": 1}
-    config = SupervisedConfig(
-        corpus="", out=tmp_path, trainer=trainer, listen={}, loss=loss, data={"null_share": 0.4}
-    )
+    config = SupervisedConfig(corpus="", out=tmp_path, trainer=trainer, listen={}, loss=loss, data={"null_share": 0.4})
     model = gepard_train.load(GOLDEN / "checkpoint", "cpu").model
     objective, total, passes = Supervised(corpus, config, model, Ranks(trainer)), 0, 0
     for share in objective.micro_batches(0):

@@ -1,7 +1,5 @@
 """Speech recognition through transformers: Whisper and its relatives, or a CTC model such as wav2vec2."""
 
-import math
-import re
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -120,6 +118,16 @@ class Recogniser:
                     heard[owner].append(text.strip())
         return [" ".join(parts) for parts in heard]
 
+    @torch.inference_mode()
+    def detect_language(self, clips: Sequence[np.ndarray]) -> str | None:
+        """The language that a multilingual Whisper hears in most of the clips. None from any other model."""
+        if not self._is_multilingual_whisper():
+            return None
+        audio = [soxr.resample(clip, SAMPLE_RATE, _RATE) for clip in clips]
+        features = self._processor(audio, sampling_rate=_RATE, return_tensors="pt").input_features
+        tokens = self._model.detect_language(features.to(self._model.device, self._model.dtype))
+        return self._processor.tokenizer.convert_ids_to_tokens(int(tokens.cpu().mode().values)).strip("<|>")
+
     def _whisper(self, batch: list[np.ndarray]) -> list[str]:
         inputs = self._processor(batch, sampling_rate=_RATE, return_tensors="pt", return_attention_mask=True)
         # On noise Whisper can loop until its limit, so the limit follows the audio's length.
@@ -136,36 +144,3 @@ class Recogniser:
 
     def _ctc(self, batch: list[np.ndarray]) -> list[str]:
         return self._processor.batch_decode(self._ctc_logits(batch).argmax(-1))
-
-    @property
-    def is_ctc(self) -> bool:
-        return not self._is_whisper
-
-    def _letters(self, text: str) -> list[int]:
-        """As a CTC model would write it, in whichever case it has, and without the marks that it lacks."""
-        tokenizer = self._processor.tokenizer
-        known = tokenizer.get_vocab()
-        ids: list[int] = []
-        for word in re.split(r"[\s-]+", text.replace("’", "'")):
-            found = (known.get(letter.lower(), known.get(letter.upper())) for letter in word)
-            if letters := [number for number in found if number is not None]:
-                ids += [*letters, tokenizer.word_delimiter_token_id]
-        return ids
-
-    @torch.inference_mode()
-    def compare(self, clip: np.ndarray, text: str) -> tuple[str, float]:
-        """What a CTC model hears, and its log-probability of `text` over the number of letters."""
-        audio = soxr.resample(clip, SAMPLE_RATE, _RATE)
-        letters = self._letters(text)
-        if len(audio) < _SHORTEST or not letters:
-            return "", -math.inf
-        logits = self._ctc_logits([audio])[0].float().cpu()
-        # The loss is infinite for a clip that is too short to hold its text.
-        loss = torch.nn.functional.ctc_loss(
-            logits.log_softmax(-1),
-            torch.tensor(letters),
-            torch.tensor(len(logits)),
-            torch.tensor(len(letters)),
-            blank=self._model.config.pad_token_id,
-        )
-        return self._processor.decode(logits.argmax(-1)).strip(), -loss.item()

@@ -7,7 +7,7 @@ from typing import Any
 
 from gepard_train import files
 from gepard_train.corpus.config import ReaderConfig
-from gepard_train.corpus.readers import manifests
+from gepard_train.corpus.readers import documents, manifests
 from gepard_train.corpus.readers.folder import Folder
 from gepard_train.corpus.store import CORPUS_FILE, Corpus
 from gepard_train.errors import GepardError
@@ -45,6 +45,8 @@ def _audio_named_in(path: Path, key: str) -> list[Path]:
             named = [audio for item in read_items(path, key) for audio in (item.reference, item.recording)]
         elif key.rpartition(".")[2] in ("source", "path") and path.suffix.lower() in manifests.SUFFIXES:
             named = [clip.audio for clip in manifests.read_manifest(path, Folder(path.parent), ReaderConfig())]
+        elif key.rpartition(".")[2] in ("source", "path") and path.suffix.lower() in documents.ENDINGS:
+            named = Folder(path.parent).audio
     except GepardError:  # It needs keys to be read, or the command will say what is wrong with it.
         named = Folder(path.parent).audio
     return [audio for audio in dict.fromkeys(named) if isinstance(audio, Path)]

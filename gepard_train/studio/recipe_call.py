@@ -25,7 +25,18 @@ _QUICK_EVALUATION = calls.keys_of(
 )
 _SAME_SPEAKERS = "corpus.same_speakers"
 # The keys that the screens have controls for, or that the studio sets itself.
-_OWN_KEYS = ("recipe", "out", "source", "checkpoint", "speaker", "polish", "stop_after", "dry_run", _SAME_SPEAKERS)
+_OWN_KEYS = (
+    "recipe",
+    "out",
+    "source",
+    "checkpoint",
+    "speaker",
+    "keep_speaker",
+    "polish",
+    "stop_after",
+    "dry_run",
+    _SAME_SPEAKERS,
+)
 # Keys of the `run` command, which are no inputs of its recipe.
 _OF_THE_COMMAND = ("skip", "redo", "config_dir")
 
@@ -69,6 +80,7 @@ class RecipeCall:
     base: str
     folders: list[str]  # The sources, but for the voice's own uploads and recordings.
     speaker: str | None  # The name that every clip gets. None keeps those of the sources.
+    keep_speaker: str | None  # As it was given. None leaves it to the recipe.
     is_quick: bool
     polishes: bool
     further: Keys
@@ -90,6 +102,7 @@ class RecipeCall:
             base=base,
             folders=[source for source in keys.get("source", []) if Path(source).resolve() not in own],
             speaker=None if speaker == "null" else speaker,
+            keep_speaker=keys["keep_speaker"][-1] if "keep_speaker" in keys else None,
             # On a CPU, the whole evaluation would take longer than the training.
             is_quick=is_quick or (is_new and base == BUILTIN),
             polishes=str(keys.get("polish", [inputs.get("polish")])[-1]).lower() == "true",
@@ -103,6 +116,17 @@ class RecipeCall:
     @property
     def definition(self) -> Recipe:
         return read_recipe(self.recipe, _config_dir(self.further))
+
+    @property
+    def is_one_person(self) -> bool:
+        return bool(self.speaker) or (self.keep_speaker or self.definition.inputs.get("keep_speaker", "null")) != "null"
+
+    def of_one_person(self, is_so: bool) -> "RecipeCall":
+        if is_so == self.is_one_person:
+            return self
+        if is_so:
+            return replace(self, speaker=self.voice.folder.name, keep_speaker=None)
+        return replace(self, speaker=None, keep_speaker="null")
 
     @property
     def further_text(self) -> str:
@@ -130,6 +154,8 @@ class RecipeCall:
         speaker_key = "speaker" if "speaker" in inputs else "corpus.speaker"
         keys = {"source": self.sources, "checkpoint": [self.base], "out": [str(self.voice.folder)]}
         keys[speaker_key] = [self.speaker or "null"]
+        if self.keep_speaker and "keep_speaker" in inputs:
+            keys["keep_speaker"] = [self.keep_speaker]
         if self.polishes or str(inputs.get("polish")).lower() == "true":
             keys["polish"] = [str(self.polishes).lower()]
         if self.speaker and len(self.sources) > 1:

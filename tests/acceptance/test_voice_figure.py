@@ -3,7 +3,6 @@
 No setting was chosen on these speakers or on the verdict's texts, and nothing in the product hears with CAM++.
 """
 
-from gepard_train.audio.reading import read_recording
 import json
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from helpers import kathleen, refusal, report
 from judging import spoken, verdict_texts
 
 import gepard_train
+from gepard_train.audio.reading import read_recording
 from gepard_train.corpus.store import Corpus
 from gepard_train.export.voices import typical_clip
 from gepard_train.pipeline import composing

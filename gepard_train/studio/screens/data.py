@@ -85,7 +85,7 @@ class DataScreen:
     def load_settings(self, name: str) -> tuple[Any, ...]:
         last = RecipeCall.last_of(self._workspace.voice(name))
         base = gr.Dropdown(value=last.base, choices=base_choices(self._workspace, last.voice.folder))
-        return "\n".join(last.folders), base, last.speaker is not None, last.further_text
+        return "\n".join(last.folders), base, last.is_one_person, last.further_text
 
     def _upload(self, name: str, paths: list[str] | None) -> tuple[Any, ...]:
         for sentence in intake.add_uploads(self._workspace.voice(name), [Path(path) for path in paths or ()]):
@@ -102,8 +102,7 @@ class DataScreen:
         last = RecipeCall.last_of(self._workspace.voice(name))
         # File managers copy a path with quotes around it.
         typed = [path for line in folders.splitlines() if (path := line.strip().strip('"'))]
-        speaker = (last.speaker or name) if is_one_person else None
-        replace(last.with_typed(base, further), folders=typed, speaker=speaker).start(only_prepare=True)
+        replace(last.with_typed(base, further), folders=typed).of_one_person(is_one_person).start(only_prepare=True)
         return fresh()
 
     def load_uploads(self, name: str) -> tuple[Any, ...]:
