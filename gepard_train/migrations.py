@@ -31,7 +31,8 @@ def run_record(stored: dict[str, Any]) -> dict[str, Any]:
     keys = flattened(stored.get("config", {}))
     if stored["format_version"] > 1:
         return stored | {"config": keys, "retired": []}
-    keys = {"listen.enabled": False, "distil.enabled": False} | recorded_keys(keys)
+    switched_off = ("listen.enabled", "distil.enabled", "data.textless_share")
+    keys = dict.fromkeys(switched_off, 0) | recorded_keys(keys)
     retired = [key for key, neutral in _RETIRED.items() if keys.get(key, neutral) != neutral]
     return stored | {"config": keys, "retired": retired, "began_with": "0.1.0"}
 
@@ -78,3 +79,8 @@ def training_metadata(stored: dict[str, Any]) -> dict[str, Any]:
     if metadata.pop("from_builtin", None) is True:
         metadata["preset"] = "builtin"
     return metadata
+
+
+def longest_text(metadata: dict[str, Any]) -> int | None:
+    """Where a checkpoint does not record it. builtin's config is part of its fingerprint, so it cannot gain a key."""
+    return 126 if metadata.get("preset") == "builtin" else None

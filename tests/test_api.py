@@ -22,7 +22,7 @@ from gepard_train.scoring.choice import Goal, Heard, best
 from gepard_train.user_functions import user_function
 
 TRAINER = {"steps": 2, "previews": 0, "precision": "fp32"}
-QUICK = [f"trainer.{key}={value}" for key, value in TRAINER.items()]
+QUICK = [f"trainer.{key}={value}" for key, value in TRAINER.items()] + ["listen=false"]
 
 
 def test_the_functions_chain_and_equal_the_commands(pretrained):

@@ -1,19 +1,23 @@
 """Distillation and its teacher, alone and as a fine-tune's second phase, in the toy language."""
 
 import json
+import os
 import shutil
+import signal
 from itertools import pairwise, permutations
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import ACCELERATOR, REPEATS_WITHIN, WORDS, altered, cli, largest_difference, metrics, refusal, with_noise
-from test_resume import stop_at
+from helpers import ACCELERATOR, REPEATS_WITHIN, WORDS, altered, cli, largest_difference, refusal, with_noise
 from toy_speech import spoken, toy_corpus, use_toy_judges
 
 import gepard_train
+from gepard_train.errors import Interrupted
+from gepard_train.methods.distil import Distillation
 from gepard_train.methods.guidance import Guidance, Search, Teachers, guided_logits, read_search
+from gepard_train.methods.rollouts import kl_divergences
 from gepard_train.model.gepard import by_channel
 from gepard_train.model.sequence import Row, pack
 from gepard_train.model.sources import find_checkpoint
@@ -28,9 +32,24 @@ KEYS = {"trainer.steps": 16, "trainer.batch_size": 2, "trainer.previews": 0, "tr
 KEYS |= {"trainer.accelerator": ACCELERATOR, "trainer.devices": 1, "listen.texts": "choosing.txt", "listen.times": 1}
 
 
+def stop_at(step, command, keys, **more):
+    micro_batches = Distillation.micro_batches
+
+    def signalling(self, number):
+        if number + 1 == step:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return micro_batches(self, number)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted, match=f"step {step}"):
+        patch.setattr(Distillation, "micro_batches", signalling)
+        cli(command, keys, **more)
+
+
 def scripted(monkeypatch, wer_of):
     """`wer_of` is given the step and the sampling."""
-    monkeypatch.setattr(Listener, "hear", lambda _, __, step, how=Sampling(): (Heard(step, wer_of(step, how)), []))
+    monkeypatch.setattr(
+        Listener, "hear", lambda _, __, step, how=Sampling(): (Heard(step, wer_of(step, how), by_text={"none": []}), [])
+    )
 
 
 @pytest.fixture
@@ -69,11 +88,21 @@ def test_the_teacher_that_is_heard_and_the_one_that_is_learnt_both_follow_the_fo
         assert np.array_equal(by_channel(expected[:-1]).argmax(-1), row.codes)
 
 
+@torch.no_grad()
+def distance_from_the_teacher(checkpoint, keys):
+    start, student = (gepard_train.load(name, "cpu") for name in (keys["checkpoint"], checkpoint))
+    prompts = [Prompt(text) for text in Path("prompts.txt").read_text().splitlines()]
+    rows = [Row(start.prompt(one.prompt.text), one.codes) for one in generate(start, prompts)]
+    prefixes = start.prefix(None).expand(len(rows), -1, -1)
+    logits = student.model.decoder(pack(rows, start.model.config.slots, start.model.device), prefixes)
+    return kl_divergences(logits, guided_logits(start.model, Guidance(2.5, 0, 4000), rows, prefixes)).mean()
+
+
 def test_the_student_comes_closer_to_its_teacher_and_resumes_to_the_same_weights(keys):
-    keys |= {"trainer.steps": 30, "trainer.save_every": 7, "trainer.keep": 9}
+    keys |= {"trainer.steps": 30, "trainer.save_every": 7, "trainer.keep": 9, "trainer.batch_size": 4}
     result = gepard_train.distil(out="straight", **keys)
-    losses = [line["kl"] for line in metrics(Path("straight")) if "kl" in line]
-    assert result.figures["step"] == 30 and np.mean(losses[-6:]) < 0.7 * np.mean(losses[:6])
+    assert result.figures["step"] == 30
+    assert distance_from_the_teacher("straight", keys) < 0.7 * distance_from_the_teacher(keys["checkpoint"], keys)
     cli("verify", checkpoint="straight/final")
     # As a kill leaves it, in the middle of a round, and with a later round's rollouts already written.
     later = shutil.ignore_patterns("final", "adapter", "checkpoint-2?", "checkpoint-30")

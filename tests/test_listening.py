@@ -48,7 +48,7 @@ def hearing(monkeypatch, figures):
     hear = Listener.hear
 
     def scripted(self, model, step, *rest):
-        return Heard(step, *figures[step]), hear(self, model, step, *rest)[1]
+        return Heard(step, *figures[step], by_text={"none": []}), hear(self, model, step, *rest)[1]
 
     monkeypatch.setattr(Listener, "hear", scripted)
 
@@ -100,7 +100,7 @@ def test_pretraining_listens_to_words_that_its_corpus_lacks(keys):
     Path("choosing.txt").write_text("Quixotic zebras!")
     own = {key: keys[key] for key in ("corpus", "listen", "listen.texts")}
     cli("pretrain", MICRO | own | {"trainer.steps": 2, "trainer.weight_decay": 0}, out="run")
-    assert [one.step for one in read_history(Path("run")).steps] == [0, 2]
+    assert [one.step for one in read_history(Path("run")).steps] == [0, 1, 2]
 
 
 def test_in_another_language_the_texts_that_choose_are_left_out_of_the_verdict(keys):
@@ -199,7 +199,9 @@ EACH = {
     "finetune": SMALL | {"distil.steps": 2, "distil.batch_size": 2, "distil.prompts": "prompts.txt"},
     "distil": SMALL | {"prompts": "prompts.txt"},
     "grpo": SMALL | ROLLOUTS | {"sample.max_frames": 9},
-    "dpo": SMALL | ROLLOUTS | {"sample.min_cap": 9, "sample.max_cap": 9, "reward.shortest": 0, "pairs.min_gap": 0},
+    "dpo": SMALL
+    | ROLLOUTS
+    | {"sample.min_cap": 9, "sample.max_cap": 9, "reward.shortest": 0, "pairs.min_gap": 0, "sample.temperature": 6},
 }
 
 

@@ -44,6 +44,7 @@ from gepard_train.model.sources import find_checkpoint
 from gepard_train.pipeline import composing
 from gepard_train.scoring.choice import Goal, Heard, best
 from gepard_train.scoring.config import Duration
+from gepard_train.scoring.listening import Listener
 from gepard_train.scoring.panel import Score, Scored
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.samples import Prompt, Sample
@@ -275,11 +276,13 @@ def test_rounds_chain_hold_out_prompts_and_voices_and_keep_the_best(keys, monkey
     Path("validation.txt").write_text("hold\n")
     keys |= {"validation.prompts": "validation.txt", "validation.voice_share": 0.25, "trainer.steps": 2, "out": "run"}
     with monkeypatch.context() as patch:
-        # Round 1 has the fewest failures. By WER, or in the held-out voices alone, another would win.
-        rates = {("failures", 4): [0.6, 0.2, 0.4], ("failures", 2): [0.0, 0.5, 0.5], ("WER", 4): [0.3, 0.9, 0.1]}
-        patch.setattr(
-            "gepard_train.methods.dpo.rounds.total", lambda m, scored: rates.get((m.name, len(scored)), [None]).pop(0)
-        )
+        # Round 1 has the fewest failures. By WER, round 2 would win.
+        hear, figures = Listener.hear, [(0.6, 0.3), (0.2, 0.3), (0.4, 0.1)]
+
+        def scripted(self, model, step):
+            return Heard(step, figures[step][1], failures=figures[step][0]), hear(self, model, step)[1]
+
+        patch.setattr(Listener, "hear", scripted)
         cli("dpo", keys, rounds=2)
     record, (first, second) = (
         json.loads(Path("run/rounds.json").read_text()),

@@ -23,6 +23,7 @@ JOBS += [["run", f"recipe={name}", *keys] for name, keys in RECIPES.items()]
 
 
 def printed(capsys, *words):
+    capsys.readouterr()
     dispatch([*words, "--cfg"])
     return flattened(yaml.safe_load(capsys.readouterr().out))
 

@@ -97,7 +97,8 @@ def test_a_finished_recipe_and_its_evaluation_are_not_redone(monkeypatch, capsys
     assert capsys.readouterr().out.splitlines()[0] in printed.out
 
 
-def test_a_key_that_the_old_record_lacks_takes_effect():
+def test_a_key_that_the_old_record_lacks_takes_effect(monkeypatch):
+    use_toy_judges(monkeypatch)
     keys = {f"finetune.{key}": value for key, value in OLD_TRAINER.items()} | {
         "skip": "corpus,report,finetune,eval,samples"
     }

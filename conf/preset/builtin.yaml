@@ -1,12 +1,13 @@
 # @package _global_
-# For checkpoint=builtin, and any other model of the size model=small.
+# For checkpoint=builtin, and any other model of the size model=small. It runs on a CPU, and so do its judges.
 defaults:
   - tiny
+  - override /judges: small
   - _self_
 
+judges: {choosing: facebook/wav2vec2-base-960h}
+
 finetune:
-  trainer: {learning_rate: 1.28e-3}
   # As in its pretraining.
-  data: {code_jitter: 0.4, reference_min_seconds: 2.0, reference_max_seconds: 6.0}
-  loss: {alignment_weight: 4.0}
+  data: {reference_min_seconds: 2.0, reference_max_seconds: 6.0}
   listen: {limit: 32}

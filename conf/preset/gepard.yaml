@@ -10,8 +10,7 @@ dataset:
 
 finetune:
   trainer: {learning_rate: 2.0e-4, batch_size: 64, warmup_steps: 150}
-  data: {code_jitter: 0.0, reference_min_seconds: 3.0, reference_max_seconds: 15.0}
-  loss: {alignment_weight: 0.0}
+  data: {reference_min_seconds: 3.0, reference_max_seconds: 15.0}
   distil: {steps: 192, batch_size: 16}
   listen:
     limit: 48
@@ -44,3 +43,6 @@ grpo:
 
 eval:
   judges: {recogniser: "${judges.verdict}", speaker: "${judges.speaker}"}
+
+serve:
+  threads: null

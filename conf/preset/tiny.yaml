@@ -2,8 +2,10 @@
 # For any model narrower than 512. A narrower model takes a higher rate, and a CPU a smaller batch.
 defaults:
   - gepard
-  - override /judges: small
   - _self_
+
+# Listening has to be as quick as this model's training.
+judges: {choosing: openai/whisper-tiny, choosing_after_reward: openai/whisper-tiny}
 
 finetune:
   trainer: {learning_rate: 1.6e-3, batch_size: 8, warmup_steps: 20}
@@ -19,3 +21,7 @@ grpo:
   trainer: {learning_rate: 1.0e-3, batch_size: 8, steps: 60}
   sample: {rollouts: 4}
   listen: {limit: 96}
+
+# Its products are too small to share among threads.
+serve:
+  threads: 1

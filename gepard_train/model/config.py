@@ -133,7 +133,10 @@ def _parse(raw: dict[str, Any], backbone: dict[str, Any], path: Path) -> GepardC
         dtype=str(raw.get("model_dtype", "bfloat16")).removeprefix("torch."),
         language=ours.get("language"),
         normalise=ours.get("normalise", True),
-        longest_text=max(int(ours.get("longest_text", LONGEST)), _LEAST_LONGEST_TEXT),
+        longest_text=max(
+            int(ours.get("longest_text") or migrations.longest_text(read_metadata(path.parent)) or LONGEST),
+            _LEAST_LONGEST_TEXT,
+        ),
         lexicon={str(written): str(said) for written, said in ours.get("lexicon", {}).items()},
         original=raw,
     )

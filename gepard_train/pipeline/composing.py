@@ -27,10 +27,10 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 import gepard_train
-from gepard_train import console
+from gepard_train import console, files
 from gepard_train.errors import GepardError, first_line, require, suggestion
 from gepard_train.files import shipped
-from gepard_train.model.sources import read_run
+from gepard_train.model.sources import RUN_FILE, read_run
 from gepard_train.pipeline import presets
 from gepard_train.settings import CHANGE_NO_RESULT, Config, Settings, flattened, overlaid
 from gepard_train.training.config import RunConfig
@@ -224,11 +224,11 @@ def build(
     places = defaults(command, model=model, config_dir=config_dir) | given
     if "preset" in groups:
         preset = given.get("preset") or preset or presets.preset_for(places) or presets.DEFAULT
-        if preset != presets.DEFAULT:
-            console.say_once(f"The defaults are those of the preset '{preset}'. --cfg shows them.")
     tree = defaults(command, preset or presets.DEFAULT, model, config_dir)
     if given.keys() & {"trainer.batch_size", "trainer.epochs"}:  # The default would overrule what the user chose.
         tree.get("trainer", {}).pop("min_steps", None)
+    if "judges.speaker" in given and find(kind, "listen.judges.speaker"):  # A job has one judge of the voice.
+        pairs = [("listen.judges.speaker", given["judges.speaker"]), *pairs]
     pairs = [*_recorded(kind, places.get("out")).items(), *(pair for pair in pairs if pair[0] not in groups)]
     for key, value in pairs:
         if find(kind, f"{key}.enabled"):  # listen=true is short for listen.enabled=true.
@@ -264,7 +264,8 @@ def key_and_value(argument: str) -> tuple[str, str]:
 def _keys_in(path: Path, kind: type[Settings]) -> dict[str, Any]:
     """The config.yaml of a run that an earlier release began may hold keys that exist no more."""
     stored = flattened(read_yaml(path))
-    is_old = path.name == "config.yaml" and _recorded(kind, path.parent)
+    run = path.with_name(RUN_FILE)
+    is_old = run.is_file() and files.read_json(run).get("began_with") != gepard_train.__version__
     return {key: value for key, value in stored.items() if not is_old or find(kind, key)}
 
 

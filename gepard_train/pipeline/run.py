@@ -118,7 +118,8 @@ def _run_stage(stage: Planned, is_redone: bool, earlier_folder: Callable[[Path],
         error.args = (re.sub(r"(?<![\w.])overwrite=", f"{stage.name}.overwrite=", str(error)),)
         raise
     record.write(result)
-    just_made.add(record.out)
+    if record.out.exists():
+        just_made.add(record.out)
     return result
 
 

@@ -5,15 +5,19 @@
 3. Of these, the best at the job's first aim wins. Where that cannot tell them apart, its last aim does.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gepard_train.scoring import measures
 from gepard_train.scoring.comparisons import BETTER, UNCLEAR, WORSE, Comparison, paired_interval
-from gepard_train.scoring.panel import Scored
+
+if TYPE_CHECKING:  # It would import torch.
+    from gepard_train.scoring.panel import Scored
 
 _MEASURES = {
     "wer": measures.WER,
@@ -47,7 +51,7 @@ class Heard:
     by_text: dict[str, list[list[float]]] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def of(cls, step: int, scored: Sequence[Scored], seconds: float = 0.0) -> "Heard":
+    def of(cls, step: int, scored: Sequence[Scored], seconds: float = 0.0) -> Heard:
         texts: dict[str, list[Scored]] = {}
         for one in scored:  # The samples of one text fail together, so they count as one.
             texts.setdefault(one.text, []).append(one)

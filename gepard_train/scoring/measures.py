@@ -1,14 +1,18 @@
 """What is measured on a sample. Each measure is a numerator and a denominator, so that both can be summed."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from gepard_train.scoring import failures
-from gepard_train.scoring.panel import Scored
 from gepard_train.text.spoken_words import words
 from gepard_train.text.wer import WordErrors, character_errors, errors_by_kind, standard_word_errors
+
+if TYPE_CHECKING:  # It would import torch.
+    from gepard_train.scoring.panel import Scored
 
 Fraction = tuple[float, float] | None
 Unit = Literal["share", "cosine", "MOS", "seconds", "characters a second", "number"]

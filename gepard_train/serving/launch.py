@@ -25,8 +25,6 @@ from gepard_train.serving.voice_folder import VoiceFolder
 from gepard_train.serving.voices import VoiceRegistry
 from gepard_train.synthesis.api import Synthesiser, load
 
-# A narrower model's matrices are too small to share between cores, and waiting threads would spin.
-_WIDTH_FOR_THREADS = 512
 _SHUTDOWN_SECONDS = 10
 
 
@@ -94,8 +92,8 @@ def serve(config: ServerConfig, source: Source, folder: VoiceFolder, listener: s
 
     # By default the signal would skip all cleaning up.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    if config.threads or source.config.width < _WIDTH_FOR_THREADS:
-        torch.set_num_threads(config.threads or 1)
+    if config.threads:
+        torch.set_num_threads(config.threads)
     service = load_service(config, source, folder)
     server = http_server(service)
     # uvicorn finishes its streams and raises the signal again. Exiting inside the event loop would leave a traceback.

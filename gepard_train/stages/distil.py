@@ -1,6 +1,7 @@
 """`distil`: a checkpoint that speaks in one pass as it would with guidance."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from gepard_train.errors import require
 from gepard_train.evaluation.models import parent_of
@@ -8,13 +9,19 @@ from gepard_train.methods.config import DistilConfig as Config
 from gepard_train.model.config import read_metadata
 from gepard_train.model.default_voice import baked_voice
 from gepard_train.model.sources import RUN_FILE, Source, find_checkpoint, saved_steps
+from gepard_train.scoring.choice import Goal
 from gepard_train.stages import training
 from gepard_train.stages.result import Result
 from gepard_train.training import launch
 
+if TYPE_CHECKING:
+    from gepard_train.methods.rollouts import PromptSet
+    from gepard_train.scoring.listening import Listener
+
 
 @training.with_dry_run
 def run(config: Config) -> Result:
+    from gepard_train.methods import distil, rollouts
     from gepard_train.methods.guidance import GUIDANCE_FILE, read_search
 
     # 1. Check the folder and the judges, and find the models.
@@ -22,10 +29,24 @@ def run(config: Config) -> Result:
     source = training.starting_model(config.checkpoint, config.out)
     base = _base_of(source, config.base)
 
-    # 2. Find a teacher, learn from it, and export the best step. The result keeps the default voice that it has.
+    # 2. Read the prompts and the voices, and keep those that are listened to out of training.
+    seed = config.trainer.seed
+    prompts = rollouts.read_prompt_set(
+        source,
+        config.prompts,
+        distil.english_texts(),
+        config.voices,
+        config.listen.judges.language,
+        distil.MOST_VOICES,
+        seed,
+    )
+    listener = rollouts.listener_for(prompts, config.listen, Goal(aims=["wer"], must_gain=True))
+    prompts = rollouts.without(prompts, listener.texts)
+
+    # 3. Find a teacher, learn from it, and export the best step. The result keeps the default voice that it has.
     voice = baked_voice(source)
     with training.opened_run(config.out, voice):
-        launch.on_every_rank(config.trainer, _train, config, source, base, is_small=True)
+        launch.on_every_rank(config.trainer, _train, config, source, base, prompts, listener, is_small=True)
         if saved_steps(config.out) or not launch.is_first_rank():
             return training.export_result(config.out, source, voice, listened=True)
         found = read_search(config.out)
@@ -50,25 +71,12 @@ def _base_of(source: Source, name: str | None) -> Source | None:
     return base
 
 
-def _train(config: Config, source: Source, base: Source | None) -> None:
+def _train(config: Config, source: Source, base: Source | None, prompts: "PromptSet", listener: "Listener") -> None:
     """Every rank runs this. The loss is `Distillation`, in `methods/distil.py`."""
-    from gepard_train.methods import distil, guidance, rollouts
-    from gepard_train.scoring.choice import Goal
+    from gepard_train.methods import distil, guidance
     from gepard_train.training.loop import train
     from gepard_train.training.ranks import Ranks
 
-    seed = config.trainer.seed
-    prompts = rollouts.read_prompt_set(
-        source,
-        config.prompts,
-        distil.english_texts(),
-        config.voices,
-        config.listen.judges.language,
-        distil.MOST_VOICES,
-        seed,
-    )
-    listener = rollouts.listener_for(prompts, config.listen, Goal(aims=["wer"], must_gain=True))
-    prompts = rollouts.without(prompts, listener.texts)
     with Ranks(config.trainer) as ranks:
         # 1. Listen for the guidance that suits this model.
         model = guidance.load_frozen(source, ranks)
@@ -85,7 +93,7 @@ def _train(config: Config, source: Source, base: Source | None) -> None:
 
         # 2. Teach it, in many voices, so that cloning gains too.
         if source.config.slots and not prompts.voices:
-            invented = distil.invented_voices(model, prompts.texts, seed) if ranks.is_first else []
+            invented = distil.invented_voices(model, prompts.texts, config.trainer.seed) if ranks.is_first else []
             prompts = replace(prompts, voices=ranks.from_first(invented))
         job = distil.distillation_job(config, source, prompts, teachers.of(model, chosen), chosen, ranks)
         train(job.watched_by(config, config.listen, listener), ranks)
