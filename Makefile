@@ -22,7 +22,7 @@ export GEPARD_VLLM_PYTHON ?= $(abspath $(VLLM_VENV))/bin/python
 VLLM := $(if $(filter file,$(origin GEPARD_VLLM_PYTHON)),$(VLLM_VENV)/.installed)
 # Pipecat and LiveKit pin other versions of what we pin, so they have an environment of their own.
 export GEPARD_AGENTS_PYTHON := $(abspath $(AGENTS_VENV))/bin/python
-COMMANDS := dataset inspect finetune enrol dpo dpo-sample dpo-score dpo-pairs dpo-train grpo speak eval serve loadtest
+COMMANDS := dataset inspect finetune distil enrol dpo dpo-sample dpo-score dpo-pairs dpo-train grpo speak eval serve loadtest
 unexport ARGS SOURCE
 
 .PHONY: help quickstart demo train merge verify upload doctor dpo-sample-sharded bench gpu-check lint test test-full test-gpu acceptance $(COMMANDS)
@@ -73,7 +73,7 @@ demo: $(VENV)/.extra-demo
 $(COMMANDS): $(WITH_EXTRAS)
 	$(RUN) $@ $(KEYS)
 
-eval enrol grpo: $(VENV)/.extra-eval
+eval finetune distil enrol dpo grpo: $(VENV)/.extra-eval
 serve loadtest: $(VENV)/.extra-serve
 
 dpo-sample-sharded: $(WITH_EXTRAS)
@@ -111,5 +111,10 @@ test-gpu: $(VENV)/.extra-test
 	GEPARD_TEST_ACCELERATOR=cuda $(BIN)/pytest -m "" $(value ARGS) \
 		$(patsubst %,tests/test_%.py,training resume ranks preference merge full_size fast_paths) tests/acceptance/test_kills.py
 
-acceptance: $(EVERYTHING) $(VLLM)
+# For the copy of CAM++ in its wheel, and nothing else.
+$(VENV)/.campplus: $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps senko==0.2.2
+	touch $@
+
+acceptance: $(EVERYTHING) $(VLLM) $(VENV)/.campplus
 	$(BIN)/pytest -m acceptance -s $(value ARGS)

@@ -13,5 +13,5 @@ listen:
   times: 3
 guidance:
   scales: [2.5, 1.5]
-  weights: [1.0, 0.5, 0.0]
+  weights: [1.25, 0.6, 0.0]
   frames: [4000, 20]

@@ -11,8 +11,8 @@ data:
   # Guidance compares the model with itself without the text, so that branch has to learn the voice too.
   textless_share: 0.3
 listen:
-  times: 3
+  times: 2
 guidance:
-  scales: [2.5]
-  weights: [1.0, 0.5, 0.0]
-  frames: [4000]
+  scales: [2.0, 1.5]
+  weights: [1.25, 0.6, 0.0, 2.0]
+  frames: [4000, 20]

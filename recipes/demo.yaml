@@ -40,7 +40,7 @@ stages:
     # The tiny tokenizer makes one token of a word, so only one- and two-word phrases count as short.
     repetition: {enabled: true, apply_below: 4, target_text_tokens: 6}
     data: {reference_min_seconds: 1.5, reference_max_seconds: 3, code_jitter: 0.5, textless_share: 0.06}
-    lora: {rank: 16, alpha: 32, targets: [q_proj, k_proj, v_proj, o_proj]}
+    lora: {rank: 16, alpha: 32, dropout: 0.05, targets: [q_proj, k_proj, v_proj, o_proj]}
     trainer: {steps: 200, batch_size: 16, min_steps: null, learning_rate: 1e-3, validate_every: 50}
     # The texts that ship to listen to are ordinary English, and this model says nothing outside its grammar.
     listen: false

@@ -95,7 +95,8 @@ def distance_from_the_teacher(checkpoint, keys):
     rows = [Row(start.prompt(one.prompt.text), one.codes) for one in generate(start, prompts)]
     prefixes = start.prefix(None).expand(len(rows), -1, -1)
     logits = student.model.decoder(pack(rows, start.model.config.slots, start.model.device), prefixes)
-    return kl_divergences(logits, guided_logits(start.model, Guidance(2.5, 0, 4000), rows, prefixes)).mean()
+    target = guided_logits(start.model, Guidance(2.5, 0, 4000), rows, prefixes)
+    return kl_divergences(logits.at_temperature(0.7), target.at_temperature(0.7)).mean()
 
 
 def test_the_student_comes_closer_to_its_teacher_and_resumes_to_the_same_weights(keys):

@@ -136,7 +136,8 @@ COMMANDS = {
     "distil": (ON_POLICY, ENGINE | PRACTICE | {"guidance.scales": 4, "guidance.frames": 1}),
     "grpo": (
         ROLLOUTS | {"sample.max_frames": 12},
-        ENGINE | PRACTICE | {"sample.rollouts": 3, "sample.temperature": 4, "sample.null_share": 1, "sample.max_frames": 4}
+        ENGINE | PRACTICE | {"sample.rollouts": 3, "sample.temperature": 4, "sample.null_share": 1}
+        | {"sample.max_frames": 4}
         | {"sample.max_voices": 1, "reward.intelligibility": 9, "reward.similarity": 9, "reward.pace": 9}
         | {"reward.max_cer": 1, "kl.weight": 5, "duration.base_seconds": 9, "duration.seconds_per_word": 9},
     ),
@@ -149,13 +150,15 @@ COMMANDS = {
         | {"sample.max_voices": 2, "sample.seed": 1},
     ),
     "finetune": (
-        {key: value for key, value in ON_POLICY.items() if key != "prompts"} | {"distil.steps": 2, "distil.prompts": "prompts.txt"},
-        {"distil.enabled": False, "distil.steps": 3, "distil.batch_size": 3, "distil.learning_rate": 0.01}
+        {key: value for key, value in ON_POLICY.items() if key != "prompts"}
+        | {"distil.steps": 2, "distil.prompts": "prompts.txt"},
+        {"distil.enabled": False, "distil.steps": 3, "distil.batch_size": 3, "distil.learning_rate": 1e-4}
         | {"distil.prompts": "other.txt", "guidance.scales": 4, "guidance.weights": 3, "guidance.frames": 1},
     ),
     "enrol": (
         SHORT | {"listen.texts": "choosing.txt"},
-        {"trainer.steps": 4, "trainer.batch_size": 3, "trainer.learning_rate": 0.1, "trainer.seed": 1, "trainer.precision": "bf16"},
+        {"trainer.steps": 4, "trainer.batch_size": 3, "trainer.learning_rate": 0.1, "trainer.seed": 1}
+        | {"trainer.precision": "bf16"},
     ),
 }  # fmt: skip
 # The starts of those that have tests of their own, since they need a longer run, real judges or another outcome.
@@ -172,8 +175,9 @@ OWN_TESTS += ("trainer.validate_every",)
 OWN_TESTS_OF = {
     "distil": ("base", "guidance.weights", "lora.dropout"),
     "grpo": ("reward.custom", "reward.quality", "sample.batch_size", "lora.dropout"),
-    "dpo": ("rounds", "validation.", "duration.", "fit_duration", "batch_size", "reward.", "sample.min_cap", "sample.max_cap")
-    + ("trainer.min_steps", "trainer.validation_size", "trainer.stop_on_divergence"),
+    "dpo": ("rounds", "validation.", "duration.", "fit_duration", "batch_size", "reward.",
+            "sample.min_cap", "sample.max_cap", "trainer.min_steps", "trainer.validation_size",
+            "trainer.stop_on_divergence"),
     "finetune": (*ANY_METHOD, *LORA_ONLY, *FULL_ONLY, *ELSEWHERE),
     "enrol": ("source", "name", "language", "transcriber", "only_under_seconds"),
 }  # fmt: skip

@@ -92,7 +92,7 @@ def test_a_run_that_keeps_getting_worse_stops_early_and_stays_stopped(keys, monk
 
 def test_several_steps_are_heard_however_fast_it_trains(keys):
     del keys["trainer.validate_every"]
-    cli("finetune", keys | {"trainer.steps": 6}, out="run")
+    cli("finetune", keys | {"trainer.steps": 6, "listen.times": 3}, out="run")
     assert [one.step for one in read_history(Path("run")).steps] == [0, 2, 4, 6]
 
 

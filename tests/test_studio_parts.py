@@ -40,11 +40,12 @@ def stored(workspace):
 def test_the_studio_holds_no_training_scoring_or_corpus_logic():
     """It reads what these packages wrote, and leaves every change to a stage or to `Proofreading`."""
     reads = {
-        "training": {"account", "estimate", "history", "metrics", "previews"},
-        "evaluation": {"stored"},
+        "training": {"history", "metrics", "page", "previews"},
+        "evaluation": {"config"},
+        "methods": {"config"},
         "model": {"config", "sources"},
         "synthesis": {"inputs", "texts"},
-        **{name: set() for name in ("scoring", "preference", "export")},
+        **{name: set() for name in ("scoring", "export")},
     }
     writers = ("corpus.building", "corpus.store.CorpusWriter", "corpus.edits.write_edits", "audio.recogniser")
     for path in (ROOT / "gepard_train/studio").rglob("*.py"):

@@ -123,13 +123,17 @@ def test_schedules():
     ],
 )
 def test_fine_tuning_changes_only_what_it_should(corpus, pretrained, keys, changed):
-    cli("finetune", QUICK | keys | {"data.null_share": 0.4}, checkpoint=pretrained, corpus=corpus, out="run")
+    cli(
+        "finetune",
+        QUICK | keys | {"data.null_share": 0.4, "repetition.enabled": True},
+        checkpoint=pretrained,
+        corpus=corpus,
+        out="run",
+    )
     before, after = weights(pretrained), weights("run/final")
     moved = {name for name in before if not torch.equal(before[name], after[name])}
     assert all(any(part in name for part in changed) for name in moved) and "audio_embed_scale" not in moved
-    assert len(moved) >= 8 and (
-        bool(keys) or all(".self_attn." in name and name.startswith("model.") for name in moved)
-    )
+    assert len(moved) >= 8 and (bool(keys) or all(name.startswith("model.layers.") for name in moved))
     assert gepard_train.load("run/final").model.config.repetition.enabled and Path("run/adapter").exists() == (not keys)
 
 

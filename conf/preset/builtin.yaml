@@ -8,6 +8,6 @@ defaults:
 judges: {choosing: facebook/wav2vec2-base-960h}
 
 finetune:
+  trainer: {learning_rate: 3.0e-3}
   # As in its pretraining.
   data: {reference_min_seconds: 2.0, reference_max_seconds: 6.0}
-  listen: {limit: 32}

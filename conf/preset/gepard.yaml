@@ -11,7 +11,7 @@ dataset:
 finetune:
   trainer: {learning_rate: 2.0e-4, batch_size: 64, warmup_steps: 150}
   data: {reference_min_seconds: 3.0, reference_max_seconds: 15.0}
-  distil: {steps: 192, batch_size: 16}
+  distil: {steps: 288, batch_size: 16, learning_rate: 2.0e-4}
   listen:
     limit: 48
     judges: {recogniser: "${judges.choosing}", speaker: "${judges.speaker}"}

@@ -9,7 +9,7 @@ judges: {choosing: openai/whisper-tiny, choosing_after_reward: openai/whisper-ti
 
 finetune:
   trainer: {learning_rate: 1.6e-3, batch_size: 8, warmup_steps: 20}
-  distil: {batch_size: 8}
+  distil: {steps: 144, batch_size: 8, learning_rate: 1.6e-3}
 
 distil:
   trainer: {learning_rate: 2.0e-3, batch_size: 8, steps: 288}

@@ -12,6 +12,8 @@ from gepard_train.errors import require
 from gepard_train.model.gepard import Gepard, by_channel
 from gepard_train.model.sequence import Row, pack
 from gepard_train.synthesis.api import Synthesiser
+from gepard_train.synthesis.config import Sampling
+from gepard_train.synthesis.samples import Prompt, generate
 
 # Model-written. Short and long, since repetition treats them differently.
 TEXTS = (
@@ -28,9 +30,11 @@ TIE = 1e-3
 
 def sampled_rows(model: Gepard, frames: int = 12) -> list[Row]:
     """Its own speech: on random codes a model is unsure of everything, and differences hide."""
-    voice, texts = Synthesiser(model), list(TEXTS[::2])
-    speeches = voice.generate(texts, max_frames=frames, seed=0)
-    return [Row(voice.prompt(speech.text), speech.codes.numpy().astype(np.uint8)) for speech in speeches]
+    voice = Synthesiser(model)
+    prompts = [
+        Prompt(text, seed=(number,), sampling=Sampling(max_frames=frames)) for number, text in enumerate(TEXTS[::2])
+    ]
+    return [Row(voice.prompt(sample.prompt.text), sample.codes) for sample in generate(voice, prompts)]
 
 
 @torch.no_grad()

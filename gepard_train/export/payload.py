@@ -14,7 +14,7 @@ import yaml
 from gepard_train import files, hub
 from gepard_train.corpus import store
 from gepard_train.errors import GepardError, require
-from gepard_train.model import shards, tokenizer
+from gepard_train.model import tokenizer
 from gepard_train.model.config import BACKBONE_FILE, GEPARD_FILE, METADATA_FILE, WEIGHTS_FILE
 from gepard_train.model.sources import BASE_FILE, RUN_FILE, STATE_FILE, saved_steps
 from gepard_train.scrubbing import TOKEN, scrubbed, scrubbed_text, without_private_keys
@@ -113,6 +113,8 @@ def _base_record(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _step_files(step: Path) -> Files:
+    from gepard_train.model import shards  # It imports torch, which nothing else here needs.
+
     shards.check_sound(step)
     state = shards.read_state(step)
     found = {name: cleaned(step / name) for name in state["digests"]}

@@ -150,7 +150,7 @@ class RepetitionChange(Settings):
 
 
 class GuidanceConfig(Settings):
-    """The teachers to try. The first of each list is heard first, and then each other value in its place."""
+    """The teachers to try. The first of each list is heard first, and then the others in its place, until one does harm."""
 
     scales: list[Annotated[float, Field(gt=1)]] = Field(min_length=1)
     """Scales of the model's own guidance towards the text."""
@@ -167,8 +167,8 @@ class SecondPhase(Settings):
     """Its optimiser steps."""
     batch_size: PositiveInt
     """Rollouts in one of its steps."""
-    learning_rate: PositiveFloat | None = None
-    """Its peak rate. Unset: the first phase's."""
+    learning_rate: PositiveFloat
+    """Its peak rate, and at most the first phase's."""
     prompts: str | None = None
     """A text file with a prompt on each line. Unset: the corpus's texts and, in English, those that ship."""
 
@@ -181,6 +181,8 @@ class FinetuneLora(LoraConfig):
     """The adapters' rank."""
     alpha: PositiveFloat = 64.0
     """An adapter's output is scaled by alpha / rank."""
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    """Dropout on the adapters' input."""
     targets: list[Projection] = Field(default=list(get_args(Projection)), min_length=1)
     """The projections to adapt. Timbre is in the MLPs as much as in attention."""
 

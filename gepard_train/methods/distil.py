@@ -249,7 +249,7 @@ def second_phase_job(
             model.decoder.set_submodule(name, nn.Identity())
     phase, out = config.distil, config.out / DISTIL_FOLDER
     changes: dict[str, Any] = {"steps": phase.steps, "batch_size": phase.batch_size, "warmup_steps": _WARMUP_STEPS}
-    changes |= {"learning_rate": phase.learning_rate or config.trainer.learning_rate, "validate_every": None}
+    changes |= {"learning_rate": min(phase.learning_rate, config.trainer.learning_rate), "validate_every": None}
     trainer = config.trainer.model_copy(update=changes)
     identity = {"checkpoint": f"weights with fingerprint {tuned.fingerprint}", "teacher": asdict(guidance)}
     objective = Distillation(out, trainer, prompts, teacher, guidance, model, ranks)

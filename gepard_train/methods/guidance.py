@@ -192,8 +192,15 @@ def search(
             if guidance not in heard:
                 heard[guidance], _ = listener.hear(teachers.of(model, guidance), 0, guidance.sampling)
                 console.say(f"With {guidance}: {heard[guidance]}.")
+            # Each list leads away from its first value, so beyond one that does harm lie only worse ones.
+            if choice.harms(heard[guidance], start, listener.goal) and not choice.harms(
+                heard[leader], start, listener.goal
+            ):
+                break
         promising = choice.most_promising(list(heard.values()), start, listener.goal)
         leader = next(guidance for guidance, figures in heard.items() if figures is promising)
+        if not listener.goal.must_gain and choice.is_safe(promising, start, listener.goal):
+            break  # A fine-tune is after the voice, which only the weight trades for words.
     # The student keeps the teacher's voice at best, so guidance has to earn its place by the words.
     is_clearer = choice.gains(heard[leader], one_pass, choice.Goal(aims=["wer"]))
     is_better = choice.most_promising([one_pass, heard[leader]], start, listener.goal) is heard[leader]

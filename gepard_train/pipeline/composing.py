@@ -13,6 +13,7 @@ import shutil
 import tempfile
 import types
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import cache
 from pathlib import Path
@@ -95,24 +96,31 @@ def _config_name(command: str) -> str:
     return "dpo" if command.startswith("dpo") else command
 
 
-def _composed(name: str, chosen: dict[str, str], config_dir: Path | None) -> dict[str, Any]:
-    """`conf/NAME.yaml`, with those files of its groups."""
-    for group, choice in chosen.items():
-        known = choices(group, config_dir)
-        require(choice in known, f"{group}={choice} is not known.{suggestion(choice, known)} Use {' or '.join(known)}.")
-    # Both trees in one folder, so that a user's file can name ours among its defaults.
+@contextmanager
+def _conf_folder(config_dir: Path | None) -> Iterator[str]:
+    """With the user's groups in one tree with ours, so that a file of theirs can name ours among its defaults."""
+    if config_dir is None:
+        yield str(shipped("conf"))
+        return
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(shipped("conf"), folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
         for group in _GROUPS:
             for path in choices(group, config_dir).values():
                 shutil.copyfile(path, Path(folder, group, path.name))
-        try:
-            with initialize_config_dir(folder, version_base="1.3"):
-                overrides = list(map("=".join, chosen.items()))
-                tree: Any = OmegaConf.to_container(compose(name, overrides), resolve=True)
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-            culprit = next((choices(group, config_dir)[choice] for group, choice in chosen.items()), config_dir)
-            raise GepardError(f"{culprit} cannot be composed ({first_line(error)}). Correct it.") from error
+        yield folder
+
+
+def _composed(name: str, chosen: dict[str, str], config_dir: Path | None) -> dict[str, Any]:
+    """`conf/NAME.yaml`, with those files of its groups."""
+    for group, choice in chosen.items():
+        known = choices(group, config_dir)
+        require(choice in known, f"{group}={choice} is not known.{suggestion(choice, known)} Use {' or '.join(known)}.")
+    try:
+        with _conf_folder(config_dir) as folder, initialize_config_dir(folder, version_base="1.3"):
+            tree: Any = OmegaConf.to_container(compose(name, list(map("=".join, chosen.items()))), resolve=True)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+        culprit = next((choices(group, config_dir)[choice] for group, choice in chosen.items()), config_dir)
+        raise GepardError(f"{culprit} cannot be composed ({first_line(error)}). Correct it.") from error
     return tree
 
 

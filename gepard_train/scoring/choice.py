@@ -121,7 +121,8 @@ def gains(one: Heard, start: Heard, goal: Goal) -> list[Comparison]:
     return _changes(goal.aims, BETTER, one, start, goal)
 
 
-def _is_safely_no_worse(one: Heard, start: Heard, goal: Goal) -> bool:
+def is_safe(one: Heard, start: Heard, goal: Goal) -> bool:
+    """Whether it is no harder to understand than the start, even by chance, and keeps the pace."""
     pace = compared("speaking_rate", one, start, goal)
     return one.wer <= start.wer and (pace is None or abs(pace.candidate - pace.target) <= pace.notable)
 
@@ -137,7 +138,7 @@ def best(candidates: Sequence[Heard], start: Heard, goal: Goal) -> Heard:
     sound = [one for one in sound if not goal.must_gain or gains(one, start, goal)]
     if not sound:
         return start
-    sound = [one for one in sound if _is_safely_no_worse(one, start, goal)] or sound
+    sound = [one for one in sound if is_safe(one, start, goal)] or sound
     leader = _top(sound, goal.aims[0])
     return _top([one for one in sound if not _changes(goal.aims[:1], WORSE, one, leader, goal)], goal.aims[-1])
 

@@ -27,6 +27,7 @@ from gepard_train.scoring.comparisons import WORSE
 from gepard_train.scoring.config import Duration, Hearing
 from gepard_train.scoring.measures import spoken_letters
 from gepard_train.scoring.panel import Panel, Score, Scored, score
+from gepard_train.settings import Precision
 from gepard_train.synthesis.api import Synthesiser
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.inputs import MAX_CHARACTERS
@@ -72,13 +73,20 @@ class Listener:
         judges = self.config.judges.model_dump() | {"language": self.language}
         return {"judges": judges, "voices": hashlib.sha256(voices).hexdigest()[:16]}
 
-    def load_judges(self, codec_id: str, models_device: torch.device) -> None:
+    def load_judges(self, codec_id: str, models_device: torch.device, precision: Precision = "auto") -> None:
         if self._panel:
             return
         device = models_device if self.config.device == "auto" else choose_device(self.config.device)
         voices = [prompt.voice for prompt in self.prompts]
         judges = self.config.judges if any(voices) else self.config.judges.model_copy(update={"speaker": None})
-        self._panel = Panel(judges, self.language, load_codec(codec_id, str(device)), device, functions=self.rewards)
+        self._panel = Panel(
+            judges,
+            self.language,
+            load_codec(codec_id, str(device)),
+            device,
+            precision=precision,
+            functions=self.rewards,
+        )
         marks = _own_marks(self._panel, voices, Corpus(self.corpus)) if self.corpus else {}
         strangers = other_speakers(self._panel, voices)
         self.goal = replace(self.goal, margin=self.config.margin, other_speakers=strangers, **marks)
@@ -191,15 +199,15 @@ def _own_marks(panel: Panel, voices: Sequence[ReferenceVoice | None], corpus: Co
     by_name = {voice.name: voice for voice in _distinct(voices)}
     only = next(iter(by_name.values())) if by_name and corpus.description["speakers"] <= 1 else None
     rows = [row for row in corpus.validation_rows if only or corpus.value(row, "speaker") in by_name]
-    cosines, letters, samples = [], 0, 0
+    cosines, letters, seconds = [], 0, 0.0
     for row in rows[:_CLIPS_OF_A_SPEAKER]:
         audio = panel.codec.decode(corpus.codes(row))
-        start, end = levels.speech_span(audio)
         letters += spoken_letters(corpus.value(row, "text"), panel.language)
-        samples += end - start
+        # A long reading pauses between its sentences, and the texts that are listened to are too short for that.
+        seconds += levels.spoken_seconds(audio)
         if panel.compares_voices:
             cosines += panel.similarities(audio, [only or by_name[corpus.value(row, "speaker")]])
     return {
         "own_recordings": float(np.mean(cosines)) if cosines else None,
-        "own_rate": float(letters / samples * fsq.SAMPLE_RATE) if samples else None,
+        "own_rate": letters / seconds if seconds else None,
     }

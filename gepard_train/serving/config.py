@@ -71,7 +71,7 @@ class ServerConfig(ReadingConfig, Sampling):
     device: str = "auto"
     """cpu, cuda or cuda:N. With engine=vllm, for the codec only."""
     threads: PositiveInt | None = None
-    """torch's CPU threads. Unset: one for a small model, otherwise all cores."""
+    """torch's CPU threads. Unset: all cores."""
     trim_silence: bool = True
     """Drop the silence before a stream's first sound."""
     first_chunk_frames: int = Field(default=2, ge=1, le=64)

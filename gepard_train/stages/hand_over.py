@@ -99,6 +99,8 @@ class SamplesConfig(Settings):
 def before_and_after(config: SamplesConfig) -> Result:
     from gepard_train.audio.writing import write_wav
     from gepard_train.synthesis.api import load
+    from gepard_train.synthesis.samples import Prompt, generate
+    from gepard_train.synthesis.voices import ReferenceVoice
 
     files.check_output_folder(config.out, "such samples", (config.out / _TEXTS_FILE).is_file())
     corpus = Corpus(config.corpus)
@@ -109,12 +111,13 @@ def before_and_after(config: SamplesConfig) -> Result:
         find_checkpoint(config.baseline).folder
     ).get("voice")
     # The result speaks as it will be served. The baseline has to clone the speaker for that.
-    reference = typical_clip(corpus, REFERENCE_SECONDS, "").codes if has_own_voice else None
+    reference = ReferenceVoice("", typical_clip(corpus, REFERENCE_SECONDS, "").codes) if has_own_voice else None
     with files.atomic_folder(config.out) as folder:
         for name, checkpoint, voice in (("before", config.baseline, reference), ("after", config.checkpoint, None)):
             model = load(checkpoint, config.device)
-            for number, speech in enumerate(model.generate(texts, voice, seed=0), 1):
-                speech.save(folder / f"{number}-{name}.wav")
+            prompts = [Prompt(text, voice, (number,)) for number, text in enumerate(texts)]
+            for number, sample in enumerate(generate(model, prompts), 1):
+                write_wav(folder / f"{number}-{name}.wav", model.codec.decode(sample.codes))
         for number, row in enumerate(rows, 1):
             write_wav(folder / f"{number}-real.wav", model.codec.decode(corpus.codes(row)))
         files.write_text(folder / _TEXTS_FILE, "\n".join(texts) + "\n")

@@ -63,7 +63,8 @@ def train(job: Job, ranks: Ranks) -> None:
     """Leaves the last step's checkpoint in `job.out`, resuming from an earlier one if it is there."""
     with memory_errors(
         f"Lower trainer.frame_budget (now {job.trainer.frame_budget}), or set trainer.activation_checkpointing=true "
-        "or trainer.previews=0; none of them changes the result. Failing those, lower the batch size"
+        "or trainer.previews=0; none of them changes the result. Failing those, lower "
+        + ("sample.batch_size" if job.stage == "grpo" else "trainer.batch_size")
     ):
         training = Training(job, ranks)
         if job.is_dry_run:

@@ -41,7 +41,7 @@ class Validator:
         self._listener = job.listener if ranks.is_first else None
         self.history = History()
         if self._listener:
-            self._listener.load_judges(job.model.config.codec_id, ranks.device)
+            self._listener.load_judges(job.model.config.codec_id, ranks.device, job.trainer.precision)
             self.history = self._history(self._listener, resumed_step, is_finished)
             self.history.write(job.out)
 

@@ -24,7 +24,7 @@ ROLLOUTS, CAP = 8, 95
 _CLIPS_A_SPEAKER = 16
 # Both sides do the published recipe's work. A fine-tune's own defaults adapt more, and leave some rows textless.
 _PUBLISHED_LORA = {"lora.rank": 16, "lora.alpha": 32, "lora.targets": "q_proj,k_proj,v_proj,o_proj"}
-_PUBLISHED_LORA |= {"data.textless_share": 0, "trainer.min_steps": "null"}
+_PUBLISHED_LORA |= {"lora.dropout": 0.05, "data.textless_share": 0, "trainer.min_steps": "null"}
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Workload:
         self._write_backbone()
         config = self.pretrain_config()
         model = fresh_model(config.model, BUILTIN_ID, [], config.trainer.seed)
-        model.config = replace(model.config, repetition=Repetition(enabled=True))
+        model.config = replace(model.config, repetition=Repetition(enabled=True), normalise=False)
         self.checkpoint.mkdir()
         write_checkpoint(model, self.checkpoint)
 

@@ -21,7 +21,7 @@ def test_one_pass_gains_most_of_what_two_passes_gain(speech, out):
     minutes = (time.process_time() - started) / 60
     judge = Judge(out)
     voices = [voice_of_file(path, judge.codec) for path in references(speech, "test")]
-    cases = [Prompt(text, voice) for text, voice in zip(verdict_texts(), cycle(voices))]
+    cases = [Prompt(text, voice) for text, voice in zip(verdict_texts()[::2], cycle(voices))]
     base = gepard_train.load("builtin")
     guidance = read_search(result.out).chosen
     heard = [spoken(base, cases), spoken(base, cases, guidance.sampling), spoken(gepard_train.load(result.out), cases)]

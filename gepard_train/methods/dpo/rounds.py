@@ -125,7 +125,9 @@ class Rounds:
         """In a single pass at the serving temperature, which is what DPO is for."""
         config, rounds = self._config, self._record["rounds"]
         if number >= len(rounds) or rounds[number]["fingerprint"] != source.fingerprint:
-            heard, scored = self._listener.hear(load(source.folder, config.device), number)
+            model = load(source.folder, config.device)
+            self._listener.load_judges(source.config.codec_id, model.model.device, config.trainer.precision)
+            heard, scored = self._listener.hear(model, number)
             unseen = [one for one in scored if one.sample.prompt.voice in self._validation.voices]
             rounds[number:] = [
                 {
