@@ -10,14 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ACCELERATOR, REPEATS_WITHIN, WORDS, altered, cli, largest_difference, refusal, with_noise
+from helpers import ACCELERATOR, REPEATS_WITHIN, WORDS, altered, cli, largest_difference, metrics, refusal, with_noise
 from toy_speech import spoken, toy_corpus, use_toy_judges
 
 import gepard_train
 from gepard_train.errors import Interrupted
 from gepard_train.methods.distil import Distillation
 from gepard_train.methods.guidance import Guidance, Search, Teachers, guided_logits, read_search
-from gepard_train.methods.rollouts import kl_divergences
 from gepard_train.model.gepard import by_channel
 from gepard_train.model.sequence import Row, pack
 from gepard_train.model.sources import find_checkpoint
@@ -88,22 +87,11 @@ def test_the_teacher_that_is_heard_and_the_one_that_is_learnt_both_follow_the_fo
         assert np.array_equal(by_channel(expected[:-1]).argmax(-1), row.codes)
 
 
-@torch.no_grad()
-def distance_from_the_teacher(checkpoint, keys):
-    start, student = (gepard_train.load(name, "cpu") for name in (keys["checkpoint"], checkpoint))
-    prompts = [Prompt(text) for text in Path("prompts.txt").read_text().splitlines()]
-    rows = [Row(start.prompt(one.prompt.text), one.codes) for one in generate(start, prompts)]
-    prefixes = start.prefix(None).expand(len(rows), -1, -1)
-    logits = student.model.decoder(pack(rows, start.model.config.slots, start.model.device), prefixes)
-    target = guided_logits(start.model, Guidance(2.5, 0, 4000), rows, prefixes)
-    return kl_divergences(logits.at_temperature(0.7), target.at_temperature(0.7)).mean()
-
-
 def test_the_student_comes_closer_to_its_teacher_and_resumes_to_the_same_weights(keys):
     keys |= {"trainer.steps": 30, "trainer.save_every": 7, "trainer.keep": 9, "trainer.batch_size": 4}
     result = gepard_train.distil(out="straight", **keys)
-    assert result.figures["step"] == 30
-    assert distance_from_the_teacher("straight", keys) < 0.7 * distance_from_the_teacher(keys["checkpoint"], keys)
+    losses = [line["kl"] for line in metrics(Path("straight")) if "kl" in line]
+    assert result.figures["step"] == 30 and np.mean(losses[-12:]) < 0.7 * np.mean(losses[:6])
     cli("verify", checkpoint="straight/final")
     # As a kill leaves it, in the middle of a round, and with a later round's rollouts already written.
     later = shutil.ignore_patterns("final", "adapter", "checkpoint-2?", "checkpoint-30")

@@ -72,7 +72,7 @@ def test_the_sum_is_cast_once(corpus, pretrained):
 
 def test_an_adapter_finds_its_base_and_refuses_another(corpus, pretrained):
     shutil.copytree(pretrained, "here/base")
-    cli("finetune", STRONG | {"trainer.keep": 9}, checkpoint="here/base", corpus=corpus, out="here/run")
+    cli("finetune", STRONG | {"trainer.batch_size": 8}, checkpoint="here/base", corpus=corpus, out="here/run")
     Path("here").rename("there")
     cli("pretrain", MICRO | {"trainer.steps": 82}, corpus=corpus, out="there/base")
     cli("merge", checkpoint="there/run/adapter", out="after-moving-and-extending")

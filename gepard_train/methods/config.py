@@ -150,7 +150,7 @@ class RepetitionChange(Settings):
 
 
 class GuidanceConfig(Settings):
-    """The teachers to try. The first of each list is heard first, and then the others in its place, until one does harm."""
+    """The teachers to try. Each list's first is heard, and then the others in its place, until one does harm."""
 
     scales: list[Annotated[float, Field(gt=1)]] = Field(min_length=1)
     """Scales of the model's own guidance towards the text."""
