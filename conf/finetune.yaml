@@ -1,4 +1,4 @@
-# Its rate, its batch and its judges follow the model: see preset/.
+# Its rates, batches and judges are in preset/, where builtin builds on tiny, and that on gepard. --cfg shows the sum.
 checkpoint: nineninesix/gepard-1.0
 out: runs/finetune
 trainer:

@@ -19,6 +19,7 @@ _IF_UNRECORDED: dict[str, Any] = {
 }
 # Keys that changed a run's updates and exist no more, each with the value at which it did nothing.
 _RETIRED = {"kl.cfg_scale": 1.0, "reward.likelihood": 0.0}
+HELD_CORPUS = "replay"
 
 
 def recorded_keys(stored: dict[str, Any]) -> dict[str, Any]:
@@ -37,9 +38,10 @@ def run_record(stored: dict[str, Any]) -> dict[str, Any]:
     return stored | {"config": keys, "retired": retired, "began_with": "0.1.0"}
 
 
-def held_corpus(run: Path) -> Path | None:
+def held_corpus(run: Path, record: dict[str, Any] | None) -> Path | None:
     """Release 0.1 could make a corpus inside the run, spoken from the default voice's reference. It goes on with it."""
-    return run / "replay" if (run / "replay").is_dir() else None
+    began_with_it = record is not None and record["began_with"] == "0.1.0"
+    return run / HELD_CORPUS if began_with_it and (run / HELD_CORPUS).is_dir() else None
 
 
 def listening_record(stored: dict[str, Any]) -> dict[str, Any]:
@@ -51,8 +53,8 @@ def listening_record(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def rounds_record(stored: dict[str, Any]) -> dict[str, Any]:
-    """`rounds.json`. Version 1 lacks only the figures of single texts, and rounds without them compare by a margin."""
-    return stored | {"format_version": 2}
+    """`rounds.json`. Version 1 was heard by the reward's judges. It lacks single texts, and so compares by a margin."""
+    return {"heard_by": "judges"} | stored | {"format_version": 2}
 
 
 def rollouts_normalised(plan: dict[str, Any], gepard_config: dict[str, Any]) -> Any:
@@ -60,12 +62,14 @@ def rollouts_normalised(plan: dict[str, Any], gepard_config: dict[str, Any]) -> 
     return None if plan["format_version"] > 1 else gepard_config.get("gepard_train", {}).get("normalise", False)
 
 
-def stage_keys(stored: dict[str, Any]) -> dict[str, Any]:
-    """Of a recipe's stage. A corpus that was finished with version 1's defaults stands, though those have changed."""
+def stage_keys(stored: dict[str, Any], run: dict[str, Any] | None) -> dict[str, Any]:
+    """Of a recipe's stage. One that was finished with version 1's defaults stands, though those have changed."""
     keys = recorded_keys(stored["keys"])
     if stored["format_version"] > 1:
         return keys
-    old_defaults = (("normalise", False), ("speaker", "voice"))
+    if run:  # Version 1 recorded a small model's keys before it sized them.
+        keys = {key: run["config"].get(key, value) for key, value in keys.items()}
+    old_defaults = (("normalise", False), ("speaker", "voice"), ("margin", 0.02))
     return {key: value for key, value in keys.items() if (key.rpartition(".")[2], value) not in old_defaults}
 
 

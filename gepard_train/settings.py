@@ -12,6 +12,13 @@ LANGUAGE_TAG = r"^[A-Za-z]{2,3}([-_][A-Za-z0-9]{2,8})?$"
 # Whether to write numbers and the like in words, or the language to do that in.
 Normalise = Annotated[bool | Annotated[str, Field(pattern=LANGUAGE_TAG)], Field(union_mode="left_to_right")]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
+# Keys that say where, how fast or how visibly a job runs. Changing one never redoes a result, and never refuses one.
+CHANGE_NO_RESULT = {
+    *("out", "overwrite", "shrink", "device", "workers", "shards", "fail_on_regression", "listen.device", "callbacks"),
+    *("dry_run", "decides"),
+    *(f"trainer.{key}" for key in ("accelerator", "devices", "shard_size", "frame_budget", "activation_checkpointing")),
+    *(f"trainer.{key}" for key in ("compile", "save_every", "keep", "previews", "log_every", "wandb", "tensorboard")),
+}
 
 
 class Settings(BaseModel):
@@ -44,14 +51,6 @@ class Settings(BaseModel):
 
 
 Config = TypeVar("Config", bound=Settings)
-
-# Keys that say where, how fast or how visibly a job runs. Changing one never redoes a result, and never refuses one.
-CHANGE_NO_RESULT = {
-    *("out", "overwrite", "shrink", "device", "workers", "shards", "fail_on_regression", "listen.device", "callbacks"),
-    *("dry_run", "decides"),
-    *(f"trainer.{key}" for key in ("accelerator", "devices", "shard_size", "frame_budget", "activation_checkpointing")),
-    *(f"trainer.{key}" for key in ("compile", "save_every", "keep", "previews", "log_every", "wandb", "tensorboard")),
-}
 
 
 def is_given(config: Settings, key: str) -> bool:

@@ -145,6 +145,6 @@ def test_a_bad_step_postpones_its_save_and_does_not_cancel_it(corpus, monkeypatc
 
 
 def test_a_failing_preview_does_not_end_the_run(corpus, monkeypatch, capsys):
-    monkeypatch.setattr("gepard_train.training.previews.generate", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr("gepard_train.training.validation.generate", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     cli("pretrain", KEYS | {"trainer.previews": 1}, corpus=corpus, out="run")
     assert "No previews at step 14" in capsys.readouterr().err and Path("run/final").is_dir()

@@ -40,7 +40,7 @@ def stored(workspace):
 def test_the_studio_holds_no_training_scoring_or_corpus_logic():
     """It reads what these packages wrote, and leaves every change to a stage or to `Proofreading`."""
     reads = {
-        "training": {"history", "metrics", "page", "previews"},
+        "training": {"history", "metrics", "page", "validation"},
         "evaluation": {"config"},
         "methods": {"config"},
         "model": {"config", "sources"},

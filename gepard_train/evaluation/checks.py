@@ -11,9 +11,8 @@ from gepard_train.devices import choose_device
 from gepard_train.errors import some
 from gepard_train.evaluation.cases import EDGES, GENERAL, HELD_OUT, MISSED_TERMS, SHORT, TERMS, CaseSet, case_sets
 from gepard_train.evaluation.config import NONE, EvalConfig
-from gepard_train.evaluation.journal import Journal
 from gepard_train.evaluation.models import Models, texts_in_training
-from gepard_train.evaluation.session import CANDIDATE, BySet, Session
+from gepard_train.evaluation.session import CANDIDATE, BySet, Journal, Session
 from gepard_train.evaluation.verdict import Check
 from gepard_train.model.config import read_metadata
 from gepard_train.model.default_voice import DefaultVoice, voice_of

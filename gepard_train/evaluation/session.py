@@ -1,19 +1,20 @@
-"""Has each model of an evaluation speak the sets of cases, and has the judges hear them."""
+"""Has each model of an evaluation speak, and the judges hear it, with a journal from which the same command resumes."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from gepard_train import console
+from gepard_train import console, files
 from gepard_train.audio.codecs import Codec
 from gepard_train.audio.reading import read_recording
 from gepard_train.devices import choose_device, release_memory
 from gepard_train.evaluation.cases import SHORT, CaseSet
 from gepard_train.evaluation.config import EvalConfig
-from gepard_train.evaluation.journal import Journal
 from gepard_train.evaluation.short_phrases import onset_entropies
 from gepard_train.model.config import read_metadata, trained_languages
 from gepard_train.model.sources import Source
@@ -24,8 +25,45 @@ from gepard_train.synthesis.api import Synthesiser, load
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.samples import Prompt, Sample, generate
 
+FORMAT_VERSION = 1
 BySet = dict[str, list[Scored]]
 CANDIDATE = "candidate"
+
+
+class Journal:
+    """JSON Lines beside the evaluation's folder. The first line names the evaluation, and each other has one result."""
+
+    def __init__(self, out: Path, inputs: dict[str, Any]) -> None:
+        self._path = files.beside(out, "progress.jsonl")
+        self._entries: dict[str, Any] = {}
+        header = json.dumps({"format_version": FORMAT_VERSION, "inputs": inputs}, sort_keys=True)
+        lines = self._path.read_text(encoding="ascii", errors="replace").splitlines() if self._path.is_file() else []
+        kept = [header]
+        for line in lines[1:] if lines[:1] == kept else ():
+            try:
+                self._entries.update(json.loads(line))
+                kept.append(line)
+            except (ValueError, TypeError):  # A kill can leave half a line.
+                continue
+        files.write_text(self._path, "\n".join(kept) + "\n")
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @staticmethod
+    def _name(key: tuple[object, ...]) -> str:
+        return hashlib.sha256(ascii(key).encode()).hexdigest()[:24]
+
+    def get(self, key: tuple[object, ...]) -> Any:
+        """What an earlier command found, or None."""
+        return self._entries.get(self._name(key))
+
+    def add(self, key: tuple[object, ...], value: Any) -> None:
+        with self._path.open("a", encoding="ascii") as file:
+            file.write(json.dumps({self._name(key): value}) + "\n")
+
+    def discard(self) -> None:
+        self._path.unlink(missing_ok=True)
 
 
 def _english_tag(source: Source) -> str:

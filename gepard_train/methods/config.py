@@ -210,8 +210,8 @@ class FinetuneConfig(SupervisedConfig):
 
     @property
     def distils(self) -> bool:
-        """Only listening can tell which guidance helps."""
-        return self.distil.enabled and self.listen.enabled
+        """Only listening can tell which guidance helps, and only the decoder can learn it."""
+        return self.distil.enabled and self.listen.enabled and not {"backbone", "audio", "stop_head"} <= {*self.freeze}
 
 
 class OnPolicyConfig(RunConfig):

@@ -145,9 +145,9 @@ class Distillation:
         costs = [length + PROMPT_ALLOWANCE for length in lengths]
         for places in divide(costs, pass_size(self._model, ranks), ranks.count)[ranks.rank]:
             # A rank with no rollout for a pass still has to take part in it, at weight zero.
-            yield self._learn(tuple(batch[place] for place in places or [0]), bool(places), sum(lengths) + len(batch))
+            yield self._loss(tuple(batch[place] for place in places or [0]), bool(places), sum(lengths) + len(batch))
 
-    def _learn(self, numbers: tuple[int, ...], counts: bool, step_outputs: int) -> MicroBatch:
+    def _loss(self, numbers: tuple[int, ...], counts: bool, step_outputs: int) -> MicroBatch:
         rows, prefixes, teachers_prefixes = zip(*(self._rollouts[number] for number in numbers), strict=True)
         packed = pack(rows, self._model.config.slots, self._ranks.device)
         self._model.decoder.train()  # Sampling has left it in eval mode, where activation checkpointing is off.

@@ -156,7 +156,7 @@ class GroupRelative:
         for places in divide(costs, pass_size(self._model, ranks), ranks.count)[ranks.rank]:
             # A rank with no rollout for a pass still has to take part in it, at weight zero.
             part = [trajectories[place] for place in places] or trajectories[:1]
-            yield self._learn(policy, part, bool(places), frames)
+            yield self._loss(policy, part, bool(places), frames)
         yield MicroBatch(torch.zeros(()), self._reward_metrics(rollouts, rewards))
 
     def _reward_metrics(self, groups: list[list[Rollout]], rewards: np.ndarray) -> dict[str, Tensor]:
@@ -174,7 +174,7 @@ class GroupRelative:
         with lora.switched_off(whole), self._ranks.autocast():
             return whole.decoder(packed, prefixes)
 
-    def _learn(self, policy: Synthesiser, part: Sequence[_Trajectory], counts: bool, step_frames: int) -> MicroBatch:
+    def _loss(self, policy: Synthesiser, part: Sequence[_Trajectory], counts: bool, step_frames: int) -> MicroBatch:
         device = self._ranks.device
         kl_weight = self._config.kl.weight
         packed = pack([one.row for one in part], self._model.config.slots, device)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from gepard_train import console, files
 from gepard_train.devices import to_device
-from gepard_train.errors import GepardError
+from gepard_train.errors import GepardError, require
 from gepard_train.methods.config import GuidanceConfig
 from gepard_train.model.attention import Attend
 from gepard_train.model.gepard import Gepard, Logits, Voices
@@ -107,11 +107,15 @@ class Teachers:
     base: Gepard | None
     # A recording of the fine-tune's default voice, which the base has to clone.
     default_voice: np.ndarray | None = None
+    base_fingerprint: str | None = None
 
     def of(self, model: Synthesiser, guidance: Guidance) -> Synthesiser:
         if self.base is None or not guidance.weight:
             return model
         return Synthesiser(_BothModels(model.model, self.base, guidance.weight, self.default_voice), dtype=model.dtype)
+
+    def speaker(self, guidance: Guidance, model: Synthesiser) -> tuple[Synthesiser, Sampling]:
+        return self.of(model, guidance), guidance.sampling
 
 
 def load_frozen(source: Source, ranks: Ranks) -> Synthesiser:
@@ -122,7 +126,8 @@ def load_frozen(source: Source, ranks: Ranks) -> Synthesiser:
 def load_teachers(base: Source | None, config: GuidanceConfig, voice: ReferenceVoice | None, ranks: Ranks) -> Teachers:
     if base is None or not any(config.weights):
         return Teachers(None)
-    return Teachers(load_frozen(base, ranks).model, voice.codes if voice and base.config.slots else None)
+    default_voice = voice.codes if voice and base.config.slots else None
+    return Teachers(load_frozen(base, ranks).model, default_voice, base.fingerprint)
 
 
 @torch.no_grad()
@@ -163,12 +168,16 @@ def read_search(run: Path) -> Search | None:
     return Search(stored["fingerprint"], stored["settings"], Heard(**stored["one_pass"]), heard, chosen)
 
 
-def teacher_of(run: Path, config: GuidanceConfig) -> Guidance:
+def teacher_of(run: Path, config: GuidanceConfig, teachers: Teachers) -> Guidance:
     found = read_search(run)
     if not (found and found.chosen and found.settings.items() >= config.model_dump().items()):
         raise GepardError(
             f"{run} holds a run with other guidance.* keys. Restore them to resume, or choose another out=."
         )
+    require(
+        not found.chosen.weight or found.settings["base"] == teachers.base_fingerprint,
+        f"{run} began with a base model that is not there now. Name it with base=, or choose another out=.",
+    )
     return found.chosen
 
 
@@ -176,7 +185,7 @@ def search(
     run: Path, source: Source, model: Synthesiser, teachers: Teachers, config: GuidanceConfig, listener: Listener
 ) -> Search:
     """Changes one setting at a time, from the best teacher so far. `model` is `source`, loaded."""
-    settings = config.model_dump() | listener.settings | {"texts": listener.texts, "has_base": bool(teachers.base)}
+    settings = config.model_dump() | listener.settings | {"texts": listener.texts, "base": teachers.base_fingerprint}
     if (earlier := read_search(run)) and (earlier.fingerprint, earlier.settings) == (source.fingerprint, settings):
         listener.start = listener.start or earlier.one_pass
         return earlier

@@ -26,7 +26,7 @@ from gepard_train.model.gepard import Gepard, Voices
 from gepard_train.model.likelihood import likelihood
 from gepard_train.model.loading import load_model
 from gepard_train.model.sequence import Row, pack
-from gepard_train.model.sources import Source
+from gepard_train.model.sources import Source, read_run
 from gepard_train.prompt import prompt_ids
 from gepard_train.synthesis.samples import Prompt
 from gepard_train.synthesis.voices import ReferenceVoice
@@ -177,7 +177,7 @@ class Supervised:
         frames, start = int(lengths[counted].sum()), 0
         for members in passes:
             part = slice(start, start + len(members)) if members else slice(-1, None)
-            yield self._predict(examples[part], prefixes[part], bool(members), frames, frames + len(counted))
+            yield self._loss(examples[part], prefixes[part], bool(members), frames, frames + len(counted))
             start += len(members)
         if step is not None:
             nulls = sum(example.reference is None for example in examples[:-1])
@@ -188,13 +188,12 @@ class Supervised:
                 if self._model.voice.trains_compressor:
                     speakers = {p: e.speaker for p, e in zip(places, examples, strict=False) if e.reference is not None}
                     loss = self._regularise(voices, speakers, len(rows), step, metrics)
-                # Worth nothing, but it hands the passes' gradient on. `Ranks.backward` had scaled that already.
-                loss = loss + ((voices.prefixes - prefixes.detach()) * prefixes.grad).sum() / ranks.gradient_scale
+                # Its value is 0, but it hands the passes' gradient on. `Ranks.backward` had scaled that already.
+                gradient_carrier = ((voices.prefixes - prefixes.detach()) * prefixes.grad).sum() / ranks.gradient_scale
+                loss = loss + gradient_carrier
             yield MicroBatch(loss, metrics)
 
-    def _predict(
-        self, examples: list[Example], prefixes: Tensor, counts: bool, frames: int, outputs: int
-    ) -> MicroBatch:
+    def _loss(self, examples: list[Example], prefixes: Tensor, counts: bool, frames: int, outputs: int) -> MicroBatch:
         config, device = self._config.loss, self._ranks.device
         packed = pack([example.row for example in examples], self._model.config.slots, device)
         with self._ranks.autocast():
@@ -290,7 +289,7 @@ def finetuning_job(config: FinetuneConfig, source: Source, voice: DefaultVoice |
         lora.attach(model, lora.peft_config(config.lora))
         identity["lora"] = config.lora.model_dump(exclude={"dropout"})
     job = replace(supervised_job("sft", config, model, ranks, identity), parent=source)
-    if held := migrations.held_corpus(config.out):
+    if held := migrations.held_corpus(config.out, read_run(config.out)):
         objective = Supervised(Corpus(held), config, model, ranks, voice.codes if voice else None)
         job = replace(job, trainer=config.trainer, objective=objective)
     return job

@@ -12,7 +12,7 @@ import os
 import shutil
 import tempfile
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import cache
@@ -220,8 +220,12 @@ def build(
     pairs: Sequence[tuple[str, Any]],
     config_dir: Path | None = None,
     preset: str | None = None,
+    ours: Collection[str] = (),
 ) -> Config:
-    """A later pair replaces an earlier one with the same key. `preset` is for a model that does not exist yet."""
+    """A later pair replaces an earlier one with the same key. `preset` is for a model that does not exist yet.
+
+    The keys in `ours` are a shipped recipe's choices. Like defaults, they give way to what a run began with.
+    """
     if config_dir:
         require(config_dir.is_dir(), f"config_dir={config_dir} is not a folder. Give one laid out like conf/.")
         own = config_dir / f"{_config_name(command)}.yaml"
@@ -237,7 +241,9 @@ def build(
         tree.get("trainer", {}).pop("min_steps", None)
     if "judges.speaker" in given and find(kind, "listen.judges.speaker"):  # A job has one judge of the voice.
         pairs = [("listen.judges.speaker", given["judges.speaker"]), *pairs]
-    pairs = [*_recorded(kind, places.get("out")).items(), *(pair for pair in pairs if pair[0] not in groups)]
+    recorded = _recorded(kind, places.get("out"))
+    passed_over = groups | (recorded.keys() & ours)
+    pairs = [*recorded.items(), *(pair for pair in pairs if pair[0] not in passed_over)]
     for key, value in pairs:
         if find(kind, f"{key}.enabled"):  # listen=true is short for listen.enabled=true.
             key = f"{key}.enabled"

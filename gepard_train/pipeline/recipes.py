@@ -220,7 +220,9 @@ def planned_stages(name: str, given: dict[str, Any], config_dir: Path | None = N
         own |= {key.removeprefix(prefix): value for key, value in given.items() if key.startswith(prefix)}
         model = str(next(filter(None, map(own.get, presets.MODEL_KEYS)), ""))
         preset = presets_of[model] if model in presets_of else presets.preset_of(model) if model else None
-        compose = partial(composing.build, command, kind.config_class, list(own.items()), config_dir, preset)
+        literal = [key for key, value in flattened(stage).items() if "$" not in str(value)]
+        ours = [key for key in literal if prefix + key not in given and path.parent == shipped("recipes")]
+        compose = partial(composing.build, command, kind.config_class, list(own.items()), config_dir, preset, ours)
         planned.append(Planned(stage_name, kind, compose(), compose, tuple(followed)))
         if command == "pretrain":
             preset = presets.preset_of_new(planned[-1].config)

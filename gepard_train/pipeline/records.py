@@ -9,13 +9,15 @@ from typing import Any
 
 from gepard_train import console, files, migrations
 from gepard_train.corpus.transcribing import MANIFEST, clips_folder
-from gepard_train.model.sources import BUILTIN
+from gepard_train.model.sources import BUILTIN, read_run
 from gepard_train.settings import CHANGE_NO_RESULT, differences, flattened
 from gepard_train.stages.fingerprints import by_content, named_inputs
 from gepard_train.stages.result import Result
 
 FORMAT_VERSION = 2
 _COMMAND_FORMAT_VERSION = 1
+COMMAND_FILE = ".command.json"
+Keys = dict[str, list[str]]  # A key that is repeated has several values.
 
 
 def _keys_of(config: Any) -> dict[str, Any]:
@@ -70,7 +72,7 @@ class StageRecord:
         if self._before is None:
             return []
         before, now = self._before["inputs"], self._now["inputs"]
-        keys_before = migrations.stage_keys(self._before)
+        keys_before = migrations.stage_keys(self._before, read_run(self.out))
         # An input that only one release has a key for is no change, unless this very command has made it anew.
         known = (before.keys() & (now.keys() | self._now["keys"].keys() | self._followed)) | (
             now.keys() & keys_before.keys()
@@ -119,10 +121,6 @@ class StageRecord:
         returned = {"figures": result.figures, "closing": result.closing} if result else {}
         record["transcripts"] = self._transcripts()
         files.write_json(self._path, record | returned | self._now)
-
-
-COMMAND_FILE = ".command.json"
-Keys = dict[str, list[str]]  # A key that is repeated has several values.
 
 
 def _typed(value: Any) -> str:

@@ -14,6 +14,8 @@ from gepard_train import console, files, hub
 from gepard_train.corpus.readers.folder import is_audio
 from gepard_train.corpus.readers.manifests import SUFFIXES
 from gepard_train.errors import GepardError, require, suggestion
+from gepard_train.model.config import GEPARD_FILE
+from gepard_train.model.enrolled_voice import SUFFIX as VOICE_SUFFIX
 from gepard_train.model.sources import BUILTIN
 from gepard_train.pipeline.recipes import Planned, planned_stages
 from gepard_train.pipeline.records import StageRecord, write_command
@@ -101,7 +103,9 @@ def _run_stage(stage: Planned, is_redone: bool, earlier_folder: Callable[[Path],
         config = with_defaults(config, {"shrink": config.overwrite}).model_copy(update={"overwrite": True})
     # An unfinished stage resumes even with redo=, so that an interrupted command can be given again as it was.
     reasons = ["you asked for it"] if is_redone and record.result() else record.changes(just_made)
-    if stage.kind.name in _WRITE_WHOLE and not record.result() and not files.is_vacant(stage.out):
+    # Anything else at that place is the user's, and the stage refuses it.
+    is_a_result = (stage.out / GEPARD_FILE).is_file() or (stage.out.is_file() and stage.out.suffix == VOICE_SUFFIX)
+    if stage.kind.name in _WRITE_WHOLE and not record.result() and is_a_result:
         reasons = ["there is no record of how its result was made"]
     if reasons:
         record.set_aside(earlier_folder(record.out.parent), reasons, keep_a_copy=updates)

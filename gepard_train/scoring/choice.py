@@ -85,6 +85,8 @@ def compared(name: str, one: Heard, start: Heard, goal: Goal, confidence: float 
     ours, theirs = getattr(one, name), getattr(start, name)
     if ours is None or theirs is None:
         return None
+    if name == "speaking_rate" and goal.own_rate is None and start.wer > measures.RATE.baseline_max_wer:
+        return None  # A start that cannot say the texts sets no pace.
     count = min(len(side.by_text.get(name, ())) for side in (one, start))
     interval = None
     if count:

@@ -83,7 +83,7 @@ def _train(config: Config, source: Source, base: Source | None, prompts: "Prompt
         teachers = guidance.load_teachers(base, config.guidance, prompts.default_voice, ranks)
         chosen = None
         if ranks.is_first and saved_steps(config.out):  # A run that has begun keeps its teacher.
-            chosen = guidance.teacher_of(config.out, config.guidance)
+            chosen = guidance.teacher_of(config.out, config.guidance, teachers)
         elif ranks.is_first:
             chosen = guidance.search(config.out, source, model, teachers, config.guidance, listener).chosen
         if config.dry_run:

@@ -48,7 +48,7 @@ class Config(Settings):
     checkpoint: str
     """The model to fit the voice to: a folder, a Hub name, or builtin."""
     source: list[str] = Field(min_length=1)
-    """From 20 seconds to a few minutes of one person: a corpus, or anything that `dataset` reads. Repeat the key."""
+    """From 15 seconds to a few minutes of one person: a corpus, or anything that `dataset` reads. Repeat the key."""
     out: Path | None = None
     """The voice file to write. Unset: the first free name like runs/enrolled.voice."""
     name: str | None = Field(default=None, min_length=1, max_length=200)

@@ -7,7 +7,6 @@ from gepard_train import console, files, migrations
 from gepard_train.corpus.store import CORPUS_FILE, Corpus
 from gepard_train.errors import import_extra, require, some
 from gepard_train.evaluation.config import FORMAT_VERSION, PAGE_FILE, RESULTS_FILE, TABLE_FILE, EvalConfig
-from gepard_train.evaluation.journal import Journal
 from gepard_train.evaluation.models import Models, find_models
 from gepard_train.settings import CHANGE_NO_RESULT, differences, flattened
 from gepard_train.stages.fingerprints import by_content, fingerprint, named_inputs
@@ -71,6 +70,7 @@ def _evaluate(config: Config, models: Models, inputs: dict[str, Any], out: Path)
     from gepard_train.evaluation.checks import gather
     from gepard_train.evaluation.page import page
     from gepard_train.evaluation.results import results, table_rows
+    from gepard_train.evaluation.session import Journal
     from gepard_train.evaluation.verdict import compare_all
     from gepard_train.scoring import table
 

@@ -1,6 +1,7 @@
 """`finetune`: a checkpoint, trained on a corpus's recordings, with its guidance then distilled into one pass."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from gepard_train import console, files
@@ -12,6 +13,7 @@ from gepard_train.model.default_voice import DefaultVoice, record_voice
 from gepard_train.model.sources import DISTIL_FOLDER, Source, step_of
 from gepard_train.stages import training
 from gepard_train.stages.result import Result
+from gepard_train.synthesis.texts import read_prompts
 from gepard_train.training import launch
 
 if TYPE_CHECKING:
@@ -27,8 +29,12 @@ def run(config: Config) -> Result:
     # 1. Check the corpus, the folder and the judges, before the checkpoint is downloaded.
     corpus = training.trainable_corpus(config.corpus)
     training.check_before_training(config)
+    if config.distil.prompts:
+        read_prompts(config.distil.prompts, "distil.prompts")
     source = training.starting_model(config.checkpoint, config.out)
     corpus.check_codec(source.config.codec_id, config.checkpoint)
+    if config.distil.enabled and not config.listen.enabled:
+        console.say("Without listening no guidance can be chosen, so the run does not end with distillation.")
 
     # 2. Choose the voice that the result will speak in.
     voice = for_finetuning(config.voice, corpus, source, config.data, config.out)
@@ -55,19 +61,17 @@ def _train(config: Config, source: Source, voice: DefaultVoice | None) -> None:
         if config.listen.enabled:
             listener = corpus_listener(config.listen, Corpus(config.corpus), source.config.slots > 0, voice)
         job = finetuning_job(config, source, voice, ranks).watched_by(config, config.listen, listener)
-        if not (listener and config.distils):
-            train(job, ranks)
-            return
-
-        # In one pass these steps may well be hard to understand. So they are heard as distillation will leave them,
-        # and since that guidance is only a first guess, no result of it stops the run.
-        teachers = load_teachers(source, config.guidance, listener.prompts[0].voice, ranks)
-        first = Guidance.first_of(config.guidance)
-        train(
-            replace(job, as_distilled=lambda model: (teachers.of(model, first), first.sampling), patience=None), ranks
-        )
+        teachers = None
+        if listener and config.distils:
+            # In one pass these steps may well be hard to understand. So they are heard as distillation will leave
+            # them, and since that guidance is only a first guess, no result of it stops the run.
+            teachers = load_teachers(source, config.guidance, listener.prompts[0].voice, ranks)
+            as_distilled = partial(teachers.speaker, Guidance.first_of(config.guidance))
+            job = replace(job, as_distilled=as_distilled, patience=None)
+        train(job, ranks)
         del job
-        _distil(config, source, voice, teachers, listener, ranks)
+        if listener and teachers:
+            _distil(config, source, voice, teachers, listener, ranks)
 
 
 def _distil(

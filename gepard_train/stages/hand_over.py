@@ -24,7 +24,7 @@ _TEXTS_FILE = "texts.txt"
 
 class Config(merge.Config):
     fallback: str | None = None
-    """The model that the job started from. null exports the trained one, whatever its evaluation says."""
+    """The model that the job started from. null exports the run's result, whatever its evaluation says."""
     evaluation: Path | None = None
     """The out= of its evaluation against that model."""
     enrolment: Path | None = None
@@ -62,14 +62,16 @@ def run(config: Config) -> Result:
     if reason is None:
         unjudged = f"No evaluation is of just this model. Run `eval checkpoint={config.out}`."
         verdict = found["verdict"] if found and config.strength == 1 else unjudged
-        closing = f"{config.out} is the trained model. {verdict}"
-        return replace(merge.run(config), figures={"handed_over": "fine-tune"}, closing=closing)
+        what, closing = "fine-tune", f"{config.out} is the trained model. {verdict}"
+        if not config.fallback and (untrained := read_metadata(trained.folder).get("untrained")):
+            what, closing = "base", f"{config.out} is the model that the last run started from. {untrained['reason']}"
+        return replace(merge.run(config), figures={"handed_over": what}, closing=closing)
 
     # 2. Otherwise hand the starting model over, in the voice that the trained one would have had.
     voice = baked_voice(trained) if config.voice == "auto" else None
     what = f", with the voice '{voice.name}' cloned" if voice else ""
-    if voice and config.enrolment and config.enrolment.is_file():
-        enrolled = read_voice(config.enrolment)
+    enrolled = read_voice(config.enrolment) if config.enrolment and config.enrolment.is_file() else None
+    if voice and enrolled and enrolled.name == voice.name:  # A recording that the user named has a name of its own.
         voice = DefaultVoice(enrolled.name, enrolled.reference, enrolled)
         what = f", with the voice enrolled in {config.enrolment}"
     exported = merge.run(config.model_copy(update={"checkpoint": config.fallback, "strength": 1.0}), voice)

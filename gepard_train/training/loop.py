@@ -1,4 +1,8 @@
-"""The one training loop: for every method, on any number of devices."""
+"""The one training loop: for every method, on any number of devices.
+
+`train` calls `Training.run`, which calls `step`. That gets its losses from the objective's `micro_batches`, through
+`_gradients`. The two calls in between only try again: after an overflow in fp16, or when memory runs out.
+"""
 
 import math
 import signal
@@ -158,7 +162,7 @@ class Training:
                 if saves:
                     self._save(record["epoch"], rotates=not skipped_in_a_row)
                     owes_save = False
-                if must_stop and not is_last:
+                if must_stop and (not is_last or job.listener):  # The last step has yet to be heard.
                     self.ranks.barrier()
                     raise Interrupted(f"Stopped at step {progress.step}. The same command resumes the run.")
             if progress.step < plan.steps:

@@ -10,7 +10,7 @@ import soundfile
 from gepard_train import files
 from gepard_train.errors import GepardError, first_line, import_extra
 from gepard_train.training.job import Job
-from gepard_train.training.previews import saved_previews
+from gepard_train.training.validation import saved_previews
 
 TENSORBOARD_FOLDER = "tensorboard"
 METRICS_FILE = "metrics.jsonl"

@@ -15,7 +15,7 @@ from gepard_train.scoring import choice
 from gepard_train.scoring.comparisons import UNCLEAR
 from gepard_train.training.history import History, read_history
 from gepard_train.training.metrics import read_metrics
-from gepard_train.training.previews import saved_previews
+from gepard_train.training.validation import saved_previews
 
 # By title, the metrics of each chart. A name that ends in / stands for all that start with it.
 _CHARTS = {

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +21,8 @@ from gepard_train.training import launch
 from gepard_train.training.config import TrainerConfig
 
 Value = TypeVar("Value")
+# The other ranks wait in one collective while the first downloads its judges and listens. NCCL's own limit is minutes.
+_LONGEST_WAIT = timedelta(hours=2)
 
 
 def local_part(tensor: Tensor) -> Tensor:
@@ -64,13 +67,16 @@ class Ranks:
                 store=distributed.FileStore(store, self.count),
                 rank=int(os.environ["RANK"]),
                 world_size=self.count,
+                timeout=_LONGEST_WAIT,
             )
         here = int(os.environ["LOCAL_WORLD_SIZE"])
         self._fabric = Fabric(
             accelerator=self.device.type,
             devices=here if self.device.type == "cpu" else [one.index for one in gpus().usable[:here]],
             num_nodes=self.count // here,
-            strategy=ModelParallelStrategy(self._shard, data_parallel_size=self.count, tensor_parallel_size=1),
+            strategy=ModelParallelStrategy(
+                self._shard, data_parallel_size=self.count, tensor_parallel_size=1, timeout=_LONGEST_WAIT
+            ),
             plugins=TorchElasticEnvironment(),
         )
         self._fabric.launch()

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from gepard_train.corpus.config import ReaderConfig
-from gepard_train.corpus.readers import documents, labels, mending, names, pairing, research, sidecars, timed
+from gepard_train.corpus.readers import documents, labels, mending, pairing, research, sidecars, timed
 from gepard_train.corpus.readers.clip import Clip, Passage, Reading, Unaligned
 from gepard_train.corpus.readers.folder import Folder, is_audio, is_notes
 from gepard_train.corpus.readers.manifests import is_manifest, read_manifest
@@ -240,7 +240,7 @@ class _Account:
     def _read(self) -> None:
         folder, config = self._folder, self._config
         if "{text}" in (config.pattern or ""):
-            self._add("names", list(names.read_names(folder, config)))
+            self._add("names", list(sidecars.read_names(folder, config)))
             return
         self._read_corpora()
         if self._wants("manifest"):

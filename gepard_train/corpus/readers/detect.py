@@ -16,7 +16,6 @@ from gepard_train.corpus.readers import (
     labels,
     manifests,
     mending,
-    names,
     pairing,
     sidecars,
     timed,
@@ -145,7 +144,7 @@ def _read(config: SourceConfig, workspace: Path, notes: list[str]) -> Reading:
 
 
 def _with_given_labels(clip: Clip, config: SourceConfig) -> Clip:
-    clip = names.labelled(clip, config.pattern) if config.pattern else clip
+    clip = sidecars.labelled(clip, config.pattern) if config.pattern else clip
     return replace(clip, speaker=config.speaker, is_speaker_guessed=False) if config.speaker else clip
 
 

@@ -21,6 +21,7 @@ from gepard_train.scoring.panel import Scored
 # The starts of the terms' names that can get a rollout rejected though it has no fault. The other terms only decide
 # which clean rollout is paired with which failed one, and how much the pair weighs.
 _TELL_CLEAN_ROLLOUTS_APART = ("custom/",)
+_PAIRS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,6 @@ def pair_up(group: list[Rewarded], config: PairConfig, may_reject_clean: bool = 
         if chosen and len(pairs) < config.per_group:
             pairs.append(Pair(chosen.rollout.group, chosen.reward - rejected.reward, chosen.rollout, rejected.rollout))
     return pairs
-
-
-_PAIRS_AT_ONCE = 256
 
 
 def _choose(config: DpoConfig, workspace: Workspace) -> tuple[list[Pair], dict[str, Any]]:

@@ -64,6 +64,7 @@ class Rounds:
         )
         identity = config.model_dump(include=_FIXED) | {
             "rewards": [function.identity for function in config.rewards],
+            "listen": {"judges": config.listen.judges.model_dump(include={"recogniser", "speaker"})},
             "duration": given.duration.model_dump(),
             "the checkpoint's fingerprint": start.fingerprint,
             "the fingerprint of the prompts and voices": hashlib.sha256(content.encode()).hexdigest()[:16],
@@ -74,12 +75,16 @@ class Rounds:
             "identity": identity,
             "validation_prompts": self._validation.texts,
             "held_out_voices": sorted({voice.name for voice in self._validation.voices}),
+            "heard_by": "listen.judges",
             "rounds": [],
         }
         if self._path.is_file():
             self._resume(identity, given)
-        language = config.listen.judges.language or given.language
-        self._listener = Listener(config.listen, self._prompts(), language, goal_of(config), rewards=config.rewards)
+        listen = config.listen
+        if self._record["heard_by"] == "judges":  # Rounds compare only if the same judges heard them all.
+            listen = listen.model_copy(update={"judges": config.judges})
+        language = listen.judges.language or given.language
+        self._listener = Listener(listen, self._prompts(), language, goal_of(config), rewards=config.rewards)
 
     def _resume(self, identity: dict[str, Any], given: PromptSet) -> None:
         self._record = migrations.rounds_record(files.read_stamped(self._path, FORMAT_VERSION))

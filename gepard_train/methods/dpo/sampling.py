@@ -33,6 +33,8 @@ from gepard_train.synthesis.samples import generate
 _FITTED_CLIPS = 20_000
 # A corpus of long sentences says little about a single word, which still takes a moment to start and end.
 _LEAST_BASE_SECONDS = 0.3
+# Given its chunks, its device, and a function to call with each number of rollouts done.
+Work = Callable[[list[int], str, Callable[[int], Any]], None]
 
 
 def fitted_duration(corpus: Corpus) -> Duration:
@@ -93,10 +95,6 @@ def prepare(config: DpoConfig, source: Source, prompts: PromptSet) -> Workspace:
         f"{config.out} holds rollouts of other settings: {'; '.join(changes)}. Restore them, or choose another out=.",
     )
     return workspace
-
-
-# Given its chunks, its device, and a function to call with each number of rollouts done.
-Work = Callable[[list[int], str, Callable[[int], Any]], None]
 
 
 def shard_devices(config: DpoConfig) -> list[str]:

@@ -32,7 +32,7 @@ from gepard_train.studio.workspace import Workspace
 from gepard_train.training.history import read_history
 from gepard_train.training.metrics import read_metrics
 from gepard_train.training.page import summary_of
-from gepard_train.training.previews import saved_previews
+from gepard_train.training.validation import saved_previews
 
 _SHOWN_STEPS = 6
 

@@ -25,6 +25,10 @@ _NAMES_A_LABEL = re.compile(
     re.I,
 )
 
+# The brackets of <A123> are no comparisons.
+_BRACKETED_CODE = replacing(r"<((?=[\w-]{0,30}\d)\w[\w-]{0,40})>", r" \1 ")
+_HASHTAG = replacing(r"(?<!\S)#(?=[A-Za-z]{2,40}\b)", "hashtag ")
+
 
 def _sign_by_sign(written: str) -> str:
     def said(part: str) -> str:
@@ -122,8 +126,5 @@ def _keys(found: Match) -> str | None:
     return f"{'star' if found[1] == '*' else 'pound'} {digits(found[2])}" if is_dialled else None
 
 
-# The brackets of <A123> are no comparisons.
-_BRACKETED_CODE = replacing(r"<((?=[\w-]{0,30}\d)\w[\w-]{0,40})>", r" \1 ")
-_HASHTAG = replacing(r"(?<!\S)#(?=[A-Za-z]{2,40}\b)", "hashtag ")
 EARLY_RULES = (_BRACKETED_CODE, _HASHTAG, _email, _web_address, _phone, _keys)
 RULES = (_grouped_digits, _letters_and_digits, _named_number)
