@@ -33,6 +33,11 @@ def test_the_start_wins_when_all_do_harm():
     assert winner((0.1, 0.7), (0.2, 0.9), (0.1, 0.6), (0.05, 0.8, 11)) == 0
 
 
+def test_a_start_that_cannot_say_the_texts_sets_no_pace():
+    assert winner((1.0, 0.7, 40), (0.1, 0.7, 15), goal=Goal()) == 1
+    assert winner((0.1, 0.7, 40), (0.1, 0.7, 15), goal=Goal()) == 0
+
+
 def test_the_margin_follows_the_judges_spread():
     for spread, is_harm in ((0.02, True), (0.2, False)):
         assert bool(harms(heard(1, 0.22, spread=spread), heard(0, 0.2, spread=spread), VOICE)) == is_harm

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import test_resume
 import torch
 from helpers import ACCELERATOR, REPEATS_WITHIN, WORDS, altered, cli, largest_difference, metrics, refusal, with_noise
 from toy_speech import spoken, toy_corpus, use_toy_judges
@@ -142,6 +143,27 @@ def test_a_fine_tune_ends_with_distillation_and_resumes_within_it(tuning, method
     stop_at(5, "finetune", tuning, method=method, out="stopped")
     cli("finetune", tuning, method=method, out="stopped")
     assert largest_difference("run", "stopped") <= REPEATS_WITHIN
+
+
+def test_a_stop_in_the_first_phases_last_step_changes_nothing(tuning):
+    cli("finetune", tuning, out="run")
+    test_resume.stop_at(4, "finetune", tuning, out="stopped")
+    cli("finetune", tuning, out="stopped")
+    assert largest_difference("run", "stopped") <= REPEATS_WITHIN
+
+
+def test_nothing_about_the_second_phase_fails_after_the_first(tuning):
+    assert "typo.txt" in refusal("finetune", tuning | {"distil.prompts": "typo.txt"}, out="run")
+    assert not Path("run").exists()
+    cli("finetune", tuning, method="full", freeze="backbone,audio,stop_head", out="run")
+    assert Path("run/final").is_dir() and not Path("run/distil").exists()
+
+
+def test_a_run_does_not_resume_without_its_teachers_base(keys):
+    base = keys["checkpoint"]
+    keys |= {"checkpoint": altered(base, "tuned", with_noise(0.1)), "guidance.weights": 1}
+    stop_at(2, "distil", keys, base=base, out="run")
+    assert "base model that is not there" in refusal("distil", keys, base="none", out="run")
 
 
 def test_the_distilled_result_is_one_adapter_on_the_starting_model(tuning):

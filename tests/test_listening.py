@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 from helpers import (
     MICRO,
     WORDS,
@@ -191,6 +192,20 @@ def test_with_little_speech_an_enrolled_voice_is_the_fallback_and_a_polish_hides
     assert result.figures["handed_over"] == "enrolment" and "is the starting model, untrained" in result.summary
     final = gepard_train.load("job/final", "cpu")
     assert final.prefix(None).equal(final.reference_prefix("job/enrolled.voice"))
+
+
+def test_the_fallback_keeps_a_named_voice_and_never_calls_the_start_trained(recipe, monkeypatch):
+    harmful(monkeypatch)
+    soundfile.write("mine.wav", np.random.default_rng(0).normal(0, 0.1, 44_100), 22_050)
+    recipe |= {"skip": "report,eval,samples", "enrol.trainer.steps": 2, "finetune.trainer.steps": 2}
+    assert "the voice 'mine.wav' cloned" in gepard_train.run(**recipe, voice="mine.wav").summary
+    result = gepard_train.run(**recipe, voice="mine.wav", **{"export.fallback": None})
+    assert result.figures["handed_over"] == "base" and "is the trained model" not in result.summary
+    Path("notes").mkdir()
+    Path("notes/mine.txt").write_text("Mine.")
+    for _ in range(2):
+        assert "notes" in refusal("run", recipe | {"export.out": "notes"}, voice="mine.wav")
+    assert Path("notes/mine.txt").is_file()
 
 
 SMALL = {"trainer.steps": 2, "trainer.batch_size": 2, "trainer.previews": 0, "listen.texts": "choosing.txt"}

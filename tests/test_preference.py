@@ -300,6 +300,7 @@ def test_rounds_chain_hold_out_prompts_and_voices_and_keep_the_best(keys, monkey
     assert len(HalfDeaf.heard) == heard
     cli("dpo", keys, rounds=3)
     assert json.loads(Path("run/rounds.json").read_text())["rounds"][3]["failures"] == 1
+    assert "listen.judges.recogniser was" in refusal("dpo", keys | {"listen.judges.recogniser": "other"}, rounds=2)
     assert "validation.repeats was 4" in refusal("dpo", keys | {"validation.repeats": 2}, rounds=2)
     config = composing.from_arguments(
         "dpo", DpoConfig, ["validation.prompts=validation.txt", "validation.hold_out=false"]

@@ -11,11 +11,14 @@ from helpers import cli, column, largest_difference, metrics, refusal
 from toy_speech import use_toy_judges
 
 import gepard_train
+from gepard_train import migrations
 from gepard_train.audio.codecs import BUILTIN_ID
 from gepard_train.corpus.config import TranscriptCheck
 from gepard_train.corpus.selection import TranscriptChecker
 from gepard_train.methods.dpo.workspace import Workspace
+from gepard_train.model.sources import read_run, saved_steps
 from gepard_train.pipeline.presets import preset_of
+from gepard_train.pipeline.recipes import planned_stages
 from gepard_train.scoring import table
 from gepard_train.training.history import read_history
 
@@ -138,3 +141,27 @@ def test_a_recipe_that_was_stopped_in_its_fine_tune_goes_on_with_the_corpus_that
     # Started afresh, it takes today's settings and not the old run's.
     gepard_train.run("voice", source="cori.parquet", checkpoint="builtin", out="stopped-job", redo="finetune", **keys)
     assert yaml.safe_load(Path("stopped-job/finetune/config.yaml").read_text())["loss"]["temperature"] == 1
+
+
+def test_a_small_models_stage_counts_by_the_settings_that_it_was_sized_to():
+    run = Path("stopped-job/finetune")
+    stored = json.loads(Path("stopped-job/.finetune.stage.json").read_text())
+    assert stored["keys"]["loss.temperature"] == 1
+    assert migrations.stage_keys(stored, read_run(run))["loss.temperature"] == 0.5
+
+
+def test_a_run_that_saved_no_step_starts_afresh_on_the_users_recordings():
+    run = Path("stopped-job/finetune")
+    assert migrations.held_corpus(run, read_run(run))
+    for step in saved_steps(run):
+        shutil.rmtree(step)
+    assert migrations.held_corpus(run, read_run(run)) is None
+
+
+def test_a_shipped_recipes_choice_gives_way_to_what_a_run_began_with():
+    def repeats(**given):
+        stages = planned_stages("short-phrases", {"source": "cori.parquet", "checkpoint": "builtin"} | given)
+        return stages[1].config.repetition.enabled
+
+    assert repeats(out="new") and not repeats(out="stopped-job")
+    assert repeats(out="stopped-job", **{"finetune.repetition.enabled": True})
