@@ -72,7 +72,7 @@ def test_the_sum_is_cast_once(corpus, pretrained):
 
 def test_an_adapter_finds_its_base_and_refuses_another(corpus, pretrained):
     shutil.copytree(pretrained, "here/base")
-    cli("finetune", STRONG | {"trainer.batch_size": 8}, checkpoint="here/base", corpus=corpus, out="here/run")
+    cli("finetune", STRONG, checkpoint="here/base", corpus=corpus, out="here/run")
     Path("here").rename("there")
     cli("pretrain", MICRO | {"trainer.steps": 82}, corpus=corpus, out="there/base")
     cli("merge", checkpoint="there/run/adapter", out="after-moving-and-extending")
@@ -80,7 +80,7 @@ def test_an_adapter_finds_its_base_and_refuses_another(corpus, pretrained):
     assert "not on there/base" in refusal("merge", checkpoint="there/run/adapter", base="there/base", out="x")
     Path("there/base/final-80").rename("elsewhere")
     assert "base=" in refusal("merge", checkpoint="there/run/adapter", out="x")
-    cli("merge", checkpoint="there/run/checkpoint-2", base="elsewhere", out="x")
+    cli("merge", checkpoint=saved_steps(Path("there/run"))[0], base="elsewhere", out="x")
     assert largest_difference("x", "there/run/final") > 0
 
 
