@@ -1,6 +1,7 @@
 """checkpoint=builtin: the files that ship, its small judges, the recipe that makes it, and the whole job on it."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -69,7 +70,8 @@ def test_its_recipe_runs_when_shortened():
     pretrain = {"trainer": {"previews": 0, "validation_size": 2}}
     result = gepard_train.run("builtin", shards=1, uses=1, steps=2, pretrain=pretrain, out="job")
     rebuilt, shipped = (find_checkpoint(name) for name in (str(result.out / "final"), "builtin"))
-    assert rebuilt.config == shipped.config
+    # The longest text follows from the corpus, which is smaller here.
+    assert replace(rebuilt.config, longest_text=shipped.config.longest_text) == shipped.config
     tokenizers = [json.loads((one.folder / "tokenizer.json").read_text()) for one in (rebuilt, shipped)]
     assert tokenizers[0] == tokenizers[1]
 

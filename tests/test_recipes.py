@@ -283,13 +283,14 @@ def test_a_recipe_runs_from_end_to_end_at_the_tiny_size(recipe, pretrained, corp
         if stage.name in ("eval", "lengths"):
             own = judges | {"limit": 1, "repeats": 1, "edges": "none", "sampling.max_frames": 12, "players": 1}
             own["judges.quality"] = recipe == "voice"
-        own |= {"workers": 1, "validation_share": 0.3} if stage.name == "corpus" else {}
+        # The recordings are vowels, and do not say their texts.
+        own |= {"workers": 1, "validation_share": 0.3, "check": False} if stage.name == "corpus" else {}
         own |= {"distil.steps": 2, "distil.batch_size": 2, "listen.limit": 1} if stage.kind.name == "finetune" else {}
         own |= {"trainer.steps": 2, "listen.limit": 1} if stage.name == "enrol" else {}
         own |= judges | gates | small if stage.name == "dpo" else {}
-        own |= (
-            judges | group | {f"listen.{key}": value for key, value in judges.items()} if stage.name == "grpo" else {}
-        )
+        own |= judges | group if stage.name == "grpo" else {}
+        own |= {"listen.judges.speaker": "resemblyzer"} if hasattr(stage.config, "listen") else {}
+        own |= {"listen.judges.recogniser": "openai/whisper-tiny"} if hasattr(stage.config, "listen") else {}
         keys |= {f"{stage.name}.{key}": value for key, value in own.items()}
     cli("run", keys, recipe=recipe)
     results = json.loads(Path("job/eval/results.json").read_text())
