@@ -21,6 +21,7 @@ RUNNING, FINISHED, STOPPED, FAILED = "running", "finished", "stopped", "failed"
 LOG_FILE = "studio.log"
 DRY_RUN = "dry_run=true"
 _RECORD_FILE = ".job.json"
+_STOPPING_FILE = ".job.stopping"
 _INTERRUPTED_STATUS = 130
 _MOST_LOG_BYTES = 1 << 20
 _STAGE = re.compile(r"\[(?P<number>\d+)/(?P<count>\d+)\] (?P<name>\S+) \(")
@@ -127,6 +128,7 @@ def start(folder: Path, arguments: list[str]) -> None:
     with FileLock(files.beside(path, "lock")):
         check_idle(folder)
         path.unlink(missing_ok=True)
+        (folder / _STOPPING_FILE).unlink(missing_ok=True)
         with (folder / LOG_FILE).open("wb") as log:
             # In a session of its own, so that Ctrl-C in the studio's terminal, or closing that, does not reach it.
             process = subprocess.Popen(
@@ -143,9 +145,16 @@ def start(folder: Path, arguments: list[str]) -> None:
 
 
 def stop(folder: Path) -> None:
-    """As Ctrl-C does: training first saves its step, and a second request ends it at once."""
-    job = last_job(folder)
-    require(job and job.is_running, "No job that the studio started is running for this voice.")
-    assert job is not None
-    with suppress(psutil.NoSuchProcess):
-        psutil.Process(job.pid).send_signal(signal.SIGINT)
+    """As Ctrl-C does, so training first saves its step. It is sent once, since a second signal would lose that step."""
+    record = folder / _RECORD_FILE
+    with FileLock(files.beside(record, "lock")):
+        job = last_job(folder)
+        require(job and job.is_running, "No job that the studio started is running for this voice.")
+        assert job is not None
+        require(
+            not (folder / _STOPPING_FILE).exists(),
+            f"It is stopping, and first saves its work. If it hangs, end process {job.pid} on the studio's machine.",
+        )
+        (folder / _STOPPING_FILE).touch()
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(job.pid).send_signal(signal.SIGINT)

@@ -98,7 +98,7 @@ class ProofreadScreen:
         for trigger, handler, inputs in (
             (keep.click, self._keep, fields),
             (drop.click, self._drop, [shown]),
-            (undo.click, self._undo, [shown]),
+            (undo.click, self._undo, fields),
             (back.click, partial(self._move, -1), fields),
             (forward.click, partial(self._move, 1), fields),
         ):
@@ -130,7 +130,8 @@ class ProofreadScreen:
     def _leave_field(self, shown: str, text: str, speaker: str) -> Any:
         # A move to the next clip shifts the focus too. Drawing this one again would put it over that one.
         at = self._at(shown)
-        if not at.differs_from(text, speaker):
+        # Saving would also bring back a clip that has just been dropped.
+        if not at.differs_from(text, speaker) or at.proofreading.clips[at.place].is_dropped:
             return gr.skip()
         at.proofreading.keep(at.place, text, speaker)
         return _heading(at.proofreading, at.place), _heard(at.proofreading, at.place)
@@ -148,9 +149,10 @@ class ProofreadScreen:
         at.proofreading.drop(at.place)
         return at.moved(1).shown()
 
-    def _undo(self, shown: str) -> tuple[Any, ...]:
+    def _undo(self, shown: str, text: str, speaker: str) -> tuple[Any, ...]:
         at = self._at(shown)
-        undone = at.proofreading.undo()
+        # Typing that is not saved yet is the last change, and drawing the clip again takes it back.
+        undone = None if at.differs_from(text, speaker) else at.proofreading.undo()
         return (at if undone is None else replace(at, place=undone)).shown()
 
     def _find(self, shown: str, words: str) -> tuple[Any, ...]:
