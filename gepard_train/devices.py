@@ -24,6 +24,8 @@ PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float
 # The first cards whose tensor cores multiply in each.
 _FP16_CAPABILITY = (7, 0)
 _BF16_CAPABILITY = (8, 0)
+# It runs on every driver for CUDA 12.
+_CUDA_12 = "`pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126`"
 
 
 class Gpus(NamedTuple):
@@ -62,7 +64,7 @@ def _find_gpus() -> Gpus:
         warnings.simplefilter("always")
         if not torch.cuda.is_available():
             reason = first_line(Warning(said[0].message)) if said else "no reason was given"
-            fix = f"Update NVIDIA's driver, or install a torch that was built for a CUDA before {torch.version.cuda}."
+            fix = f"This torch needs CUDA {torch.version.cuda}. Update NVIDIA's driver, or for CUDA 12 run {_CUDA_12}."
             return Gpus([], f"CUDA does not start ({reason}). {fix}")
         old = [number for number in range(count) if _lacks_kernels(number)]
     usable = [torch.device("cuda", number) for number in range(count) if number not in old]

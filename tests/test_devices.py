@@ -59,6 +59,13 @@ def test_a_gpu_that_cannot_be_used_is_named_with_its_fix(machine, card, starts, 
         devices.choose_device("mps")
 
 
+def test_a_large_model_does_not_train_on_the_cpu_unasked_beside_an_unusable_gpu(machine, corpus, monkeypatch):
+    machine((9, 0), starts=False)
+    monkeypatch.setattr("gepard_train.training.plan._MOST_PARAMETERS_FOR_A_CPU", 1)
+    said = refusal("pretrain", MICRO | {"trainer.steps": 1, "trainer.accelerator": "auto"}, corpus=corpus, out="run")
+    assert "pip install" in said and "trainer.accelerator=cpu" in said
+
+
 def test_each_card_gets_the_precision_that_it_has(machine):
     machine((6, 1), (7, 5), (9, 0))
     assert devices.choose_device() == torch.device("cuda", 1)

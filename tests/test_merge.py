@@ -72,7 +72,14 @@ def test_the_sum_is_cast_once(corpus, pretrained):
 
 def test_an_adapter_finds_its_base_and_refuses_another(corpus, pretrained):
     shutil.copytree(pretrained, "here/base")
-    cli("finetune", STRONG, checkpoint="here/base", corpus=corpus, out="here/run")
+    # At this rate the loss may jump, and such a step would not be saved.
+    cli(
+        "finetune",
+        STRONG | {"trainer.stop_on_divergence": False},
+        checkpoint="here/base",
+        corpus=corpus,
+        out="here/run",
+    )
     Path("here").rename("there")
     cli("pretrain", MICRO | {"trainer.steps": 82}, corpus=corpus, out="there/base")
     cli("merge", checkpoint="there/run/adapter", out="after-moving-and-extending")
@@ -80,7 +87,7 @@ def test_an_adapter_finds_its_base_and_refuses_another(corpus, pretrained):
     assert "not on there/base" in refusal("merge", checkpoint="there/run/adapter", base="there/base", out="x")
     Path("there/base/final-80").rename("elsewhere")
     assert "base=" in refusal("merge", checkpoint="there/run/adapter", out="x")
-    cli("merge", checkpoint=saved_steps(Path("there/run"))[0], base="elsewhere", out="x")
+    cli("merge", checkpoint="there/run/checkpoint-2", base="elsewhere", out="x")
     assert largest_difference("x", "there/run/final") > 0
 
 
@@ -90,7 +97,15 @@ def test_a_cast_that_loses_the_update_is_announced_and_other_files_stay(corpus, 
     assert "distorts" not in capsys.readouterr().err
     Path("merged/README.md").write_text("mine")
     cli("merge", checkpoint="run/adapter", out="merged", dtype="bfloat16", overwrite=True)
-    assert "distorts" in capsys.readouterr().err and Path("merged/README.md").read_text() == "mine"
+    said = capsys.readouterr().err
+    assert "distorts" in said and "matches" not in said and Path("merged/README.md").read_text() == "mine"
+
+
+def test_a_small_update_to_a_bf16_model_is_kept_by_default(corpus, pretrained):
+    cli("merge", checkpoint=pretrained / "final", out="base", dtype="bfloat16")
+    for rate, dtype in ((1e-5, torch.float32), (0.02, torch.bfloat16)):
+        cli("finetune", STRONG | {"trainer.learning_rate": rate}, checkpoint="base", corpus=corpus, out=f"at-{rate}")
+        assert {tensor.dtype for tensor in weights(f"at-{rate}/final").values()} == {dtype}
 
 
 def test_training_never_starts_from_what_rotation_may_delete(corpus, pretrained):

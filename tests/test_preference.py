@@ -253,6 +253,10 @@ def test_the_speaker_judge_scores_cloned_rollouts(keys):
     ).save_pretrained("wavlm")
     Wav2Vec2FeatureExtractor().save_pretrained("wavlm")
     assert np.linalg.norm(SpeakerEncoder("wavlm").embed(vowel(0, 0.2))) == pytest.approx(1, abs=1e-5)
+    judge, passes = SpeakerEncoder("wavlm"), []
+    judge._model.register_forward_pre_hook(lambda _, inputs: passes.append(inputs[0].shape[1] / 16_000))
+    assert np.linalg.norm(judge.embed(np.tile(vowel(0, 1), 70))) == pytest.approx(1, abs=1e-5)
+    assert max(passes) <= 30 and sum(passes) == pytest.approx(70, abs=0.5)
     for stage in ("dpo-sample", "dpo-score"):
         cli(stage, keys | {"judges.speaker": "wavlm", "sample.null_share": 0.4}, out="run")
     workspace = Workspace(Path("run"))

@@ -58,17 +58,17 @@ class Recogniser:
         folder = hub.locate(name, "recogniser")
         console.hide_loading_bars()
         release_memory()  # An earlier recogniser that is no longer used may be waiting for the garbage collector.
+        dtype = compute_dtype(torch.device(device), precision)
         try:
             self._is_whisper = AutoConfig.from_pretrained(folder).model_type == "whisper"
             architecture = AutoModelForSpeechSeq2Seq if self._is_whisper else AutoModelForCTC
-            self._model = architecture.from_pretrained(folder, dtype=torch.float32, use_safetensors=True)
+            self._model = architecture.from_pretrained(folder, dtype=dtype, use_safetensors=True)
             self._processor = AutoProcessor.from_pretrained(folder)
         except (OSError, ValueError) as error:
             raise GepardError(
                 f"{name} is not a Whisper or CTC recogniser with safetensors weights ({first_line(error)}). "
                 "Try openai/whisper-small."
             ) from error
-        dtype = compute_dtype(torch.device(device), precision)
         announce("The recogniser", torch.device(device), dtype)
         self._model.to(device, dtype).eval()
         if self._is_whisper and self._model.device.type == "cpu" and self._model.dtype == torch.bfloat16:

@@ -6,6 +6,7 @@ from types import ModuleType
 import numpy as np
 import soxr
 import torch
+from torch.nn import functional as F
 from transformers import AutoFeatureExtractor, AutoModelForAudioXVector
 
 from gepard_train import console
@@ -15,6 +16,8 @@ from gepard_train.errors import GepardError, first_line, import_extra
 from gepard_train.fsq import SAMPLE_RATE
 
 _RATE = 16_000
+# Attention's memory grows with the square of the length: WavLM takes 0.8 GiB for 30 s, and 27 for four minutes.
+_LONGEST_PASS = 30 * _RATE
 
 
 class SpeakerEncoder:
@@ -40,8 +43,12 @@ class SpeakerEncoder:
         """A unit vector, so that a dot product is a cosine."""
         audio = soxr.resample(samples, SAMPLE_RATE, _RATE)
         audio = np.resize(audio, max(len(audio), _RATE // 2))  # Its convolutions need a third of a second.
+        windows = np.array_split(audio, -(-len(audio) // _LONGEST_PASS))
+        return F.normalize(torch.stack([self._of_window(one) for one in windows]).mean(0), dim=0).cpu().numpy()
+
+    def _of_window(self, audio: np.ndarray) -> torch.Tensor:
         inputs = self._extractor(audio, sampling_rate=_RATE, return_tensors="pt").to(self._model.device)
-        return torch.nn.functional.normalize(self._model(inputs["input_values"]).embeddings[0], dim=0).cpu().numpy()
+        return F.normalize(self._model(inputs["input_values"]).embeddings[0], dim=0)
 
 
 class Resemblyzer:

@@ -54,11 +54,10 @@ def _write(source: Source, folder: Path, options: Options) -> tuple[list[Row], T
     if lora.attached_config(model):
         with lora.switched_off(model):
             record["adapter_effect"] = (logits - agreement.logits_on(model, rows)).abs().max().item()
-        if (error := lora.rounding_error(model, dtype)) > _NOTABLE_ROUNDING:
-            console.say(
-                f"Saving in {dtype} distorts what the adapter learnt by {error:.0%}: its changes are near the weights' "
-                "precision. To keep them, merge with dtype=float32 and serve in float32, or train for longer."
-            )
+        if (error := lora.rounding_error(model, dtype)) > _NOTABLE_ROUNDING and not options.dtype:
+            console.say(f"It is saved in float32, since {dtype} would distort what the adapter learnt by {error:.0%}.")
+            dtype, error = "float32", 0.0
+        record |= {"dtype": dtype, "update_distortion": error}
         lora.fold_in(model)
     write_checkpoint(model, folder, dtype)
     return rows, logits, record
@@ -81,7 +80,12 @@ def _report(metadata: dict[str, Any]) -> None:
     record = metadata["export"]
     difference = record["logit_difference"]
     measured = f"its logits differ by at most {difference:.2g}"
-    if difference <= _HARMLESS_DIFFERENCE:
+    if (error := record.get("update_distortion", 0)) > _NOTABLE_ROUNDING:
+        console.say(
+            f"Saving in {record['dtype']} distorts what the adapter learnt by {error:.0%}: its changes are near the "
+            "weights' precision. To keep them, leave dtype= out."
+        )
+    elif difference <= _HARMLESS_DIFFERENCE:
         console.say(f"The {record['dtype']} export matches the model that it was made from ({measured}).")
     else:
         console.say(

@@ -1,6 +1,7 @@
 """CUDA graphs. A frame is over a thousand small kernels, and launching them one by one takes most of its time."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,11 +16,22 @@ from gepard_train.errors import first_line
 Replay = Callable[[list[Any]], Tensor]
 
 
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Graphs reuse a pool's memory only if they were captured on the same stream."""
+    return torch.cuda.Stream(device)
+
+
 def capture(function: Callable[[], Tensor], device: torch.device, pool: Any) -> Callable[[], Tensor]:
     """What it returns runs the same kernels again, on whatever the tensors that they read then hold."""
     graph = torch.cuda.CUDAGraph()
-    # A server's other threads may use the GPU meanwhile.
-    with torch.cuda.device(device), torch.cuda.graph(graph, pool, torch.cuda.Stream(), "thread_local"):
+    with (
+        torch.cuda.device(device),
+        # A capture that fails does not switch back from its stream, so this does.
+        torch.cuda.stream(torch.cuda.current_stream(device)),
+        # A server's other threads may use the GPU meanwhile.
+        torch.cuda.graph(graph, pool, _capture_stream(device), "thread_local"),
+    ):
         output = function()
 
     def replay() -> Tensor:
