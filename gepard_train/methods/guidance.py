@@ -195,9 +195,9 @@ def search(
     weights = config.weights if teachers.base else [0.0]
     leader = replace(Guidance.first_of(config), weight=weights[0])
     heard: dict[Guidance, Heard] = {}
-    tried: dict[str, Sequence[float]] = {"weight": weights, "scale": config.scales, "frames": config.frames}
+    tried: dict[str, Sequence[Any]] = {"weight": weights, "scale": config.scales, "frames": config.frames}
     for setting, values in tried.items():
-        for guidance in [Guidance(**asdict(leader) | {setting: value}) for value in values]:
+        for guidance in [replace(leader, **{setting: value}) for value in values]:
             if guidance not in heard:
                 heard[guidance], _ = listener.hear(teachers.of(model, guidance), 0, guidance.sampling)
                 console.say(f"With {guidance}: {heard[guidance]}.")
