@@ -20,7 +20,8 @@ pytestmark = pytest.mark.full
 SHORTENED = {
     "corpus.workers": 1, "report.players": 0, "finetune.trainer.steps": 4, "finetune.trainer.validate_every": 1,
     "finetune.trainer.previews": 1, "finetune.distil": False, "finetune.listen.limit": 1,
-    "finetune.listen.patience": "null", "finetune.callbacks": "gate.py:wait", "eval.limit": 1, "eval.edges": "none",
+    "finetune.listen.patience": "null", "finetune.listen.margin": 1,
+    "finetune.callbacks": "gate.py:wait", "eval.limit": 1, "eval.edges": "none",
     "eval.short": "none", "eval.players": 1, "eval.judges.quality": False, "export.fallback": "null",
     "eval.judges.recogniser": "facebook/wav2vec2-base-960h", "corpus.validation_share": 0.3,
 }  # fmt: skip
@@ -105,12 +106,12 @@ def test_data_takes_uploads_a_take_and_a_folder_and_names_the_bad_files(tab):
     tab.go_to("Upload")
     write_audio(Path("good.wav"), vowel(0, 2))
     named = {"good.txt": "One two.", "broken.wav": "Not audio.", "broken.txt": "Three.", "empty.wav": ""}
-    named["<img src=x onerror=alert(1)>.docx"] = "Notes."
+    named["<img src=x onerror=alert(1)>.pptx"] = "Notes."
     for name, content in named.items():
         Path(name).write_text(content)
     tab.upload("#uploads", "good.wav", *named)
     tab.says("empty.wav was not added: it is empty", ".toast-wrap")
-    tab.says("docx was not added", ".toast-wrap")
+    tab.says("pptx was not added", ".toast-wrap")
     tab.says("broken.txt, broken.wav, good.txt, good.wav.", "#uploaded")
     tab.dismiss()
     tab.upload("#uploads", write_audio(Path("large.wav"), vowel(1, 30)))
@@ -192,7 +193,8 @@ def test_proofreading_works_from_the_keyboard_across_a_restart_and_reaches_a_she
     tab.says("gepard-train run", "#plan")
     dispatch([*shlex.split(tab.page.locator("#plan pre").inner_text())[1:], "stop_after=corpus"])
     assert HOSTILE in column(voice / "corpus", "text")
-    assert sorted(column(voice / "corpus", "speaker")) == ["Guest", *["Kay"] * 6]
+    # The recipe trains on the main speaker, so the guest's clip is left out, and listed.
+    assert column(voice / "corpus", "speaker") == ["Kay"] * 6 and "Guest" in (voice / "corpus/report.json").read_text()
 
     with (voice / "corpus-edits.jsonl").open("a") as file:
         file.write("{broken\n")
