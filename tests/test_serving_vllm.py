@@ -31,7 +31,7 @@ ON_THE_CPU = {
 # Not in that environment. They are lent from this one, which changes no version there.
 LENT = ("hydra-core", "omegaconf", "antlr4-python3-runtime", "peft", "accelerate", "threadpoolctl")
 LENT += ("pytest", "pluggy", "iniconfig", "pyarrow", "rapidfuzz", "emoji", "unicode-rbnf", "chardet", "ftfy")
-LENT += ("text2num",)
+LENT += ("text2num", "whisper-normalizer", "indic-numtowords", "more-itertools", "anyascii")
 
 
 def test_a_handle_has_one_owner():
