@@ -211,6 +211,10 @@ def invented_voices(model: Synthesiser, texts: Sequence[str], seed: int) -> list
     return [ReferenceVoice(f"invented {number}", request.codes) for number, request in enumerate(requests)]
 
 
+def _recorded_data(prompts: PromptSet, guidance: Guidance) -> dict[str, Any]:
+    return {"prompts": len(prompts.texts), "voices": len(prompts.voices), "guidance": asdict(guidance)}
+
+
 def distillation_job(
     config: DistilConfig, source: Source, prompts: PromptSet, teacher: Synthesiser, guidance: Guidance, ranks: Ranks
 ) -> Job:
@@ -226,7 +230,7 @@ def distillation_job(
         "teacher": asdict(guidance),
     }
     objective = Distillation(config.out, config.trainer, prompts, teacher, guidance, model, ranks)
-    data = {"prompts": len(prompts.texts), "voices": len(prompts.voices), "guidance": asdict(guidance)}
+    data = _recorded_data(prompts, guidance)
     return Job(
         "distil", config.out, config.trainer, model, objective, config.model_dump(mode="json"), identity, source, data
     )
@@ -253,7 +257,7 @@ def second_phase_job(
     trainer = config.trainer.model_copy(update=changes)
     identity = {"checkpoint": f"weights with fingerprint {tuned.fingerprint}", "teacher": asdict(guidance)}
     objective = Distillation(out, trainer, prompts, teacher, guidance, model, ranks)
-    data = {"prompts": len(prompts.texts), "voices": len(prompts.voices), "guidance": asdict(guidance)}
+    data = _recorded_data(prompts, guidance)
     described = config.model_dump(mode="json") | {"trainer": trainer.model_dump(mode="json")}
     rates = config.trainer.rates.model_dump()
     return Job("distil", out, trainer, model, objective, described, identity, source, data, tuned, rates)
