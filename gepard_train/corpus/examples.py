@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
 from gepard_train import console, fsq
+from gepard_train.corpus import phrases
 from gepard_train.corpus.config import ExampleConfig
 from gepard_train.corpus.store import FEWEST_CLIPS, NO_SPEAKER, Corpus
 from gepard_train.model.config import GepardConfig
@@ -97,15 +98,24 @@ class Examples:
         tokenizer: TextTokenizer,
         config: ExampleConfig,
         fixed_reference: np.ndarray | None = None,
+        cuts: phrases.Cuts | None = None,
     ) -> None:
         self.corpus, self._model, self._tokenizer, self._config = corpus, model, tokenizer, config
         self._references = References(corpus, config) if model.slots else None
         self._fixed_reference = fixed_reference
+        self._cuts = cuts or {}
+
+    def _frames(self, row: int) -> int:
+        return int(self.corpus.index["frames"][row])
 
     def weights(self) -> np.ndarray | None:
         """For each training row; None if all are equal."""
         sources = self.corpus.index["source"][self.corpus.training_rows]
         weights = source_weights(sources, [source["share"] for source in self.corpus.sources])
+        if self._cuts:
+            weights = np.ones(len(sources), np.float32) if weights is None else weights
+            draws = [phrases.draws_to_cover(cuts, self._frames(row)) for row, cuts in self._cuts.items()]
+            weights[np.searchsorted(self.corpus.training_rows, list(self._cuts))] *= draws
         if not self._config.favour_short:
             return weights
         texts, threshold = training_texts(self.corpus, self._model.normalise), self._model.repetition.apply_below
@@ -115,7 +125,12 @@ class Examples:
 
     def token_ids(self, part: int, parts: int) -> set[int]:
         """Of every `parts`-th text, from number `part` on."""
-        rows = islice(self.corpus.columns("text", "language"), part, None, parts)
+        cut = (
+            (self.corpus.value(row, "text")[piece.text].strip(), self.corpus.value(row, "language"))
+            for row, cuts in self._cuts.items()
+            for piece in phrases.pieces(cuts, self._frames(row))[0]
+        )
+        rows = islice(chain(self.corpus.columns("text", "language"), cut), part, None, parts)
         texts = (training_text(text, self._model.normalise, language) for text, language in rows)
         found: set[int] = set()
         with console.progress("finding the tokens in use", -(-(len(self.corpus) - part) // parts), "texts") as bar:
@@ -125,19 +140,35 @@ class Examples:
                 bar.update(len(chunk))
         return found
 
+    def _piece(self, row: int, seed: Sequence[int], training: bool) -> phrases.Piece:
+        if not training or row not in self._cuts:
+            return phrases.Piece(slice(None), slice(None))
+        pieces, chances = phrases.pieces(self._cuts[row], self._frames(row))
+        return pieces[np.random.default_rng([*seed, 1]).choice(len(pieces), p=chances)]
+
+    def lengths(self, rows: np.ndarray, seeds: Sequence[Sequence[int]], training: bool) -> np.ndarray:
+        """The frames of what `make` would give, without reading a clip."""
+        lengths = self.corpus.index["frames"][rows].astype(int)
+        for place, row in enumerate(rows.tolist() if self._cuts else ()):
+            lengths[place] = len(range(lengths[place])[self._piece(row, seeds[place], training).frames])
+        return lengths
+
     def make(self, rows: Sequence[int], seeds: Sequence[Sequence[int]], training: bool) -> list[Example]:
         """Each row has a seed of its own, so that it comes out the same on whichever rank it lands."""
         corpus, repetition = self.corpus, self._model.repetition
+        pieces = [self._piece(row, seed, training) for row, seed in zip(rows, seeds, strict=True)]
         texts = [
-            training_text(corpus.value(row, "text"), self._model.normalise, corpus.value(row, "language"))
-            for row in rows
+            training_text(
+                corpus.value(row, "text")[piece.text].strip(), self._model.normalise, corpus.value(row, "language")
+            )
+            for row, piece in zip(rows, pieces, strict=True)
         ]
         examples = []
-        for row, text_ids, seed in zip(rows, self._tokenizer.encode(texts), seeds, strict=True):
+        for row, piece, text_ids, seed in zip(rows, pieces, self._tokenizer.encode(texts), seeds, strict=True):
             rng = np.random.default_rng(seed)
             unrepeated, null = rng.random(2) < (repetition.mixed_keep_prob, self._config.null_share)
             copies = 1 if training and unrepeated else repetition.copies(len(text_ids))
-            speaker, codes = int(corpus.index["speaker"][row]), corpus.codes(row)
+            speaker, codes = int(corpus.index["speaker"][row]), corpus.codes(row)[piece.frames]
             reference = None if null or self._references is None else self._references.draw(speaker, rng, row)
             if reference is not None and self._fixed_reference is not None:
                 reference = self._fixed_reference

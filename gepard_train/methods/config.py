@@ -194,6 +194,8 @@ class FinetuneConfig(SupervisedConfig):
     """The result's default voice: a recording, none (as it was), or auto (the corpus's speaker, if it has just one)."""
     method: Literal["lora", "full"] = "lora"
     """Train adapters, or every group that is not frozen."""
+    cut_over_seconds: PositiveFloat | None = 7.0
+    """Longer clips also train in pieces, cut in pauses that the judges find. null trains on whole clips."""
     lora: FinetuneLora = FinetuneLora()
     repetition: RepetitionChange = RepetitionChange()
     listen: PatientListening

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from gepard_train import files, fsq, migrations
 from gepard_train.corpus.examples import Example, Examples, training_texts
+from gepard_train.corpus.phrases import Cuts, read_cuts
 from gepard_train.corpus.pronunciations import read_dictionary
 from gepard_train.corpus.sampler import Sampler, divide
 from gepard_train.corpus.store import NO_SPEAKER, Corpus
@@ -74,6 +75,7 @@ class _Batch(NamedTuple):
     passes: list[list[int]]  # This rank's, as places among the rows.
     places: list[int]
     examples: list[Example]  # For those places, and then the filler.
+    frames: int  # Of every rank.
 
 
 class Supervised:
@@ -81,11 +83,18 @@ class Supervised:
     watched_loss = "code_loss"
 
     def __init__(
-        self, corpus: Corpus, config: SupervisedConfig, model: Gepard, ranks: Ranks, reference: np.ndarray | None = None
+        self,
+        corpus: Corpus,
+        config: SupervisedConfig,
+        model: Gepard,
+        ranks: Ranks,
+        reference: np.ndarray | None = None,
+        cuts: Cuts | None = None,
     ) -> None:
         """With `reference`, every row is spoken from those codes, and not from another clip of its speaker."""
         self._corpus, self._config, self._model, self._ranks = corpus, config, model, ranks
         self._reference = reference
+        self._cuts = cuts
         rows, trainer = corpus.training_rows, config.trainer
         self._held_out = np.random.default_rng(0).permutation(corpus.validation_rows)[: trainer.validation_size]
         self.positions_per_step = (corpus.description["frames"] / len(corpus) + PROMPT_ALLOWANCE) * trainer.batch_size
@@ -99,7 +108,8 @@ class Supervised:
 
     @cached_property
     def _examples(self) -> Examples:
-        return Examples(self._corpus, self._model.config, self._model.tokenizer, self._config.data, self._reference)
+        model = self._model
+        return Examples(self._corpus, model.config, model.tokenizer, self._config.data, self._reference, self._cuts)
 
     @cached_property
     def _guide(self) -> GuidedAttention | None:
@@ -148,36 +158,38 @@ class Supervised:
     def micro_batches(self, step: int | None) -> Iterator[MicroBatch]:
         if step is not None:
             batch = self._upcoming.pop(step, None) or self._read(self._rows(step), step)
-            yield from self._batch(batch, batch.rows, step)
+            yield from self._batch(batch, batch.frames, len(batch.rows), step)
             # A GPU is still working through the last backward pass, so it does not wait for this.
             self._upcoming = {step + 1: self._read(self._rows(step + 1), step + 1)}
             return
         size = self._config.trainer.batch_size
+        frames = int(self._corpus.index["frames"][self._held_out].sum())
         for start in range(0, len(self._held_out), size):
-            yield from self._batch(self._read(self._held_out[start : start + size], None), self._held_out, None)
+            batch = self._read(self._held_out[start : start + size], None)
+            yield from self._batch(batch, frames, len(self._held_out), None)
 
     def _read(self, rows: np.ndarray, step: int | None) -> _Batch:
         ranks, trainer = self._ranks, self._config.trainer
-        costs = (self._corpus.index["frames"][rows].astype(int) + PROMPT_ALLOWANCE).tolist()
-        passes = divide(costs, pass_size(self._model, ranks), ranks.count)[ranks.rank]
+        seeds = [[row] if step is None else [trainer.seed, step, place] for place, row in enumerate(rows.tolist())]
+        lengths = self._examples.lengths(rows, seeds, training=step is not None)
+        passes = divide((lengths + PROMPT_ALLOWANCE).tolist(), pass_size(self._model, ranks), ranks.count)[ranks.rank]
         places = [place for members in passes for place in members]
-        seeds = [[rows[place]] if step is None else [trainer.seed, step, place] for place in places]
-        examples = [*self._examples.make(rows[places].tolist(), seeds, training=step is not None), FILLER]
-        return _Batch(rows, passes, places, examples)
+        examples = self._examples.make(rows[places].tolist(), [seeds[place] for place in places], step is not None)
+        return _Batch(rows, passes, places, [*examples, FILLER], int(lengths.sum()))
 
-    def _batch(self, batch: _Batch, counted: np.ndarray, step: int | None) -> Iterator[MicroBatch]:
-        """The losses are sums over the batch, divided by the frames of `counted`."""
-        ranks, lengths, (rows, passes, places, examples) = self._ranks, self._corpus.index["frames"], batch
+    def _batch(self, batch: _Batch, frames: int, clips: int, step: int | None) -> Iterator[MicroBatch]:
+        """The losses are sums over the batch, divided by `frames`, which are those of that many clips."""
+        ranks, (rows, passes, places, examples, _) = self._ranks, batch
         with ranks.autocast():
             voices = self._model.voice([example.reference for example in examples])
         # The contrastive loss needs the whole step's prefixes at once, however many passes the decoder takes. So the
         # passes leave their gradients here, and the Q-Former's one backward pass comes last.
         learns_voice = self._trains_voice and step is not None
         prefixes = voices.prefixes.detach().requires_grad_(learns_voice)
-        frames, start = int(lengths[counted].sum()), 0
+        start = 0
         for members in passes:
             part = slice(start, start + len(members)) if members else slice(-1, None)
-            yield self._loss(examples[part], prefixes[part], bool(members), frames, frames + len(counted))
+            yield self._loss(examples[part], prefixes[part], bool(members), frames, frames + clips)
             start += len(members)
         if step is not None:
             nulls = sum(example.reference is None for example in examples[:-1])
@@ -257,12 +269,12 @@ def supervised_job(stage: str, config: SupervisedConfig, model: Gepard, ranks: R
         "languages": sorted({source["language"] for source in corpus.sources if source["language"]}),
     }
     described = config.model_dump(mode="json")
-    weights = (
-        Examples(corpus, model.config, model.tokenizer, config.data).weights() if config.trainer.min_steps else None
-    )
+    cuts = read_cuts(config.out, corpus)
+    examples = Examples(corpus, model.config, model.tokenizer, config.data, cuts=cuts)
+    weights = examples.weights() if config.trainer.min_steps else None
     epoch = len(corpus.training_rows) if weights is None else max(round(float(weights.sum())), 1)
     trainer = config.trainer.sized_for(epoch)
-    objective = Supervised(corpus, config.model_copy(update={"trainer": trainer}), model, ranks)
+    objective = Supervised(corpus, config.model_copy(update={"trainer": trainer}), model, ranks, cuts=cuts)
     rates = config.trainer.rates.model_dump()
     return Job(stage, config.out, trainer, model, objective, described, identity, data=data, rates=rates)
 

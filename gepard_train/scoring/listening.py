@@ -73,9 +73,9 @@ class Listener:
         judges = self.config.judges.model_dump() | {"language": self.language}
         return {"judges": judges, "voices": hashlib.sha256(voices).hexdigest()[:16]}
 
-    def load_judges(self, codec_id: str, models_device: torch.device, precision: Precision = "auto") -> None:
+    def load_judges(self, codec_id: str, models_device: torch.device, precision: Precision = "auto") -> Panel:
         if self._panel:
-            return
+            return self._panel
         device = models_device if self.config.device == "auto" else choose_device(self.config.device)
         voices = [prompt.voice for prompt in self.prompts]
         judges = self.config.judges if any(voices) else self.config.judges.model_copy(update={"speaker": None})
@@ -90,6 +90,7 @@ class Listener:
         marks = _own_marks(self._panel, voices, Corpus(self.corpus)) if self.corpus else {}
         strangers = other_speakers(self._panel, voices)
         self.goal = replace(self.goal, margin=self.config.margin, other_speakers=strangers, **marks)
+        return self._panel
 
     def hear(
         self, model: Synthesiser, step: int, sampling: Sampling = Sampling(), limit: int | None = None

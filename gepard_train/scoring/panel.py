@@ -97,6 +97,9 @@ class Panel:
             self._recogniser.listen_for(language)
             self.language = language
 
+    def transcribe(self, clips: Sequence[np.ndarray]) -> list[str]:
+        return self._recogniser.transcribe(clips, BATCH)
+
     def _embed_voice(self, voice: ReferenceVoice) -> np.ndarray:
         assert self._speakers is not None
         total = np.sum([self._speakers.embed(clip) for clip in voice.audio(self.codec)], 0)
@@ -136,7 +139,7 @@ class Panel:
             for batch, following in zip(batches, [*batches[1:], []], strict=False):
                 clips = upcoming.result()
                 upcoming = decoder.submit(decoded, following)
-                heard = self._recogniser.transcribe(clips, BATCH)
+                heard = self.transcribe(clips)
                 for number, audio, text in zip(batch, clips, heard, strict=True):
                     yield number, self._score(samples[number], audio, text, rate_quality)
 

@@ -1,5 +1,6 @@
 """`finetune`: a checkpoint, trained on a corpus's recordings, with its guidance then distilled into one pass."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from gepard_train.export.voices import for_finetuning
 from gepard_train.fsq import FRAME_RATE
 from gepard_train.methods.config import FinetuneConfig as Config
 from gepard_train.model.default_voice import DefaultVoice, record_voice
-from gepard_train.model.sources import DISTIL_FOLDER, Source, step_of
+from gepard_train.model.sources import DISTIL_FOLDER, Source, saved_steps, step_of
 from gepard_train.stages import training
 from gepard_train.stages.result import Result
 from gepard_train.synthesis.texts import read_prompts
@@ -60,6 +61,9 @@ def _train(config: Config, source: Source, voice: DefaultVoice | None) -> None:
         listener = None
         if config.listen.enabled:
             listener = corpus_listener(config.listen, Corpus(config.corpus), source.config.slots > 0, voice)
+            if ranks.is_first and not saved_steps(config.out):
+                _cut_long_clips(config, source, listener, ranks)
+        ranks.barrier()
         job = finetuning_job(config, source, voice, ranks).watched_by(config, config.listen, listener)
         teachers = None
         if listener and config.distils:
@@ -72,6 +76,16 @@ def _train(config: Config, source: Source, voice: DefaultVoice | None) -> None:
         del job
         if listener and teachers:
             _distil(config, source, voice, teachers, listener, ranks)
+
+
+def _cut_long_clips(config: Config, source: Source, listener: "Listener", ranks: "Ranks") -> None:
+    from gepard_train.corpus import phrases
+
+    corpus = Corpus(config.corpus)
+    panel = listener.load_judges(source.config.codec_id, ranks.device, config.trainer.precision)
+    over = config.cut_over_seconds or math.inf
+    cuts = phrases.find_cuts(corpus, over, panel.codec.decode, panel.transcribe, listener.language)
+    phrases.write_cuts(config.out, corpus, cuts)
 
 
 def _distil(

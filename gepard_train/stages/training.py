@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gepard_train import console, files, migrations
+from gepard_train.corpus.phrases import CUTS_FILE
 from gepard_train.corpus.store import Corpus
 from gepard_train.errors import import_extra, require
 from gepard_train.model.config import read_metadata
@@ -63,7 +64,7 @@ def trainable_corpus(name: str) -> Corpus:
 
 def check_run_folder(out: Path, markers: Sequence[str] = (RUN_FILE,)) -> None:
     names = {path.name for path in out.glob("*") if path.suffix != ".partial"}
-    is_unstarted = VOICE_FILE in names and names <= {VOICE_FILE, migrations.HELD_CORPUS}
+    is_unstarted = names <= {VOICE_FILE, CUTS_FILE, migrations.HELD_CORPUS}
     files.check_output_folder(out, "such a run", is_unstarted or any((out / marker).is_file() for marker in markers))
 
 
