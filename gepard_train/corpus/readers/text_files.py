@@ -1,30 +1,12 @@
-"""Text as people save it: any common encoding, any line ending."""
+"""Telling what kind of text file something is, and reading its lines."""
 
-import gzip
-import re
-import zlib
-from collections.abc import Iterable
-from functools import cache
 from pathlib import Path
 
 import chardet
 
-from gepard_train import console
-from gepard_train.errors import GepardError, first_line, require
+from gepard_train.text.lines import code_page_of, content_of, read_lines, split_lines
 
-MAX_BYTES = 2 << 30
-# What editors and spreadsheets save. Offered every encoding that it knows, chardet is more often wrong.
-_ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *(f"cp{page}" for page in (874, *range(1250, 1259))),
-    *("cp932", "cp949", "gb18030", "big5hkscs"),
-)
-# The commonest code page by far. On one Western sentence, chardet often rates it at only half of some other; on a
-# sentence that really is in another, at a third or less.
-_PRIORS: dict[str | None, float] = {"Windows-1252": 2.4}
-_LINE_END = re.compile(r"\r*\n|\r")
-# What `surrogateescape` leaves for a byte that is not UTF-8.
-_NOT_UTF_8 = re.compile("[\udc80-\udcff]")
+__all__ = ["code_page_of", "is_text", "numbered_lines", "read_lines", "skimmed_lines", "split_lines", "suffix_of"]
 
 
 def suffix_of(path: Path) -> str:
@@ -32,97 +14,13 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _content(path: Path, most_bytes: int) -> bytes:
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            # In steps, since a read of the whole limit would set that much memory aside.
-            blocks, left = [], most_bytes
-            while left and (block := file.read(min(left, 1 << 24))):
-                blocks.append(block)
-                left -= len(block)
-            return b"".join(blocks)
-    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise GepardError(f"{path} cannot be unpacked ({first_line(error)}). Copy it again.") from error
-
-
 def is_text(path: Path) -> bool:
-    return chardet.detect(_content(path, 4_096) or b" ")["encoding"] is not None
-
-
-def _utf_8_lines(raw: bytes) -> list[str]:
-    return _LINE_END.split(raw.decode("utf-8-sig", "surrogateescape"))
-
-
-def _bytes_of(line: str) -> bytes:
-    return line.encode("utf-8", "surrogateescape")
-
-
-def _other_lines(raw: bytes) -> bytes:
-    """Those that are not UTF-8. A file that two programs have written to can hold both kinds."""
-    return b"\n".join(_bytes_of(line) for line in _utf_8_lines(raw) if _NOT_UTF_8.search(line))
-
-
-def _detect(sample: bytes) -> str | None:
-    """None for bytes that are not text."""
-    if not sample:
-        return "utf-8"
-    guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=_ENCODINGS)
-    return max(guesses, key=lambda guess: guess["confidence"] * _PRIORS.get(guess["encoding"], 1))["encoding"]
-
-
-def _is_wide(raw: bytes) -> bool:
-    """UTF-16 or UTF-32, in which a line does not end at a single byte."""
-    return b"\0" in raw[:4_096].rstrip(b"\0") or raw.startswith((b"\xff\xfe", b"\xfe\xff"))
-
-
-@cache
-def _tell(place: Path, encoding: str) -> None:
-    console.say(f"Reading {place} as {encoding}. If its letters come out wrong, name the right one with encoding=.")
-
-
-def code_page_of(paths: Iterable[Path], place: Path) -> str | None:
-    """Of many short files together, since one sentence is too little to tell it by. None if they need none."""
-    sample = b"\n".join(
-        filter(None, (_other_lines(raw) for path in paths if not _is_wide(raw := _content(path, 1 << 20))))
-    )
-    if encoding := _detect(sample) if sample else None:
-        _tell(place, encoding)
-    return encoding
-
-
-def split_lines(raw: bytes, path: Path, encoding: str | None = None, code_page: str | None = None) -> list[str]:
-    """`encoding` is that of the whole file, and `code_page` that of its lines that are not UTF-8."""
-    try:
-        if _is_wide(raw):
-            encoding = _detect(raw) or encoding or "text"
-        if encoding:
-            lines = _LINE_END.split(raw.decode(encoding))
-        else:
-            other = _other_lines(raw)
-            encoding = code_page or _detect(other) or "text"
-            lines = _utf_8_lines(raw)
-            if other:
-                lines = [_bytes_of(line).decode(encoding) if _NOT_UTF_8.search(line) else line for line in lines]
-            if other and not code_page:
-                _tell(path, encoding)
-    except (UnicodeError, LookupError) as error:
-        raise GepardError(
-            f"{path} cannot be read as {encoding}. Save it as UTF-8, or name its encoding, as in encoding=cp1251."
-        ) from error
-    return [line.lstrip("\ufeff").rstrip("\x1a\0") for line in lines]
+    return chardet.detect(content_of(path, 4_096) or b" ")["encoding"] is not None
 
 
 def skimmed_lines(path: Path, most_bytes: int) -> list[str]:
     """The start of a file, to tell what kind it is. Only its UTF-8 comes out right."""
-    return split_lines(_content(path, most_bytes), path, code_page="latin-1")
-
-
-def read_lines(path: Path, encoding: str | None = None, code_page: str | None = None) -> list[str]:
-    too_large = f"{path} is over 2 GB. Split it, or convert it to Parquet."
-    require(path.stat().st_size <= MAX_BYTES, too_large)
-    raw = _content(path, MAX_BYTES + 1)
-    require(len(raw) <= MAX_BYTES, too_large)
-    return split_lines(raw, path, encoding, code_page)
+    return split_lines(content_of(path, most_bytes), path, code_page="latin-1")
 
 
 def numbered_lines(path: Path, encoding: str | None = None) -> list[tuple[int, str]]:
