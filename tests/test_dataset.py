@@ -153,6 +153,12 @@ def test_untranscribed_audio_becomes_a_manifest_that_keeps_corrections(monkeypat
         def __init__(self, *_):
             pass
 
+        def detect_language(self, clips):
+            return "en"
+
+        def listen_for(self, language):
+            pass
+
         def transcribe(self, clips):
             return [f"Lasts | {round(len(clip) / 22_050)}" for clip in clips]
 

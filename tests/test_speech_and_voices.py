@@ -23,6 +23,12 @@ class Numbering:
     def __init__(self, *_):
         pass
 
+    def detect_language(self, clips):
+        return "en"
+
+    def listen_for(self, language):
+        pass
+
     def transcribe(self, clips):
         return [f"Of {len(clip)} samples." for clip in clips]
 

@@ -20,15 +20,19 @@ from gepard_train.corpus.readers.clip import Clip, Reading
 from gepard_train.corpus.readers.detect import read_source
 from gepard_train.corpus.report import Report, flaws
 from gepard_train.corpus.screening import EncodedBefore, Outcome, Screening
-from gepard_train.corpus.selection import TranscriptChecker, filtered, unless_shifted
+from gepard_train.corpus.selection import TranscriptChecker, filtered, held, unless_shifted
+from gepard_train.corpus.spoken import given_language, is_english
 from gepard_train.corpus.store import Corpus, CorpusWriter, Entry
 from gepard_train.corpus.transcribing import clips_folder, with_heard_clips, with_long_clips_to_align
+from gepard_train.corpus.workers import Workers
 from gepard_train.errors import GepardError, require, some
-from gepard_train.text.languages import look_english
+from gepard_train.text.languages import are_plainly_english, look_english
 from gepard_train.text.normalising import Reader
 
 MAX_ROWS = 100_000_000
 _ROWS_SHOWN = 3
+# A source's language is told from so many of its first rows.
+_SAMPLED = 2_000
 # A larger source with no speakers is hardly one person's, and comparing its voices would take hours.
 _MOST_COMPARED_UNASKED = 20_000
 _UNREACHABLE = ("missing audio", "unreadable", "empty file", "no transcript")
@@ -42,15 +46,16 @@ class NothingKept(GepardError):
         self.report = report
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Source:
     name: str
     config: SourceConfig
     reading: Reading
     compares_voices: bool
+    spoken: str | None  # The language of its speech, once that is known. Unlike the tag, it goes into no prompt.
 
     def description(self) -> dict[str, Any]:
-        settings = {"share": self.config.share, "language": self.config.language}
+        settings = {"share": self.config.share, "language": self.config.language, "spoken": self.spoken}
         settings |= {"normalise": self.config.normalise} if self.config.normalise else {}
         return {"name": self.name, "layout": self.reading.layout, "place": _place(self.config)} | settings
 
@@ -117,21 +122,25 @@ def _shown(clip: Clip) -> str:
     return f"  {audio}{span}; speaker: {clip.speaker or 'none'}; text: {clip.text[:100]}"
 
 
-def _source(config: CorpusConfig, name: str, own: SourceConfig, found: Reading, out: Path) -> _Source:
+def _source(config: CorpusConfig, name: str, own: SourceConfig, found: Reading, out: Path, workers: Workers) -> _Source:
     """Prints its first rows, so that columns which were misunderstood show before the encoding."""
-    reading = with_heard_clips(config, own, found, clips_folder(out) / name)
+    reading, spoken = with_heard_clips(config, name, given_language(config, own), found, out, workers)
     rest = iter(reading.clips)
     head = list(islice(rest, 10 * _ROWS_SHOWN))
     if usable := [clip for clip in head if not clip.problem][:_ROWS_SHOWN]:
         console.say("\n".join([f"Read {name} as {reading.layout}. Its first rows:", *map(_shown, usable)]))
-    if own.normalise is True and not own.language and not look_english([clip.text for clip in head]):
+    texts = [clip.text for clip in head]
+    is_foreign = not look_english(texts) or (spoken and not is_english(spoken))
+    if own.normalise is True and not own.language and is_foreign:
         console.say(f"{name} does not look English, so its numbers stay as written. Name its language with normalise=.")
         own = own.model_copy(update={"normalise": False})
     is_small = (reading.count or MAX_ROWS) <= _MOST_COMPARED_UNASKED
     is_unlabelled = is_small and any(clip.speaker is None and isinstance(clip.audio, Path) for clip in head)
     is_cut = bool(found.unaligned or found.untranscribed) or any(clip.is_cut for clip in head)
     compares_voices = is_cut or is_unlabelled or config.check.enabled or bool(config.keep_voice or config.keep_speaker)
-    return _Source(name, own, replace(reading, clips=chain(head, rest)), compares_voices)
+    if not spoken and not found.unaligned and not found.untranscribed and are_plainly_english(texts):
+        spoken = "en"
+    return _Source(name, own, replace(reading, clips=chain(head, rest)), compares_voices, spoken)
 
 
 def _check_little_is_lost(report: Report, expected: int, out: Path) -> None:
@@ -192,8 +201,14 @@ def _write(
             found = unless_shifted(found)
         if config.filter:
             found = filtered(found, config.filter)
+        if checker or source.compares_voices:
+            found = held(found)
+            screening.rest()
         if checker:
-            found = checker.checked(found, source.config.language)
+            found = list(found)
+            hearing = checker.hearing(config, source.name, source.spoken, found[:_SAMPLED], Workers())
+            source.spoken = hearing.language
+            found = checker.judged(checker.heard(found, hearing), hearing.recogniser, hearing.language)
         if source.compares_voices:
             found = speakers.told_apart(found, config.keep_voice, source.name)
         return found
@@ -237,6 +252,7 @@ def _write(
                 "cloning. If they are one person, add speaker=NAME."
             )
         report.notes += [f"Warning: {flaw}" for flaw in flaws(report.as_json(0))]
+        writer.sources = [source.description() for source in sources]  # The check may have told their languages.
         writer.finish()
         files.write_json(folder / store.REPORT_FILE, report.as_json(screening.newly_encoded))
         files.carry_over(out, folder, lambda name: store.owns(name) or name == "rejected.json")
@@ -251,6 +267,7 @@ def build_corpus(config: CorpusConfig, out: Path, overwrite: bool = False) -> Re
         codecs.codec_id(config.codec)
     for source in named.values():
         Reader.of(source.normalise, source.language)  # It refuses a language that it has no numbers for.
+    config.check_offline()
     if config.keep_voice:
         voices.check_available()
     edits = Edits(read_edits(config.edits) if config.edits else [], len(named) > 1)
@@ -266,7 +283,7 @@ def build_corpus(config: CorpusConfig, out: Path, overwrite: bool = False) -> Re
             )
         if any(reading.unaligned or reading.untranscribed for reading in readings.values()):
             codecs.check_available(codec_id)
-        sources = [_source(config, name, named[name], reading, out) for name, reading in readings.items()]
+        sources = [_source(config, name, named[name], reading, out, Workers()) for name, reading in readings.items()]
         is_same = previous and {one["place"] for one in previous.sources} <= set(map(_place, named.values()))
         may_shrink = config.shrink or any(source.limit or source.split or source.subset for source in named.values())
         expected = len(previous) if previous and is_same and not may_shrink else 0

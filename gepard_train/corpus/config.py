@@ -94,11 +94,19 @@ class TranscriptCheck(Settings):
     enabled: bool = False
     """Have a recogniser hear every clip, and set aside those whose transcript is clearly wrong. Also: check=true."""
     recogniser: str = "openai/whisper-large-v3-turbo"
-    """The Whisper or CTC model for that."""
+    """The Whisper or CTC model for that. If it knows only English, the transcriber checks other languages."""
     language: str | None = None
-    """The language that it listens for. Unset: the source's tag, or what it detects."""
+    """The language that it and the transcriber listen for. Unset: the source's tag, or what Whisper detects."""
+    terms: Path | None = None
+    """A file of names or jargon, one on each line. How the recogniser spells them counts against no clip."""
     max_disagreement: Share = 0.5
     """A clip is set aside if more than this share of its characters differ. Another sentence gives about 0.7."""
+
+    def check_offline(self, prefix: str = "") -> None:
+        if self.terms:
+            from gepard_train.text.terms import read_terms
+
+            read_terms(self.terms, f"{prefix}terms")
 
 
 class CorpusConfig(ReaderConfig):

@@ -151,6 +151,8 @@ class Encoder:
         return done
 
     def close(self) -> None:
+        """A later task starts the workers again."""
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
+        self._pool, self._devices = None, []
         _codec.cache_clear()  # It may be on the GPU, which a later stage needs.

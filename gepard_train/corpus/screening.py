@@ -120,6 +120,10 @@ class Screening:
                 "it continues where it was."
             ) from error
 
+    def rest(self) -> None:
+        """Ends the codec's processes, whose memory the next model needs."""
+        self._encoder.close()
+
     def _begin(self, clip: Clip) -> tuple[Clip, "Encoded | Future[Encoded | BadAudio] | None"]:
         # UTF-8 that some program read as another encoding, and saved again.
         if not clip.text.isascii() and (text := clean(ftfy.fix_encoding(clip.text))) != clip.text:

@@ -1,9 +1,9 @@
 """What is done to clips that could be encoded: a user's filter, and listening for wrong transcripts."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,11 +12,13 @@ import numpy as np
 
 from gepard_train import console, files, fsq
 from gepard_train.audio.codecs import Codec, load_codec
-from gepard_train.corpus.config import TranscriptCheck
+from gepard_train.corpus.config import CorpusConfig, TranscriptCheck
 from gepard_train.corpus.screening import Outcome
-from gepard_train.corpus.store import Encoded
-from gepard_train.errors import GepardError
-from gepard_train.text.wer import character_disagreement
+from gepard_train.corpus.spoken import DETECTING, checking_recogniser, detected_language, heard_languages
+from gepard_train.corpus.workers import Step, Tick, Workers
+from gepard_train.errors import GepardError, require
+from gepard_train.text.languages import are_plainly_english
+from gepard_train.text.terms import Terms, read_terms
 from gepard_train.user_functions import UserFunction
 
 if TYPE_CHECKING:
@@ -25,7 +27,8 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 WRONG_TRANSCRIPT = "wrong transcript"
 _BATCH = 8
-_CLIPS_BETWEEN_SAVES = 512
+_BETWEEN_SAVES = 512
+CHECKING = Step("checking transcripts", "clips", uses_gpu=True)
 # A shift is sought in so many rows. In fewer, lengths can agree by chance.
 _FEWEST_FOR_A_SHIFT, _MOST_FOR_A_SHIFT = 20, 2_000
 
@@ -78,72 +81,105 @@ def held(outcomes: Iterable[Outcome]) -> list[Outcome]:
     return [(clip if isinstance(clip.audio, Path) else replace(clip, audio=None), codes) for clip, codes in outcomes]
 
 
+class Hearing:
+    """A recogniser that hears codes, which are what the model will train on. It is loaded when first needed."""
+
+    def __init__(self, codec_id: str, recogniser: str, language: str | None) -> None:
+        self._codec_id, self.recogniser, self.language = codec_id, recogniser, language
+
+    @cached_property
+    def _models(self) -> tuple[Codec, "Recogniser"]:
+        from gepard_train.audio.recogniser import Recogniser
+        from gepard_train.devices import choose_device
+
+        device = choose_device()
+        return load_codec(self._codec_id, str(device)), Recogniser(self.recogniser, None, device)
+
+    def languages(self, clips: Sequence[np.ndarray], tick: Tick) -> list[str]:
+        codec, recogniser = self._models
+        found = heard_languages(recogniser, clips, lambda tokens: [codec.decode(fsq.unfold(tokens))])
+        tick(1)
+        return found
+
+    def texts(self, clips: Sequence[np.ndarray], tick: Tick) -> list[str]:
+        """Each clip is its tokens."""
+        codec, recogniser = self._models
+        recogniser.listen_for(self.language)
+        heard: list[str] = []
+        for start in range(0, len(clips), _BATCH):
+            audio = [codec.decode(fsq.unfold(tokens)) for tokens in clips[start : start + _BATCH]]
+            heard += recogniser.transcribe(audio, _BATCH)
+            tick(len(audio))
+        return heard
+
+
 class TranscriptChecker:
-    """It hears the codes, which are what the model will train on. What it heard is kept for the next build."""
+    """What it heard is kept for the next build."""
 
     def __init__(self, config: TranscriptCheck, codec_id: str, corpus: Path) -> None:
-        self._config = config
-        self._codec_id = codec_id
+        self._config, self._codec_id, self._corpus = config, codec_id, corpus
+        self._terms = read_terms(config.terms, "check.terms") if config.terms else {}
         self._path = files.beside(corpus, "heard.json")
         self._heard: dict[str, str] = {}
         if self._path.is_file():
             self._heard = files.read_stamped(self._path, FORMAT_VERSION)["heard"]
 
-    @cached_property
-    def _listeners(self) -> tuple[Codec, "Recogniser"]:
-        from gepard_train.audio.recogniser import Recogniser
-        from gepard_train.devices import choose_device
+    def hearing(
+        self, config: CorpusConfig, source: str, spoken: str | None, sample: list[Outcome], workers: Workers
+    ) -> Hearing:
+        """The recogniser for a source's language. If that is not known yet, its first clips tell."""
+        clips = [encoded.tokens for _, encoded in sample if encoded]
+        if not spoken and are_plainly_english([clip.text for clip, encoded in sample if encoded]):
+            spoken = "en"
+        hearing = Hearing(self._codec_id, checking_recogniser(config, spoken), spoken)
+        if not spoken and clips:
+            identity = [_key(hearing, tokens) for tokens in clips]
+            hear = partial(workers.in_order, DETECTING, hearing.languages, [clips])
+            hearing.language = detected_language(self._corpus, source, identity, lambda: hear()[0])
+        if hearing.recogniser != checking_recogniser(config, hearing.language):
+            hearing = Hearing(self._codec_id, self._config.recogniser, hearing.language)
+        if hearing.recogniser != self._config.recogniser:
+            console.say(f"{self._config.recogniser} knows only English, so {hearing.recogniser} checks {source}.")
+        return hearing
 
-        device = choose_device()
-        return load_codec(self._codec_id, str(device)), Recogniser(self._config.recogniser, None, device)
+    def heard(self, rows: list[Outcome], hearing: Hearing) -> Iterator[Outcome]:
+        """The rows, each with what was heard in it, in this process."""
+        keys = [encoded and _key(hearing, encoded.tokens) for _, encoded in rows]
+        clips = {key: encoded.tokens for key, (_, encoded) in zip(keys, rows, strict=True) if key and encoded}
+        unheard = [key for key in clips if key not in self._heard]
+        groups = [unheard[start : start + _BETWEEN_SAVES] for start in range(0, len(unheard), _BETWEEN_SAVES)]
+        jobs = [[clips[key] for key in group] for group in groups]
+        for place, texts in Workers().results(CHECKING._replace(total=len(unheard)), hearing.texts, jobs):
+            self._heard |= zip(groups[place], texts, strict=True)
+            files.write_json(self._path, {"format_version": FORMAT_VERSION, "heard": self._heard})
+        for key, (clip, encoded) in zip(keys, rows, strict=True):
+            yield replace(clip, heard=self._heard[key] if key else None), encoded
 
-    def _key(self, encoded: Encoded, language: str | None) -> str:
-        listener = repr((self._config.recogniser, language)).encode()
-        return hashlib.sha256(listener + encoded.tokens.astype("<u2").tobytes()).hexdigest()[:24]
+    def judged(self, outcomes: Iterable[Outcome], recogniser: str, language: str | None) -> Iterator[Outcome]:
+        """One source's clips, which have been heard. It stops at their end if most of them say something else."""
+        terms = Terms(self._terms, language or "en")
+        first_wrong = None
+        heard = wrong = 0
+        for clip, encoded in outcomes:
+            if encoded and clip.heard is not None:
+                heard += 1
+                disagreement = terms.disagreement(clip.text, clip.heard)
+                detail = f"reads '{clip.text[:80]}', and '{clip.heard[:80].lower()}' was heard"
+                clip = replace(clip, disagreement=disagreement)
+                # Someone who has listened outranks the recogniser. Where another one wrote the text, either may err.
+                if disagreement > self._config.max_disagreement and not clip.is_transcribed and not clip.is_proofread:
+                    wrong += 1
+                    first_wrong = first_wrong or f"{clip.file}{f', line {clip.line}' if clip.line else ''} {detail}"
+                    clip, encoded = clip.rejected(WRONG_TRANSCRIPT, f"it {detail}; correct the text"), None
+            yield clip, encoded
+        require(
+            wrong <= heard / 2,
+            f"Most transcripts ({wrong:,} of {heard:,}) are not what {recogniser} hears. {first_wrong}. Give each text "
+            "its own recording. If the texts are right, give check.language=, check.terms= or another "
+            "check.recogniser=, or add check.enabled=false (in a recipe, put corpus. before these).",
+        )
 
-    def _hear(self, clips: dict[str, Encoded], language: str | None) -> None:
-        codec, recogniser = self._listeners
-        recogniser.listen_for(language)
-        keys = list(clips)
-        with console.progress("checking transcripts", len(keys), "clips") as bar:
-            for start in range(0, len(keys), _BATCH):
-                batch = keys[start : start + _BATCH]
-                audio = [codec.decode(fsq.unfold(clips[key].tokens)) for key in batch]
-                self._heard |= zip(batch, recogniser.transcribe(audio, _BATCH), strict=True)
-                bar.update(len(batch))
-                if (start + _BATCH) % _CLIPS_BETWEEN_SAVES == 0 or start + _BATCH >= len(keys):
-                    files.write_json(self._path, {"format_version": FORMAT_VERSION, "heard": self._heard})
 
-    def checked(self, outcomes: Iterable[Outcome], tag: str | None) -> Iterator[Outcome]:
-        """One source's clips, with what was heard in each. It stops if most of them say something else."""
-        language = self._config.language or tag
-        rows = held(outcomes)
-        keys = {place: self._key(encoded, language) for place, (_, encoded) in enumerate(rows) if encoded}
-        unheard = {
-            key: encoded for place, key in keys.items() if key not in self._heard and (encoded := rows[place][1])
-        }
-        if unheard:
-            self._hear(unheard, language)
-        heard = {place: self._heard[key] for place, key in keys.items()}
-        disagreements = {
-            place: character_disagreement(rows[place][0].text, text, language or "en") for place, text in heard.items()
-        }
-        # Someone who has listened outranks the recogniser. Where another one wrote the text, either may be in error.
-        judged = [place for place in heard if not rows[place][0].is_transcribed and not rows[place][0].is_proofread]
-        wrong = {place for place in judged if disagreements[place] > self._config.max_disagreement}
-        if len(wrong) > len(heard) / 2:
-            first = rows[min(wrong)][0]
-            raise GepardError(
-                f"Most transcripts ({len(wrong):,} of {len(heard):,}) are not what {self._config.recogniser} hears. "
-                f"{first.file}{f', line {first.line}' if first.line else ''} reads '{first.text[:80]}', and "
-                f"'{heard[min(wrong)][:80].lower()}' was heard. Give each text its own recording. If the texts are "
-                "right, give check.language= or another check.recogniser=, or add check.enabled=false (in a recipe, "
-                "put corpus. before these)."
-            )
-        for place, (clip, encoded) in enumerate(rows):
-            clip = replace(clip, heard=heard.get(place), disagreement=disagreements.get(place))
-            if place in wrong:
-                detail = f"it reads '{clip.text[:80]}', and '{heard[place][:80].lower()}' was heard; correct the text"
-                yield clip.rejected(WRONG_TRANSCRIPT, detail), None
-            else:
-                yield clip, encoded
+def _key(hearing: Hearing, tokens: np.ndarray) -> str:
+    listener = repr((hearing.recogniser, hearing.language)).encode()
+    return hashlib.sha256(listener + tokens.astype("<u2").tobytes()).hexdigest()[:24]

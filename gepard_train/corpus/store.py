@@ -94,7 +94,7 @@ class CorpusWriter:
     """Holds one batch of rows and nine bytes for each of the others."""
 
     def __init__(self, folder: Path, codec_id: str, sources: list[dict[str, Any]]) -> None:
-        self._folder, self._codec_id, self._sources = folder, codec_id, sources
+        self._folder, self._codec_id, self.sources = folder, codec_id, sources
         self._source_numbers = {source["name"]: number for number, source in enumerate(sources)}
         self._speakers: dict[str, int] = {}
         self._pending: list[Entry] = []
@@ -163,7 +163,7 @@ class CorpusWriter:
             self._folder / CORPUS_FILE,
             {"format_version": FORMAT_VERSION, "codec_id": self._codec_id, "fingerprint": fingerprint}
             | summary
-            | {"sources": self._sources, "shards": self._shards},
+            | {"sources": self.sources, "shards": self._shards},
         )
 
 
