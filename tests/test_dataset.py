@@ -200,7 +200,7 @@ def test_inspect_measures_advises_and_escapes():
     assert all(part in said for part in ("Too little audio", "no short phrases", "8,000 to 48,000", "loudness varies"))
     cli("inspect", corpus="corpus")
     page = Path("corpus/inspect.html").read_text(encoding="utf-8")
-    assert "<script" not in page and html.escape(texts[0]) in page and page.count("data:audio/mpeg") == 4
+    assert page.count("<script") == 1 and html.escape(texts[0]) in page and page.count("data:audio/mpeg") == 4
     cli("inspect", corpus="in", limit=2, codec="builtin", out="two.html")
     assert Path("two.html").read_text(encoding="utf-8").count("<audio") == 2
 

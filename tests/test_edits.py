@@ -131,3 +131,39 @@ def test_a_drop_follows_a_row_of_tokens_and_not_its_line(tmp_path):
     rows[0]["text"] = "Mended."
     assert column(make_corpus(tmp_path / "rows", rows), "id") == ["rows:2", "rows:3"]
     assert len(column(make_corpus(tmp_path / "rows", rows[1:]), "id")) == 2
+
+
+def test_an_edit_follows_its_take_into_another_folder_and_not_its_name(clips):
+    clips.keep(place_of(clips, "0"), "Won.", "Ann")
+    clips.drop(place_of(clips, "1"))
+    shutil.move(shutil.move("clips", "first"), Path("clips/first"))
+    for number, text in enumerate(["One.", "Two."]):
+        write_audio(Path(f"clips/second/{number}.wav"), vowel(10 + number, 0.4))
+        Path(f"clips/second/{number}.txt").write_text(text)
+    cli("dataset", KEYS)
+    texts = dict(zip(column("corpus", "id"), column("corpus", "text"), strict=True))
+    assert [texts.get(name) for name in ("first/0", "first/1", "second/0", "second/1")] == [
+        "Won.",
+        None,
+        "One.",
+        "Two.",
+    ]
+    again = Proofreading(Path("corpus"))
+    assert again.undo() == place_of(again, "first/1") and totals_of(again.clips).dropped == 0
+
+
+def test_the_page_plays_what_was_set_aside_and_goes_when_it_is_out_of_date(clips):
+    long = "These words were never said, " * 4 + "not one of them."
+    Path("clips/3.txt").write_text(f"{long} \ufffd")
+    cli("dataset", KEYS)
+    cli("inspect", corpus="corpus", players=0, out="corpus.html")
+    set_aside = Path("corpus.html").read_text().partition('id="set-aside"')[2].partition("<h2")[0]
+    assert "<audio" in set_aside and long in set_aside and "from clips/3.txt" in set_aside
+    cli("dataset", KEYS)
+    assert Path("corpus.html").is_file()
+    # The clips that are kept stay the same, and so does the corpus's fingerprint.
+    Path("clips/broken.wav").write_text("Not audio.")
+    Path("clips/broken.txt").write_text("Six.")
+    Path("corpus/inspect.html").write_text("A page of the user's own.")
+    cli("dataset", KEYS)
+    assert not Path("corpus.html").exists() and Path("corpus/inspect.html").is_file()

@@ -23,7 +23,7 @@ from gepard_train.scoring.measures import total
 from gepard_train.scoring.panel import Score, Scored
 from gepard_train.synthesis.samples import Sample
 from gepard_train.synthesis.texts import read_items, read_prompts
-from gepard_train.text.wer import marked_words
+from gepard_train.text.wer import marked_words, word_errors
 
 TEXTS = ["Well, the text is 7.", 'She said "no".', "Très bien; merci"]
 
@@ -115,9 +115,20 @@ def test_only_a_missing_end_is_cut_short(heard, outcome):
 
 
 def test_wrong_words_are_marked():
-    assert marked_words("The 20th.", "the twentieth") == [("the", "right"), ("20", "right")]
+    assert marked_words("The 20th.", "the twentieth") == [("the", "right"), ("twentieth", "right")]
     marks = marked_words("Well, I found five orders.", "I found 5 mortals")
-    assert marks == [("well", "missing"), ("i", "right"), ("found", "right"), ("5", "right"), ("mortals", "wrong")]
+    assert marks == [("Well,", "missing"), ("I", "right"), ("found", "right"), ("5", "right"), ("mortals", "wrong")]
+    heard = "It is one of the thousands, I'm told: twenty one colours."
+    marks = marked_words("It's one of the dozens, I am told: 21 bright colors.", heard)
+    assert " ".join(word for word, mark in marks if mark != "missing") == heard
+    assert [one for one in marks if one[1] != "right"] == [("thousands,", "wrong"), ("bright", "missing")]
+
+
+@given(*[st.lists(st.sampled_from(["it", "is", "twenty", "one", "$5", "don't", "[a", "b]", "-", "你"]))] * 2)
+def test_marking_keeps_what_was_heard_and_shows_that_it_differs(text, heard):
+    marks = marked_words(" ".join(text), " ".join(heard))
+    assert [word for word, mark in marks if mark != "missing"] == heard
+    assert any(mark != "right" for _, mark in marks) == bool(word_errors(" ".join(text), " ".join(heard)).errors)
 
 
 def noisy_pair(rng, count, rise):
@@ -178,8 +189,11 @@ def test_a_few_texts_give_no_verdict():
         ours, theirs = ([take(heard, f"Got it{'!' * n}") for n in range(count)] for heard in ("no", "got it"))
         return verdict(compare_all([Check("text", [measures.WER], ours, theirs)]))
 
-    assert outcome(7) == ("no clear difference", "No clear difference: there are too few texts to tell.")
-    assert outcome(8) == ("worse", "Worse: WER 0.0% to 100.0% (text).")
+    assert outcome(7) == (
+        "no clear difference",
+        "Not known, since the texts are too few to tell: whether WER changed (text).",
+    )
+    assert outcome(8) == ("worse", "Worse: WER rose from 0.0% to 100.0% (text). Nothing is clearly better.")
 
 
 def test_the_published_failure_curve_suggests_the_published_thresholds():

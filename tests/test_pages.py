@@ -10,6 +10,7 @@ from helpers import MICRO, ROOT, cli, make_corpus, metrics, missing, need, token
 from toy_speech import use_toy_judges
 
 import gepard_train
+from gepard_train.pages.render import SCRIPT
 from gepard_train.synthesis.texts import read_prompts
 
 pytestmark = pytest.mark.full
@@ -18,6 +19,12 @@ PLAYABLE = """() => Promise.all([...document.querySelectorAll("audio")].map(audi
     audio.onloadedmetadata = () => done(audio.duration); audio.onerror = () => done(0);
     audio.preload = "auto"; audio.load();
 })))"""
+PLAYING_AFTER_TWO = """async () => {
+    const two = [...document.querySelectorAll("audio")].slice(0, 2);
+    for (const audio of two) { audio.loop = true; await audio.play(); }
+    return two.map(audio => !audio.paused);
+}"""
+SEEKABLE_WIDTH = 300
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +42,20 @@ def check(browser, path, title, players, charts=4):
     page.on("request", lambda request: requested.append(request.url))
     page.goto(Path(path).resolve().as_uri())
     durations = page.evaluate(PLAYABLE)
-    assert page.title() == title and HOSTILE in page.inner_text("body") and page.locator("script").count() == 0
+    assert page.title() == title and HOSTILE in page.inner_text("body")
+    assert page.locator("script").all_text_contents() == [SCRIPT]
     assert len(durations) == players and min(durations) > 0
     widths = page.evaluate("() => [...document.images].map(image => image.naturalWidth)")
     assert len(widths) >= charts and min(widths) > 0
     assert all(url.startswith(("file:", "data:")) for url in requested)
+    page.click("h1")  # A browser plays nothing before that.
+    assert page.evaluate(PLAYING_AFTER_TWO) == [False, True]
+    for width in (1280, 800, 390):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert min(page.locator("audio").evaluate_all("all => all.map(one => one.offsetWidth)")) >= SEEKABLE_WIDTH
+    if page.locator("#first").count():
+        assert page.locator("#first audio").nth(1).bounding_box()["y"] < 800
     page.close()
 
 
@@ -58,8 +74,9 @@ def test_the_evaluation_page_plays_side_by_side_and_keeps_text_as_text(browser, 
     Path("short.txt").write_text(f"{HOSTILE}\nyes.\n")
     keys = {"general": "none", "edges": "none", "short": "short.txt", "judges.quality": False, "sampling.max_frames": 9}
     cli("eval", keys, checkpoint=pretrained / "final", baseline=pretrained, corpus=corpus, players=2, out="eval")
-    # Two rows each of: both models and the real clip; both models; and those three with the reference.
-    check(browser, "eval/report.html", f"Evaluation of {pretrained / 'final'}", 2 * (3 + 2 + 4), charts=2)
+    # The typical text, and then two rows each of: both models and the real clip; both models; and those three with
+    # the reference.
+    check(browser, "eval/report.html", f"Evaluation of {pretrained / 'final'}", 3 + 2 * (3 + 2 + 4), charts=2)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from test_pages import HOSTILE, browser  # noqa: F401
 
 from gepard_train.commands.cli import dispatch
 from gepard_train.corpus.edits import read_edits
+from gepard_train.pages.render import SCRIPT_SOURCE
 
 pytestmark = pytest.mark.full
 SHORTENED = {
@@ -263,7 +264,7 @@ def test_only_files_of_the_workspace_are_served(studio):
     Path("runs/Ann/link.txt").symlink_to(Path("private.txt").resolve())
     with httpx.Client(base_url=studio.url, trust_env=False) as client:
         served = client.get("/files/Ann/page.html")
-        assert served.text == HOSTILE and served.headers["content-security-policy"] == "script-src 'none'"
+        assert served.text == HOSTILE and served.headers["content-security-policy"] == f"script-src {SCRIPT_SOURCE}"
         for path in ("/files/%2e%2e/private.txt", "/files/Ann/link.txt", f"/gradio_api/file={studio.home}/private.txt"):
             assert client.get(path).status_code in (403, 404)
         assert client.get("/config").json()["analytics_enabled"] is False

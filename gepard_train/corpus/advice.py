@@ -39,16 +39,16 @@ def shortfall(minutes: float, is_tagged: bool = False) -> str | None:
 
 def _on_rows(survey: Survey) -> Iterator[str]:
     if not survey.validation_clips:
-        yield "No clip is held out, so training cannot show overfitting. Add clips, or raise validation_share."
-    unasked = [row for row in survey.report.get("rejected_rows", ()) if row["reason"] != DROPPED]
+        yield "No clip is held out, so training cannot show overfitting. Add clips, or set validation_share=0.1."
+    # Wrong transcripts have advice of their own.
+    unasked = [
+        row for row in survey.report.get("rejected_rows", ()) if row["reason"] not in (DROPPED, WRONG_TRANSCRIPT)
+    ]
     rejected = len(unasked)
     if rejected > 0.05 * (rejected + survey.report.get("kept", 0)):
         first = unasked[0]
         place = f"{first['file']}, line {first['line']}" if first["line"] else first["file"]
-        yield (
-            f"Many rows were rejected ({rejected:,}). The first is {place} ({first['reason']}: {first['detail']}). "
-            "`dataset` lists them all in the corpus's report."
-        )
+        yield f"Many rows were rejected ({rejected:,}). The first is {place} ({first['reason']}: {first['detail']})."
 
 
 def _on_transcripts(survey: Survey) -> Iterator[str]:
@@ -58,7 +58,7 @@ def _on_transcripts(survey: Survey) -> Iterator[str]:
     if suspects := survey.suspects:
         yield (
             f"Doubtful transcripts: {len(suspects):,} of the {len(survey.checked):,} in the corpus differ from what "
-            f"was heard in over a quarter of their characters. The worst is {suspects[0].place}. Listen, and correct "
+            f"was heard in over a quarter of their characters. The worst is {suspects[0].id}. Listen, and correct "
             "or drop them."
         )
     if not survey.checked:

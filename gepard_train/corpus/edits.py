@@ -82,6 +82,11 @@ def storable(name: str) -> str:
     return name.encode(errors="replace").decode()
 
 
+def name_of(clip_id: str) -> str:
+    """The part of an id that stays when the clip moves to another folder."""
+    return clean(storable(clip_id)).rpartition("/")[2]
+
+
 @lru_cache(maxsize=16)
 def _digest_of(path: Path, size: int, changed_at: int) -> str:
     return content_digest(path).hex()[:16]
@@ -106,14 +111,20 @@ class Edits:
 
     def __init__(self, edits: Iterable[Edit], has_several_sources: bool) -> None:
         self._has_several_sources = has_several_sources
-        self._by_clip: dict[str, list[Edit]] = {}
+        self._by_name: dict[str, list[Edit]] = {}
         for edit in edits:
-            self._by_clip.setdefault(clean(edit.clip), []).append(edit)
-        self._unused = {edit for own in self._by_clip.values() for edit in own}
+            self._by_name.setdefault(name_of(edit.clip), []).append(edit)
+        self._unused = {edit for own in self._by_name.values() for edit in own}
 
-    def _what_holds(self, edit: Edit, source: str, text: str, audio: Callable[[], str | None]) -> Edit | None:
+    def _what_holds(
+        self, edit: Edit, source: str, clip_id: str, text: str, audio: Callable[[], str | None]
+    ) -> Edit | None:
         is_its_source = not self._has_several_sources or edit.source in (None, source)
-        if not is_its_source or (edit.audio and audio() not in (None, edit.audio)):
+        if not is_its_source or clean(edit.clip) != clip_id:
+            # Ids start at the folder that holds all of a source, so they change when a file is put beside an archive.
+            has_moved = edit.audio and clean(edit.was or "") == storable(text) and audio() == edit.audio
+            return edit if has_moved else None
+        if edit.audio and audio() not in (None, edit.audio):
             return None
         if edit.was is None or clean(edit.was) == storable(text):
             return edit
@@ -126,8 +137,8 @@ class Edits:
     def of(self, source: str, clip_id: str, text: str, audio: Callable[[], str | None]) -> Edit | None:
         """All of a clip's edits as one. `text` is the source's own, and `audio` gives the digest of its audio."""
         merged: dict[str, Any] = {}
-        for edit in self._by_clip.get(clean(storable(clip_id)), ()):
-            if held := self._what_holds(edit, source, text, audio):
+        for edit in self._by_name.get(name_of(clip_id), ()):
+            if held := self._what_holds(edit, source, clean(storable(clip_id)), text, audio):
                 merged |= held.model_dump(exclude_none=True)
                 if held.text == edit.text:
                     self._unused.discard(edit)

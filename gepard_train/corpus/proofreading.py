@@ -1,5 +1,6 @@
 """Going through a corpus's clips, the most doubtful first, and keeping the edits."""
 
+import glob
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,8 +15,10 @@ from gepard_train.audio.codecs import Codec, load_codec
 from gepard_train.audio.reading import BadAudio, read_recording
 from gepard_train.corpus.clip_list import Listed, read_clip_list
 from gepard_train.corpus.config import ExampleConfig
-from gepard_train.corpus.edits import DROPPED, Edit, Edits, edits_file, file_digest, read_edits, write_edits
+from gepard_train.corpus.edits import DROPPED, Edit, Edits, edits_file, file_digest, name_of, read_edits, write_edits
+from gepard_train.corpus.readers import pairing
 from gepard_train.corpus.readers.clip import clean
+from gepard_train.corpus.readers.folder import Folder, is_audio
 from gepard_train.corpus.screening import text_problem
 from gepard_train.corpus.store import Corpus
 from gepard_train.corpus.survey import rate_oddness
@@ -25,6 +28,31 @@ _LONGEST_PLAYED_SECONDS = 180
 _LONGEST_SPEAKER = 100
 # A clip at half or twice the usual rate ranks with one in which this share of the characters was heard otherwise.
 _DOUBT_OF_AN_ODD_RATE = 0.2
+
+
+def recording_of(corpus: Corpus, one: Listed) -> Path | None:
+    return corpus.folder.parent / one.audio if one.audio else None
+
+
+def recorded_audio(corpus: Corpus, one: Listed) -> np.ndarray | None:
+    """None if the recording is gone, or the clip came as codes."""
+    recording = recording_of(corpus, one)
+    if not (recording and recording.is_file()):
+        return None
+    try:
+        return read_recording(recording, one.start, one.end, _LONGEST_PLAYED_SECONDS, one.channel).samples
+    except BadAudio as error:
+        raise GepardError(f"{recording} cannot be played: {error}.") from error
+
+
+def place_of_text(corpus: Corpus, one: Listed) -> str:
+    """Where it can be corrected. A clip with a transcript of its own is listed under its recording."""
+    recording = recording_of(corpus, one)
+    if not (recording and one.file and is_audio(one.file)):
+        return one.place
+    alike = sorted(recording.parent.glob(f"{glob.escape(recording.stem)}.*"))
+    beside = pairing.transcripts_of(Folder(recording.parent, only=alike)).get(recording)
+    return str(Path(one.file).with_name(beside[0].name)) if beside else f"the transcript of {one.file}"
 
 
 @dataclass(frozen=True)
@@ -95,7 +123,7 @@ class Proofreading:
         self._listed = _by_doubt(read_clip_list(self.corpus))
         self._places: dict[str, list[int]] = {}
         for place, one in enumerate(self._listed):
-            self._places.setdefault(clean(one.id), []).append(place)
+            self._places.setdefault(name_of(one.id), []).append(place)
         self._proofs = [Proof(one, None) for one in self._listed]
         self._edits: list[Edit] = []
         self._read_at: tuple[int, int] | None = None
@@ -104,16 +132,14 @@ class Proofreading:
     def _stamp(self) -> tuple[int, int] | None:
         return (self.path.stat().st_mtime_ns, self.path.stat().st_size) if self.path.is_file() else None
 
-    def _recording(self, one: Listed) -> Path | None:
-        return self.corpus.folder.parent / one.audio if one.audio else None
-
     def _digest(self, one: Listed) -> str | None:
-        return one.audio_digest or file_digest(self._recording(one))
+        return one.audio_digest or file_digest(recording_of(self.corpus, one))
 
     def _take(self, edits: list[Edit], changed: set[str]) -> None:
-        """`changed` are the ids whose edits differ from those before. Only they are looked at again."""
-        own = Edits((edit for edit in edits if edit.clip in changed), len(self.corpus.sources) > 1)
-        for place in (place for name in changed for place in self._places.get(clean(name), ())):
+        """`changed` are the ids whose edits differ from those before. Only their names are looked at again."""
+        names = set(map(name_of, changed))
+        own = Edits((edit for edit in edits if name_of(edit.clip) in names), len(self.corpus.sources) > 1)
+        for place in (place for name in names for place in self._places.get(name, ())):
             one = self._listed[place]
             self._proofs[place] = Proof(one, own.of(one.source, one.id, one.text, partial(self._digest, one)))
         self._edits = edits
@@ -134,7 +160,8 @@ class Proofreading:
 
     def place_of(self, source: str, clip_id: str, likely: int) -> int:
         """`likely` is where the clip was last seen. A build since then may have moved it."""
-        places = [place for place in self._places.get(clean(clip_id), ()) if self._listed[place].source == source]
+        alike = self._places.get(name_of(clip_id), ())
+        places = [place for place in alike if (self._listed[place].source, self._listed[place].id) == (source, clip_id)]
         require(places, f"The corpus no longer has the clip {clip_id}. Reload the page.")
         return likely if likely in places else places[0]
 
@@ -196,8 +223,9 @@ class Proofreading:
             *edits, last = self._edits
             write_edits(self.path, edits)
             self._take(edits, {last.clip})
-        places = self._places.get(clean(last.clip), [])
-        return next((place for place in places if self._proofs[place] != before[place]), next(iter(places), None))
+        places = self._places.get(name_of(last.clip), [])
+        named = next((place for place in places if clean(self._listed[place].id) == clean(last.clip)), None)
+        return next((place for place in places if self._proofs[place] != before[place]), named)
 
     @cached_property
     def _codec(self) -> Codec:
@@ -206,12 +234,8 @@ class Proofreading:
     def audio(self, place: int) -> np.ndarray:
         """The recording itself. Where that is gone, or the clip came as codes, it is decoded from the corpus."""
         one = self._listed[place]
-        recording = self._recording(one)
-        if recording and recording.is_file():
-            try:
-                return read_recording(recording, one.start, one.end, _LONGEST_PLAYED_SECONDS, one.channel).samples
-            except BadAudio as error:
-                raise GepardError(f"{recording} cannot be played: {error}.") from error
+        if (samples := recorded_audio(self.corpus, one)) is not None:
+            return samples
         if one.row is None:
             raise GepardError("This clip cannot be played: its recording is not a file that can be found.")
         return self._codec.decode(self.corpus.codes(one.row))

@@ -1,4 +1,4 @@
-"""`report.html`: one file, with the verdict, the figures, and the worst clips side by side."""
+"""`report.html`: one file, with the verdict, a typical text to hear, the figures, and the worst clips."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -8,17 +8,17 @@ from gepard_train.audio.codecs import Codec
 from gepard_train.audio.writing import mp3_bytes
 from gepard_train.evaluation.checks import CLONING, COVERAGE, VOICE, Evidence
 from gepard_train.evaluation.results import is_of_enrolment, systems
-from gepard_train.evaluation.verdict import Check
+from gepard_train.evaluation.verdict import Check, leading_check, unit_of
 from gepard_train.fsq import SAMPLE_RATE
 from gepard_train.pages import charts, render
 from gepard_train.scoring.comparisons import Comparison
 from gepard_train.scoring.failures import CAPPED, CLEAN, CUT_SHORT, NOTHING_HEARD, RUNAWAY, WRONG_WORDS
-from gepard_train.scoring.measures import SIMILARITY
+from gepard_train.scoring.measures import SIMILARITY, Measure
 from gepard_train.scoring.panel import Scored, audio_of
 from gepard_train.text.wer import marked_words
 
 _LONGEST_PLAYER_SECONDS = 40
-# What the page calls each system, in the order of its columns in every section.
+# What the page calls each system, in the order of its players in every section.
 _SYSTEMS = {
     "baseline": "Baseline",
     "candidate": "This model",
@@ -41,6 +41,10 @@ _MEANINGS = {
     "WER": "Word error rate: the share of words that a recogniser heard wrongly, missed or added. Lower is better.",
     "WER, Whisper-normalised": "The same, counted as papers count it. It takes no part in the verdict.",
     "CER": "Character error rate: the same by letters, so that a near miss counts for little. Lower is better.",
+    "WER without digits": "The WER of the words alone. A recogniser is least reliable in how it writes numbers.",
+    "digit errors": "The same for the digits alone.",
+    "clips that never stop": "The model went on to the limit on length, and was cut off there.",
+    "clips cut short": "The model stopped before the end of its text.",
     "failures": "Clips that never stopped, ran on, were cut short, or had over a fifth of their words wrong.",
     "terms missed": "The share of your terms that the recogniser did not hear.",
     "speaker similarity": "How like the reference a clip sounds to a speaker recognition model. Higher is closer.",
@@ -48,6 +52,16 @@ _MEANINGS = {
     "speaking rate": "The right rate is the speaker's own, or else the baseline's.",
     "leading silence": "The wait before the first word. A listener hears it as delay.",
 }
+# By its direction, for a measure that has no entry above.
+_DIRECTIONS = {
+    1: "Higher is better.",
+    -1: "Lower is better.",
+    0: "The right value is the speaker's own, or else the baseline's.",
+}
+
+
+def _meaning(measure: Measure) -> str:
+    return _MEANINGS.get(measure.name, _DIRECTIONS[measure.direction])
 
 
 def _columns(check: Check) -> list[str]:
@@ -72,7 +86,15 @@ def _worst(check: Check, count: int) -> list[int]:
     return list(first.values())[:count]
 
 
-def _rows(check: Check, count: int, codec: Codec) -> list[dict[str, Any]]:
+def _typical(check: Check) -> int:
+    """The median text, among those that the speaker said too, if there are any."""
+    real = {one.text for one in check.ceiling}
+    numbers = [number for number, one in enumerate(check.candidate) if one.text in real or not real]
+    numbers = sorted(numbers or range(len(check.candidate)), key=lambda number: _badness(check, number))
+    return numbers[len(numbers) // 2]
+
+
+def _rows(check: Check, numbers: Sequence[int], codec: Codec) -> list[dict[str, Any]]:
     def url(audio: Any) -> str:
         return render.data_url("audio/mpeg", mp3_bytes(audio[: _LONGEST_PLAYER_SECONDS * SAMPLE_RATE]))
 
@@ -89,12 +111,12 @@ def _rows(check: Check, count: int, codec: Codec) -> list[dict[str, Any]]:
         name: {(one.text, one.sample.prompt.seed): one for one in samples} for name, samples in systems(check).items()
     }
     reference = cache(lambda voice: url(voice.audio(codec)[0]) if voice and check.name in (VOICE, CLONING) else None)
-    cases = [check.candidate[number].sample.prompt for number in _worst(check, count)]
+    cases = [check.candidate[number].sample.prompt for number in numbers]
     return [
         {
             "case": case,
             "reference": reference(case.voice),
-            "players": [player(by_case[name].get((case.text, case.seed))) for name in _columns(check)],
+            "players": {name: player(by_case[name].get((case.text, case.seed))) for name in _columns(check)},
         }
         for case in cases
     ]
@@ -132,23 +154,25 @@ def page(evidence: Evidence, comparisons: Sequence[Comparison], results: dict[st
         {
             "name": check.name,
             "covers": covers[check.name],
-            "columns": _columns(check),
-            "rows": _rows(check, players, evidence.codec),
+            "rows": _rows(check, _worst(check, players), evidence.codec),
         }
         for check in evidence.checks
     ]
+    leading = leading_check(comparisons, results.get("goal"))
+    first = next((check for check in evidence.checks if check.name == leading), evidence.checks[0])
     short = {name: results["short_phrases"][name] for name in _SYSTEMS if name in results["short_phrases"]}
-    measured = {one.measure.name for one in comparisons}
     return render.html(
         "evaluation.html",
         results=results,
         comparisons=comparisons,
         real=[name for name in ("ceiling", "recordings") if any(getattr(one, name) is not None for one in comparisons)],
+        first={"name": first.name, "rows": _rows(first, [_typical(first)] if players else [], evidence.codec)},
         sections=sections,
+        unit_of=unit_of,
         titles=_SYSTEMS,
         titles_in=titles,
         outcomes=_OUTCOMES,
-        meanings={name: meaning for name, meaning in _MEANINGS.items() if name in measured},
+        meanings={one.measure.name: _meaning(one.measure) for one in comparisons},
         similarity=_similarity(comparisons),
         short=short,
         charts=_charts(short),

@@ -1,5 +1,6 @@
 """`inspect`: a page on whether a corpus is fit to train on."""
 
+import hashlib
 import tempfile
 from pathlib import Path
 
@@ -7,10 +8,13 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from gepard_train import console, files, hub
 from gepard_train.audio.codecs import Codec, load_codec
+from gepard_train.corpus.clip_list import read_clip_list
 from gepard_train.corpus.config import CorpusConfig, ReaderConfig
-from gepard_train.corpus.store import CORPUS_FILE, Corpus
+from gepard_train.corpus.store import CORPUS_FILE, REPORT_FILE, Corpus
 from gepard_train.errors import GepardError, require
 from gepard_train.stages.result import Result
+
+_PAGE_FILE = "inspect.html"
 
 
 class Config(ReaderConfig):
@@ -32,6 +36,25 @@ class Config(ReaderConfig):
     """The language that it listens for. Unset: the corpus's tag, or what it detects."""
     overwrite: bool = False
     """Replace out, if it exists and is not an earlier page of this command."""
+
+
+def _is_a_page(path: Path) -> bool:
+    return path.is_file() and b"<title>Corpus " in path.read_bytes()
+
+
+def _build_of(corpus: Corpus) -> str:
+    """It covers what was left out too, which the corpus's fingerprint does not."""
+    report = files.read_json(corpus.folder / REPORT_FILE) if (corpus.folder / REPORT_FILE).is_file() else {}
+    shown = (corpus.fingerprint, report | {"newly_encoded": None}, read_clip_list(corpus))
+    return hashlib.sha256(ascii(shown).encode()).hexdigest()[:16]
+
+
+def remove_stale_pages(folder: Path) -> None:
+    """After a build: the page in the corpus, and a recipe's beside it. A recipe then writes its own anew."""
+    for path in (folder / _PAGE_FILE, Path(f"{folder}.html")):
+        if _is_a_page(path) and _build_of(Corpus(folder)).encode() not in path.read_bytes():
+            path.unlink()
+            console.say(f"{path} showed the earlier corpus, and was removed. `inspect` writes it anew.")
 
 
 def _codec_for_players(corpus: Corpus, config: Config, device: str) -> Codec | None:
@@ -69,7 +92,7 @@ def _inspect(corpus: Corpus, config: Config, out: Path) -> Result:
     place = Path(config.corpus).resolve()
     # Every recipe calls its corpus that, so the folder around it says more.
     name = f"of {place.parent.name}" if place.name == "corpus" else place.name
-    files.write_text(out, page(name, corpus, found, codec, config.players))
+    files.write_text(out, page(name, corpus, found, codec, config.players, _build_of(corpus)))
     for item in advice(found):
         console.say(f"- {item}")
     summary = f"{out}: {found.clips:,} clips, {found.hours:,.2f} hours, {found.speakers:,} speakers."
@@ -79,8 +102,8 @@ def _inspect(corpus: Corpus, config: Config, out: Path) -> Result:
 def run(config: Config) -> Result:
     folder = Path(config.corpus).expanduser()
     is_corpus = (folder / CORPUS_FILE).is_file()
-    out = config.out or (folder / "inspect.html" if is_corpus else files.unused_path(Path("runs/inspect.html")))
-    files.check_output_file(out, config.overwrite or (out.is_file() and b"<title>Corpus " in out.read_bytes()))
+    out = config.out or (folder / _PAGE_FILE if is_corpus else files.unused_path(Path("runs/inspect.html")))
+    files.check_output_file(out, config.overwrite or _is_a_page(out))
     if is_corpus or not config.limit:
         require(
             folder.exists() or not hub.is_hub_name(config.corpus),

@@ -18,7 +18,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gepard_train import console
-from gepard_train.pages.render import TEMPLATES
+from gepard_train.pages.render import SCRIPT, SCRIPT_SOURCE, TEMPLATES
 from gepard_train.serving.config import host_name, is_loopback
 from gepard_train.studio.config import StudioConfig
 from gepard_train.studio.workspace import FILES_ROUTE, Workspace
@@ -66,7 +66,7 @@ class _WorkspaceFiles(StaticFiles):
     def file_response(self, *arguments: Any, **keys: Any) -> Response:
         """An uploaded archive may hold a web page, and a script in that could press the studio's buttons."""
         response = super().file_response(*arguments, **keys)
-        response.headers["Content-Security-Policy"] = "script-src 'none'"
+        response.headers["Content-Security-Policy"] = f"script-src {SCRIPT_SOURCE}"
         return response
 
 
@@ -86,7 +86,7 @@ def _application(config: StudioConfig, scratch: Path) -> Guard:
         # The default theme fetches its fonts from the web.
         theme=gr.themes.Base(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]),
         css_paths=[TEMPLATES / "parts.css", _HERE / "studio.css"],
-        head=f"<script>{(_HERE / 'studio.js').read_text(encoding='utf-8')}</script>",
+        head=f"<script>{SCRIPT}{(_HERE / 'studio.js').read_text(encoding='utf-8')}</script>",
         max_file_size=config.max_upload_mb * 1_000_000,
         footer_links=[],
         run_history=False,
