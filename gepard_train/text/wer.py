@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 from functools import lru_cache
-from itertools import groupby
 from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
@@ -28,6 +27,8 @@ way weigh|weak week|weather whether|which witch|whine wine|who's whose|wood woul
 """
 _SOUND_OF = {word: number for number, group in enumerate(re.split(r"[|\n]", _GROUPS)) for word in group.split()}
 _WORD = re.compile(r"[A-Za-z]+(?:['’][A-Za-z]+)?")
+# Chinese and Japanese have no spaces, so each character is marked on its own.
+_WRITTEN_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\s\u3040-\u30ff\u3400-\u9fff]+")
 
 
 def _sound(word: str) -> int | None:
@@ -94,22 +95,34 @@ def standard_word_errors(reference: str, heard: str, language: str = "en") -> Wo
     return WordErrors(Levenshtein.distance(expected, standard_words(heard, language)), len(expected))
 
 
+def _written_words(text: str, tokens: list[str], language: str) -> tuple[list[str], list[int]]:
+    """The words as `text` writes them, and for each of its normalised `tokens` the word that it came from."""
+    written = _WRITTEN_WORD.findall(text)
+    # Normalising joins some words, as in "twenty one", so each word's own tokens only roughly add up to `tokens`.
+    alone = [(token, place) for place, word in enumerate(written) for token in words(word, language)] or [("", 0)]
+    places = []
+    for tag, start, _, first, last in Levenshtein.opcodes([token for token, _ in alone], tokens).as_list():
+        places += [alone[max(start - 1, 0) if tag == "insert" else start + n][1] for n in range(last - first)]
+    return written, places
+
+
 def marked_words(reference: str, heard: str, language: str = "en") -> list[tuple[str, str]]:
-    """What was heard, word by word, each marked as right, wrong or extra. A word that was left out is missing."""
+    """The recogniser's own words, each marked as right, wrong or extra. A word of the text that it lacks is missing."""
+    heard = heard.lower() if heard.isupper() else heard  # A CTC model knows only capitals.
     expected, found = _compared(reference, heard, language)
-    marks = {"equal": "right", "replace": "wrong", "insert": "extra"}
-    marked: list[tuple[str, str]] = []
-    for tag, start, end, heard_start, heard_end in Levenshtein.opcodes(expected, found).as_list():
+    text_words, in_text = _written_words(reference, expected, language)
+    heard_words, in_heard = _written_words(heard, found, language)
+    marks = ["right"] * len(heard_words)
+    missing: dict[int, int] = {}  # By a word of the text, how many heard words come before it.
+    for tag, in_expected, in_found in Levenshtein.editops(expected, found).as_list():
         if tag == "delete":
-            marked += [(word, "missing") for word in expected[start:end]]
+            missing.setdefault(in_text[in_expected], in_heard[in_found - 1] + 1 if in_found else 0)
         else:
-            marked += [(word, marks[tag]) for word in found[heard_start:heard_end]]
-    # Digits are compared one by one, but "2 0" would read as a mishearing of "20".
-    shown = []
-    for (is_number, mark), run in groupby(marked, lambda one: (one[0].isdecimal(), one[1])):
-        spelt = [word for word, _ in run]
-        shown += [(word, mark) for word in (["".join(spelt)] if is_number else spelt)]
-    return shown
+            marks[in_heard[in_found]] = "wrong" if tag == "replace" else "extra"
+    marked = list(zip(heard_words, marks, strict=True))
+    for word, place in reversed(missing.items()):
+        marked.insert(place, (text_words[word], "missing"))
+    return marked
 
 
 def character_errors(reference: str, heard: str, language: str = "en") -> WordErrors:
