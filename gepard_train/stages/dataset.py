@@ -15,6 +15,7 @@ from gepard_train.corpus.selection import WRONG_TRANSCRIPT
 from gepard_train.fsq import FRAME_RATE
 from gepard_train.model.sources import find_checkpoint
 from gepard_train.settings import with_defaults
+from gepard_train.stages.inspect import remove_stale_pages
 from gepard_train.stages.result import Result
 
 _LISTED = 10
@@ -60,6 +61,7 @@ def run(config: Config) -> Result:
 
     # 2. Read the sources, screen and encode their clips, and write the corpus.
     report = build_corpus(config, config.out, config.overwrite)
+    remove_stale_pages(config.out)
 
     # 3. Report what was kept and what was not.
     if config.edits:
