@@ -54,12 +54,18 @@ def listening_record(stored: dict[str, Any]) -> dict[str, Any]:
 
 def rounds_record(stored: dict[str, Any]) -> dict[str, Any]:
     """`rounds.json`. Version 1 was heard by the reward's judges. It lacks single texts, and so compares by a margin."""
-    return {"heard_by": "judges"} | stored | {"format_version": 2}
+    earlier = {"heard_by": stored["identity"].get("judges", {})} if stored["format_version"] == 1 else {}
+    return stored | earlier | {"format_version": 2}
 
 
 def rollouts_normalised(plan: dict[str, Any], gepard_config: dict[str, Any]) -> Any:
     """How the prompts of `dpo.json` were read; None is as today. Version 1 normalised only if the checkpoint asked."""
     return None if plan["format_version"] > 1 else gepard_config.get("gepard_train", {}).get("normalise", False)
+
+
+def score_rows(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Of a chunk of DPO's rollouts. Before version 3 of the table, every one was heard, in order."""
+    return [{"place": place} | row for place, row in enumerate(rows)]
 
 
 def stage_keys(stored: dict[str, Any], run: dict[str, Any] | None) -> dict[str, Any]:

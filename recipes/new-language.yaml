@@ -1,25 +1,27 @@
-# Adds a language, while replaying those that the model has. Its general set then shows what was forgotten.
+# Adds a language, and keeps the model's English by replaying it. Texts in the new language begin with its tag.
 inputs:
   source: # Recordings in the new language.
-  language: # Its tag, such as ar.
-  replay: nineninesix/emolia_filtered_nano_codec_21_dataset # Speech in the languages that it already speaks, or null.
-  replay_rows: 200000
+  language: # Its tag, such as de.
   checkpoint: nineninesix/gepard-1.0
   out: runs/new-language
+  replay: $out/own-speech.parquet # Speech in the languages that it has, or null. Unset: English that it speaks itself.
+  replay_rows: 200000
 
 stages:
+  speech:
+    command: own-speech
+    checkpoint: $checkpoint
+    replay: $replay
+    out: $out/own-speech.parquet
+
   corpus:
     command: dataset
     sources:
       new: {path: $source, language: $language}
-      replay: {path: $replay, share: 0.5, limit: $replay_rows}
+      replay: {path: $replay, share: 0.25, limit: $replay_rows}
     codec_of: $checkpoint
+    check: {enabled: true}
     out: $out/corpus
-
-  tokenizer:
-    command: check-tokenizer
-    checkpoint: $checkpoint
-    corpus: $out/corpus
 
   report:
     command: inspect
@@ -30,48 +32,27 @@ stages:
     command: finetune
     checkpoint: $checkpoint
     corpus: $out/corpus
-    voice: none
     out: $out/finetune
-    # Off for now, so that the next stage sees which lengths fail in this language.
-    repetition: {enabled: false}
-    trainer: {learning_rate: 1e-4, min_steps: 1000}
-    # The starting model does not know these words, so it has nothing to teach.
-    guidance: {weights: [0]}
-    listen: {judges: {language: $language, speaker: null}}
-
-  lengths:
-    command: eval
-    checkpoint: $out/finetune/final
-    baseline: none
-    corpus: $out/corpus
-    general: none
-    edges: none
-    judges: {speaker: null, quality: false}
-    out: $out/lengths
-
-  refit:
-    command: finetune
-    checkpoint: $out/finetune/final
-    corpus: $out/corpus
-    voice: none
-    out: $out/refit
-    repetition: {enabled: true, fit_on: $out/lengths}
-    data: {favour_short: true}
-    trainer: {learning_rate: 1e-4, epochs: 1, min_steps: 300}
-    listen: {judges: {language: $language, speaker: null}}
+    # A language takes more learning than a voice.
+    lora: {rank: 64, alpha: 128}
+    trainer: {epochs: 8, min_steps: 1000}
+    data: {textless_share: 0.15}
+    listen: {judges: {language: $language}}
 
   eval:
     command: eval
-    checkpoint: $out/refit/final
+    checkpoint: $out/finetune/final
     baseline: $checkpoint
     corpus: $out/corpus
+    goal: language
+    guard: 0.05
     judges: {language: $language}
     decides: true
     out: $out/eval
 
   export:
     command: hand-over
-    checkpoint: $out/refit/final
+    checkpoint: $out/finetune/final
     # If the evaluation finds the trained model worse, the result is this one.
     fallback: $checkpoint
     out: $out/final
@@ -82,6 +63,6 @@ stages:
 
 follows:
   export.evaluation: eval.out
-  lengths.judges.recogniser: eval.judges.recogniser
+  corpus.check.recogniser: eval.judges.recogniser
   finetune.listen.judges.recogniser: eval.judges.recogniser
-  refit.listen.judges.recogniser: eval.judges.recogniser
+  finetune.listen.judges.speaker: eval.judges.speaker

@@ -1,12 +1,12 @@
-# Makes one- and two-word phrases reliable in a single pass: LoRA with text repetition, then two rounds of DPO.
+# Makes one- and two-word replies reliable in a single pass: distillation, and then DPO on the failures that remain.
 inputs:
-  source: # Recordings of many speakers, with short phrases among them.
+  source: # Recordings with short phrases among them. They give the voices, the phrases, and the judge's own floor.
   checkpoint: nineninesix/gepard-1.0
   out: runs/short-phrases
-  prompts: null # A file of prompts for DPO. null: the English ones that ship.
+  prompts: $out/corpus # A file of phrases to practise. A corpus gives its own short texts, and the English ones that ship.
   voices: $out/corpus
-  language: null
-  spoken: $language # What the judges listen for, such as es. null: English.
+  language: null # A tag, if the checkpoint was trained with one.
+  spoken: $language # What the judges listen for, such as es. null: what is heard in the recordings.
 
 stages:
   corpus:
@@ -14,23 +14,27 @@ stages:
     source: $source
     codec_of: $checkpoint
     language: $language
+    check: {enabled: true, language: $spoken}
+    # Nothing trains on the recordings, so the verdict can have many of their phrases.
+    validation_share: 0.3
     out: $out/corpus
 
-  finetune:
-    command: finetune
+  distil:
+    command: distil
     checkpoint: $checkpoint
-    corpus: $out/corpus
-    out: $out/finetune
-    data: {favour_short: true}
-    repetition: {enabled: true}
+    prompts: $prompts
+    voices: $voices
+    goal: short-phrases
     listen: {judges: {language: $spoken}}
+    out: $out/distil
 
   dpo:
     command: dpo
-    checkpoint: $out/finetune/final
+    checkpoint: $out/distil/final
     prompts: $prompts
     voices: $voices
     rounds: 2
+    sample: {limit: 400} # Each round draws other prompts.
     shards: auto
     judges: {language: $spoken}
     out: $out/dpo
@@ -40,6 +44,8 @@ stages:
     checkpoint: $out/dpo/final
     baseline: $checkpoint
     corpus: $out/corpus
+    goal: short-phrases
+    repeats: 4
     judges: {language: $spoken}
     decides: true
     out: $out/eval
@@ -57,5 +63,6 @@ stages:
 
 follows:
   export.evaluation: eval.out
-  finetune.listen.judges.recogniser: eval.judges.recogniser
-  finetune.listen.judges.speaker: eval.judges.speaker
+  corpus.check.recogniser: eval.judges.recogniser
+  distil.listen.judges.recogniser: eval.judges.recogniser
+  distil.listen.judges.speaker: eval.judges.speaker

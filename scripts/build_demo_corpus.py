@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from gepard_train import console, fsq
 from gepard_train.audio.codecs import BUILTIN_ID, load_codec
+from gepard_train.corpus.tokenised import Clip, write_parquet
 from gepard_train.demo import phrases
-from gepard_train.demo.builtin_corpus import Clip, write_parquet
 from gepard_train.demo.piper import VOICES, PiperSpeaker
 from gepard_train.files import shipped
 
@@ -24,4 +24,4 @@ def speak_and_encode(sentences: int, drills: int, spans: int) -> Iterator[Clip]:
 
 
 if __name__ == "__main__":
-    write_parquet(speak_and_encode(SENTENCES, DRILLS, SPANS), shipped("data", "demo", "pretrain.parquet"))
+    write_parquet(speak_and_encode(SENTENCES, DRILLS, SPANS), BUILTIN_ID, shipped("data", "demo", "pretrain.parquet"))

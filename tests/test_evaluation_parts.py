@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from gepard_train import GepardError
 from gepard_train.audio import levels
 from gepard_train.corpus.store import text_key
-from gepard_train.evaluation.cases import MISSED_TERMS, Case
+from gepard_train.evaluation.cases import Case
 from gepard_train.evaluation.short_phrases import LengthBin, suggested_repetition
 from gepard_train.evaluation.verdict import Check, Comparison, compare_all, sensitivity, verdict
 from gepard_train.scoring import measures
@@ -28,8 +28,8 @@ from gepard_train.text.wer import marked_words, word_errors
 TEXTS = ["Well, the text is 7.", 'She said "no".', "Très bien; merci"]
 
 
-def take(heard, text="Got it.", seconds=1.0, stopped=True, terms=()):
-    return Scored(Sample(Case(text, terms=terms), np.zeros((1, 32)), stopped), Score(heard, seconds, 0.1, seconds), 1.5)
+def take(heard, text="Got it.", seconds=1.0, stopped=True):
+    return Scored(Sample(Case(text), np.zeros((1, 32)), stopped), Score(heard, seconds, 0.1, seconds), 1.5)
 
 
 @pytest.mark.parametrize(
@@ -175,13 +175,6 @@ def test_intervals_cover_the_truth_when_takes_of_a_text_fail_together(texts, mon
         low, high = paired_interval(first, second, groups.tolist())
         covered, widths = covered + (low <= 0.2 <= high), [*widths, high - low]
     assert 0.92 <= covered / 300 <= 0.985 and np.mean(widths) < 2 / texts**0.5
-
-
-def test_a_term_must_be_heard_as_whole_words():
-    def missed(heard):
-        return total(MISSED_TERMS, [take(heard, terms=("IT", "NanoCodec"))])
-
-    assert (missed("the item is nano codec"), missed("I. T. and nanocodec"), missed("nanocodecs")) == (0.5, 0, 1)
 
 
 def test_a_few_texts_give_no_verdict():

@@ -233,7 +233,9 @@ def test_stages_resume_and_refuse_leftovers(keys):
     cli("dpo-pairs", keys, out="run")
     assert "reward.overrun was 0.5" in refusal("dpo-train", keys | {"reward.overrun": 9}, out="run")
     workspace = Workspace(Path("run"))
-    workspace.write_scores(0, [Scored(one, Score("other words", 1), 1) for one in workspace.samples(0)])
+    workspace.write_scores(
+        0, {n: Scored(one, Score("other words", 1), 1) for n, one in enumerate(workspace.samples(0))}
+    )
     assert "scores' fingerprint" in refusal("dpo-train", keys, out="run")
     assert "not from" in refusal("dpo", keys | {"checkpoint": GOLDEN / "checkpoint"}, out="run")
     assert "sample.rollouts was 4" in refusal("dpo", keys | {"sample.rollouts": 6}, out="run")

@@ -12,7 +12,6 @@ from helpers import (
     WORDS,
     cli,
     largest_difference,
-    make_corpus,
     metrics,
     process,
     refusal,
@@ -105,8 +104,10 @@ def test_a_typo_moves_nothing_and_a_replaced_recording_is_noticed():
 
 def test_what_a_late_stage_needs_is_checked_first():
     Path("in").mkdir()
-    assert "eval.terms=typo.txt does not" in refusal("run", recipe="vocabulary", source="in", terms="typo.txt")
-    assert "Give your own with prompts=" in refusal("run", recipe="short-phrases", source="in", language="es")
+    assert "terms=typo.txt does not" in refusal("run", recipe="vocabulary", source="in", terms="typo.txt")
+    assert "Give your own with prompts=" in refusal(
+        "run", recipe="short-phrases", source="in", spoken="es", prompts=None
+    )
     Path("es.txt").write_text("Hola.")
     assert "only English" in refusal("run", recipe="short-phrases", source="in", spoken="es", prompts="es.txt")
 
@@ -168,7 +169,7 @@ def test_a_key_means_the_same_in_a_recipe_as_in_a_command(capsys):
     )
     assert voice["enrol"].trainer.steps == 50 and capsys.readouterr().err.count("given twice") == 2
     language = planned("new-language", "source=x", "language=nl", "replay=null", "eval.judges.recogniser=my/judge")
-    assert list(language["corpus"].sources) == ["new"] and language["lengths"].judges.recogniser == "my/judge"
+    assert list(language["corpus"].sources) == ["new"] and language["finetune"].listen.judges.recogniser == "my/judge"
 
 
 def test_a_stage_that_is_added_can_be_placed():
@@ -225,19 +226,6 @@ def test_thresholds_are_refitted_from_an_evaluation(pretrained, corpus):
     assert (stored["enabled"], stored["apply_below"], stored["target_text_tokens"]) == (True, 5, 9)
 
 
-def test_a_tokenizer_that_cannot_spell_the_corpus_is_refused(pretrained, tmp_path):
-    rows = [row | {"text": "Grüß Gott"} for row in tokenised_rows(3)]
-    Path("mine.yaml").write_text(
-        "inputs: {of: }\nstages:\n  check: {command: check-tokenizer, checkpoint: $of, corpus: c}"
-    )
-    make_corpus(tmp_path / "c", rows)
-    cli("run", recipe="mine.yaml", of=pretrained)
-    tokenizer = shutil.copytree(pretrained / "final", Path("ascii")) / "tokenizer.json"
-    dropping = {"type": "Replace", "pattern": {"String": "G"}, "content": ""}
-    tokenizer.write_text(json.dumps(json.loads(tokenizer.read_text()) | {"normalizer": dropping}))
-    assert "cannot spell the letters g" in refusal("run", recipe="mine.yaml", of="ascii")
-
-
 def test_doctor_gives_a_fix_for_each_fault(capsys, monkeypatch):
     def model_info(_, repo, **__):
         if repo != "someone/there":
@@ -264,7 +252,7 @@ def test_a_recipe_runs_from_end_to_end_at_the_tiny_size(recipe, pretrained, corp
     keys = REQUIRED[recipe] | {"out": "job"}
     keys |= {
         "pretrain": {"source": "in", "model": "tiny", "codec": "builtin", "devices": 1},
-        "new-language": {"checkpoint": pretrained / "final", "replay": corpus},
+        "new-language": {"checkpoint": pretrained / "final", "speech.clips": 8},
         "short-phrases": {"checkpoint": pretrained / "final", "prompts": "prompts.txt"},
     }.get(recipe, {"checkpoint": pretrained / "final"})
     judges = {"judges.recogniser": "openai/whisper-tiny", "judges.speaker": "resemblyzer"}
@@ -280,13 +268,14 @@ def test_a_recipe_runs_from_end_to_end_at_the_tiny_size(recipe, pretrained, corp
     group = {"sample.rollouts": 2, "sample.max_frames": 8, "trainer.batch_size": 1, "listen.limit": 1}
     for stage in planned_stages(recipe, REQUIRED[recipe]):
         own = {"trainer.steps": 2, "trainer.previews": 0} if hasattr(stage.config, "callbacks") else {}
-        if stage.name in ("eval", "lengths"):
+        if stage.name == "eval":
             own = judges | {"limit": 1, "repeats": 1, "edges": "none", "sampling.max_frames": 12, "players": 1}
             own["judges.quality"] = recipe == "voice"
         # The recordings are vowels, and do not say their texts.
         own |= {"workers": 1, "validation_share": 0.3, "check": False} if stage.name == "corpus" else {}
         own |= {"distil.steps": 2, "distil.batch_size": 2, "listen.limit": 1} if stage.kind.name == "finetune" else {}
         own |= {"trainer.steps": 2, "listen.limit": 1} if stage.name == "enrol" else {}
+        own |= {"trainer.batch_size": 2, "listen.limit": 2, "guidance.frames": 4} if stage.name == "distil" else {}
         own |= judges | gates | small if stage.name == "dpo" else {}
         own |= judges | group if stage.name == "grpo" else {}
         own |= {"listen.judges.speaker": "resemblyzer"} if hasattr(stage.config, "listen") else {}
@@ -305,4 +294,4 @@ def test_a_recipe_runs_from_end_to_end_at_the_tiny_size(recipe, pretrained, corp
         metadata["voice"] and "against cloning" in checks and Path("job/corpus.html").is_file()
     )
     assert recipe != "short-phrases" or len(metrics(Path("job/dpo/round-1"))) == 2
-    assert recipe != "new-language" or Path("job/refit/final").is_dir()
+    assert recipe != "new-language" or Path("job/own-speech.parquet").is_file()

@@ -159,9 +159,10 @@ def test_a_run_that_saved_no_step_starts_afresh_on_the_users_recordings():
 
 
 def test_a_shipped_recipes_choice_gives_way_to_what_a_run_began_with():
-    def repeats(**given):
-        stages = planned_stages("short-phrases", {"source": "cori.parquet", "checkpoint": "builtin"} | given)
-        return stages[1].config.repetition.enabled
+    def share(**given):
+        keys = {"source": "cori.parquet", "checkpoint": "builtin", "language": "de"} | given
+        (stage,) = (stage for stage in planned_stages("new-language", keys) if stage.name == "finetune")
+        return stage.config.data.textless_share
 
-    assert repeats(out="new") and not repeats(out="stopped-job")
-    assert repeats(out="stopped-job", **{"finetune.repetition.enabled": True})
+    assert share(out="new") == 0.15 != share(out="stopped-job")
+    assert share(out="stopped-job", **{"finetune.data.textless_share": 0.15}) == 0.15

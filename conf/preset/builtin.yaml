@@ -11,3 +11,8 @@ finetune:
   trainer: {learning_rate: 3.0e-3}
   # As in its pretraining.
   data: {reference_min_seconds: 2.0, reference_max_seconds: 6.0}
+
+dpo:
+  trainer: {learning_rate: 2.0e-4}
+  sample: {voices_per_text: 1}
+  validation: {repeats: 2}

@@ -15,20 +15,28 @@ finetune:
   listen:
     limit: 48
     judges: {recogniser: "${judges.choosing}", speaker: "${judges.speaker}"}
+    other_recogniser: ${judges.verdict}
 
 distil:
   trainer: {learning_rate: 2.0e-4, batch_size: 16, steps: 384}
   listen:
     judges: ${finetune.listen.judges}
+    other_recogniser: ${judges.verdict}
+
+respell:
+  judges: {recogniser: "${judges.choosing}"}
 
 enrol:
   transcriber: ${judges.transcriber}
   trainer: {learning_rate: 1.0e-3}
   listen:
     judges: ${finetune.listen.judges}
+    other_recogniser: ${judges.verdict}
 
 dpo:
   trainer: {learning_rate: 1.0e-5}
+  sample: {voices_per_text: 5}
+  validation: {repeats: 4}
   judges: {recogniser: "${judges.reward}", speaker: "${judges.speaker}"}
   listen:
     judges: {recogniser: "${judges.choosing_after_reward}", speaker: "${judges.speaker}"}

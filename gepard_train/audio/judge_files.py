@@ -8,7 +8,7 @@ from gepard_train.errors import require
 
 def is_named_english_only(recogniser: str) -> bool:
     """The distilled models keep Whisper's language tokens, but were trained on English alone."""
-    return recogniser.startswith("distil-whisper/") or recogniser.endswith(".en")
+    return recogniser.startswith("distil-whisper/") or recogniser.endswith((".en", "-960h"))
 
 
 def check_recogniser(name: str, key: str) -> None:

@@ -29,20 +29,20 @@ def noise_level(samples: np.ndarray) -> float:
     return float(np.percentile(window_levels(samples), 5))
 
 
-def _loud_windows(samples: np.ndarray, depth_db: float) -> np.ndarray:
+def loud_windows(samples: np.ndarray, depth_db: float) -> np.ndarray:
     levels = window_levels(samples)
     threshold = min(max(levels.max() - depth_db, noise_level(samples) + 8), levels.max() - 20)
     return np.flatnonzero(levels > threshold)
 
 
 def _loud_span(samples: np.ndarray, depth_db: float) -> tuple[int, int]:
-    loud = _loud_windows(samples, depth_db)
+    loud = loud_windows(samples, depth_db)
     return int(loud[0]) * WINDOW, min(int(loud[-1] + 1) * WINDOW, len(samples))
 
 
 def spoken_seconds(samples: np.ndarray, longest_pause_seconds: float = 0.24) -> float:
     """From the first sound to the last, with no pause counting for more than that."""
-    steps = np.diff(_loud_windows(samples, 30)) * WINDOW / SAMPLE_RATE
+    steps = np.diff(loud_windows(samples, 30)) * WINDOW / SAMPLE_RATE
     return float(np.minimum(steps, longest_pause_seconds).sum())
 
 

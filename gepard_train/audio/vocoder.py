@@ -69,7 +69,8 @@ def _smoothest_path(scores: np.ndarray) -> np.ndarray:
     return path
 
 
-def _track_pitch(audio: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def track_pitch(audio: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each step, the pitch in hertz and how periodic the sound is, from 0 to 1."""
     bins, cosines = _lag_cosines()
     power = _power(audio, _FFT, 2 * _FFT)[:, bins]
     energy = power.sum(1, keepdims=True)
@@ -90,7 +91,7 @@ def _without_harmonics(power: np.ndarray, pitch: np.ndarray) -> np.ndarray:
 def analyse(audio: np.ndarray) -> np.ndarray:
     """Mono audio at 22,050 Hz to [4 * frames, PARAMETERS]."""
     audio = np.pad(audio.astype(np.float32), (0, frame_count(len(audio)) * FRAME_SAMPLES - len(audio)))
-    pitch, periodicity = _track_pitch(audio)
+    pitch, periodicity = track_pitch(audio)
     power = _without_harmonics(_power(audio, 640, _FFT), np.where(periodicity > 0.45, pitch, 100.0))
     shapes = _band_shapes()
     bands = np.maximum(power @ (shapes / shapes.sum(1, keepdims=True)).T, 0)

@@ -14,7 +14,7 @@ from gepard_train.model.config import GepardConfig
 from gepard_train.model.sequence import Row
 from gepard_train.model.tokenizer import TextTokenizer
 from gepard_train.prompt import prompt_ids
-from gepard_train.text.normalising import training_text
+from gepard_train.text.normalising import Lexicon, training_text
 
 _TOKENISED_AT_ONCE = 4_096
 
@@ -104,6 +104,10 @@ class Examples:
         self._references = References(corpus, config) if model.slots else None
         self._fixed_reference = fixed_reference
         self._cuts = cuts or {}
+        self._lexicon = Lexicon(model.lexicon)
+
+    def _as_given(self, transcript: str, language: str | None) -> str:
+        return training_text(self._lexicon.respell(transcript), self._model.normalise, language)
 
     def _frames(self, row: int) -> int:
         return int(self.corpus.index["frames"][row])
@@ -131,7 +135,7 @@ class Examples:
             for piece in phrases.pieces(cuts, self._frames(row))[0]
         )
         rows = islice(chain(self.corpus.columns("text", "language"), cut), part, None, parts)
-        texts = (training_text(text, self._model.normalise, language) for text, language in rows)
+        texts = (self._as_given(text, language) for text, language in rows)
         found: set[int] = set()
         with console.progress("finding the tokens in use", -(-(len(self.corpus) - part) // parts), "texts") as bar:
             bar.leave = False
@@ -158,9 +162,7 @@ class Examples:
         corpus, repetition = self.corpus, self._model.repetition
         pieces = [self._piece(row, seed, training) for row, seed in zip(rows, seeds, strict=True)]
         texts = [
-            training_text(
-                corpus.value(row, "text")[piece.text].strip(), self._model.normalise, corpus.value(row, "language")
-            )
+            self._as_given(corpus.value(row, "text")[piece.text].strip(), corpus.value(row, "language"))
             for row, piece in zip(rows, pieces, strict=True)
         ]
         examples = []

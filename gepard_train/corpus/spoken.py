@@ -11,6 +11,7 @@ import numpy as np
 from gepard_train import console, files, hub
 from gepard_train.audio.judge_files import is_named_english_only
 from gepard_train.corpus.config import CorpusConfig, SourceConfig
+from gepard_train.corpus.store import Corpus
 from gepard_train.corpus.workers import Step
 from gepard_train.fsq import SAMPLE_RATE
 from gepard_train.prompt import primary_language
@@ -30,6 +31,12 @@ Origin = TypeVar("Origin")
 def given_language(config: CorpusConfig, source: SourceConfig) -> str | None:
     named = source.normalise if isinstance(source.normalise, str) else None
     return config.check.language or source.language or named
+
+
+def spoken_language(corpus: Corpus) -> str | None:
+    """The tag of its first source or, unless that is English, which is assumed anyway, what was heard in it."""
+    first = corpus.sources[0]
+    return first["language"] or (None if is_english(first.get("spoken")) else first.get("spoken"))
 
 
 def is_english(language: str | None) -> bool:

@@ -3,11 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-from pyarrow import parquet
 from pydantic import PositiveInt
 from scipy.signal import lfilter
 
@@ -15,8 +12,7 @@ from gepard_train import files, fsq
 from gepard_train.audio.builtin import BuiltinCodec
 from gepard_train.audio.codecs import BUILTIN_ID
 from gepard_train.audio.vocoder import BANDS, LOG_PITCH, PERIODICITY, POWER_FLOOR, STEPS_PER_FRAME
-from gepard_train.corpus.readers.huggingface import CODEC_KEY
-from gepard_train.corpus.store import LAYERS
+from gepard_train.corpus.tokenised import Clip, write_parquet
 from gepard_train.demo.builtin_speech import Utterance
 from gepard_train.errors import import_extra
 from gepard_train.settings import Settings
@@ -95,12 +91,6 @@ class PseudoSpeaker:
         return changed.astype(np.float32)
 
 
-class Clip(NamedTuple):
-    speaker: str
-    text: str
-    tokens: np.ndarray  # [8, T]
-
-
 def by_pseudo_speakers(utterances: Iterable[Utterance], uses: int) -> Iterator[Clip]:
     codec = BuiltinCodec()
     rng = np.random.default_rng(0)
@@ -112,17 +102,6 @@ def by_pseudo_speakers(utterances: Iterable[Utterance], uses: int) -> Iterator[C
             if name not in speakers:
                 speakers[name] = PseudoSpeaker(voice) if is_plain else PseudoSpeaker.random(voice, rng)
             yield Clip(name, text, fsq.pack(codec.quantise(speakers[name].say(parameters, rng))))
-
-
-def write_parquet(clips: Iterable[Clip], path: Path) -> None:
-    """In the columns of the tokenised corpora on the Hub, which `dataset` reads."""
-    rows = [
-        {"text": text, "speaker": speaker, "encoded_len": tokens.shape[1], **dict(zip(LAYERS, tokens, strict=True))}
-        for speaker, text, tokens in clips
-    ]
-    table = pa.Table.from_pylist(rows).replace_schema_metadata({CODEC_KEY: BUILTIN_ID.encode()})
-    with files.atomic_file(path) as scratch:
-        parquet.write_table(table, scratch, compression="zstd", compression_level=19)
 
 
 class Config(Settings):
@@ -142,6 +121,6 @@ def run(config: Config) -> Result:
     builtin_speech.speak(config.out / "shards", config.shards)
     files.write_text(config.out / "pronunciations.txt", "\n".join(builtin_speech.dictionary_lines()) + "\n")
     clips = by_pseudo_speakers(builtin_speech.utterances(config.out / "shards", config.shards), config.uses)
-    write_parquet(clips, config.out / "speech.parquet")
+    write_parquet(clips, BUILTIN_ID, config.out / "speech.parquet")
     builtin_speech.write_default_voice(config.out / "ljspeech.wav")
     return Result(config.out, f"The speech and the dictionary are in {config.out}.")

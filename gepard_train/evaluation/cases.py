@@ -11,7 +11,8 @@ import numpy as np
 
 from gepard_train.audio.codecs import Codec
 from gepard_train.audio.reading import BadAudio, read_recording
-from gepard_train.corpus.store import NO_SPEAKER, Corpus
+from gepard_train.corpus.spoken import spoken_language
+from gepard_train.corpus.store import NO_SPEAKER, Corpus, text_key
 from gepard_train.errors import GepardError, require
 from gepard_train.evaluation.config import NONE, EvalConfig
 from gepard_train.evaluation.models import texts_that_chose
@@ -20,18 +21,27 @@ from gepard_train.fsq import FRAME_RATE
 from gepard_train.model.default_voice import baked_voice
 from gepard_train.model.sources import Source
 from gepard_train.prompt import primary_language
-from gepard_train.scoring.measures import Fraction, Measure
-from gepard_train.scoring.panel import Scored
+from gepard_train.scoring.comparisons import FEWEST_GROUPS
+from gepard_train.scoring.measures import is_short
+from gepard_train.scoring.terms import VERDICT, in_sentences
 from gepard_train.synthesis.inputs import MAX_CHARACTERS
 from gepard_train.synthesis.samples import Prompt, Sample
 from gepard_train.synthesis.texts import Item, read_items, read_prompts
-from gepard_train.synthesis.voices import ReferenceVoice, corpus_voices, read_voices, voice_of_file, voice_of_row
+from gepard_train.synthesis.voices import (
+    ReferenceVoice,
+    corpus_voices,
+    own_rows,
+    read_voices,
+    voice_of_file,
+    voice_of_row,
+)
 from gepard_train.text.languages import check_english
 from gepard_train.text.spoken_words import words
+from gepard_train.text.terms import read_terms
 from gepard_train.training.history import text_hash
 
 HELD_OUT, TERMS, GENERAL, EDGES, SHORT = "held-out text", "terms", "general text", "odd text", "short phrases"
-_CARRIERS = ("The next item on the list is {}.", "Please tell me more about {} today.", "{} was mentioned twice.")
+_MOST_PHRASES = 60
 _MOST_VOICES, _OWN_PHRASES, _LONGEST_RECORDING = 50, 24, 120
 # Rollouts are seeded by three numbers, so no evaluation repeats one that DPO trained on.
 _SEED_STREAM = (2**32 - 1,) * 3
@@ -43,12 +53,11 @@ class Case(Prompt):
     """A prompt of an evaluation. Within a set, its seed tells it from the others."""
 
     real_speech: np.ndarray | Path | None = None  # A person saying it: codes, or a recording.
-    terms: tuple[str, ...] = ()  # Those of the user's terms that it holds.
 
     @property
     def subject(self) -> str:
         """Cases with the same subject tend to fail together."""
-        return self.terms[0] if len(self.terms) == 1 and self.real_speech is None else self.text
+        return self.terms[0].written if len(self.terms) == 1 and self.real_speech is None else self.text
 
 
 def case_of(sample: Sample) -> Case:
@@ -107,7 +116,7 @@ def _from_corpus(
     wanted = primary_language(language) if primary_language(language) in tags else ""
     rows = [
         row
-        for row in corpus.validation_rows
+        for row in own_rows(corpus, corpus.validation_rows)
         if tags[index["source"][row]] == wanted and len(corpus.value(row, "text")) <= MAX_CHARACTERS
     ]
     used = texts_that_chose(source)
@@ -123,7 +132,8 @@ def _from_corpus(
         # The baseline then clones from the very clip that the candidate will be served with.
         if baked and baked.name == corpus.value(own[0], "speaker"):
             return ReferenceVoice(baked.name, baked.codes)
-        return voice_of_row(corpus, own[np.abs(index["frames"][own] - 8 * FRAME_RATE).argmin()])
+        voice = voice_of_row(corpus, own[np.abs(index["frames"][own] - 8 * FRAME_RATE).argmin()])
+        return replace(voice, is_carried=voice.name in source.config.speakers)
 
     return [
         Case(
@@ -139,11 +149,6 @@ def _openings(cases: list[Case], lengths: Sequence[int], count: int) -> list[str
     """The first words of held-out sentences: short phrases in a language for which none ship."""
     cut = (" ".join(case.text.split()[:length]) for case, length in zip(cases, cycle(lengths)))
     return list(dict.fromkeys(text for text in cut if words(text)))[:count]
-
-
-def _terms_in(text: str, terms: list[str]) -> tuple[str, ...]:
-    spaced = f" {' '.join(words(text))} "
-    return tuple(term for term in terms if f" {' '.join(words(term))} " in spaced)
 
 
 def _listed(name: str | None, key: str) -> list[str]:
@@ -168,35 +173,26 @@ def case_sets(config: EvalConfig, source: Source, corpus: Corpus | None, codec: 
         # A few longer ones too, so that the chart shows where the failures end.
         phrases = _openings(held_out, (1, 2), _OWN_PHRASES) + _openings(held_out, (3, 4, 6), _OWN_PHRASES // 2)
         short = CaseSet(SHORT, in_turn(list(dict.fromkeys(phrases)), config.repeats))
-    terms = read_prompts(config.terms, "terms") if config.terms else []
-    carriers = _CARRIERS if primary_language(language) == "en" else ("{}",) * len(_CARRIERS)
-    with_terms = [
-        replace(case, text=carrier.format(case.text), terms=(case.text,))
-        for case, carrier in zip(in_turn(terms, len(carriers)), cycle(carriers))
-    ]
+    if config.short is None and config.goal == "short-phrases":
+        own = [case for case in held_out if is_short(case.text)]
+        own = _drawn(
+            list({text_key(case.text): case for case in own}.values()), config, min(config.limit, _MOST_PHRASES)
+        )
+        if len(own) >= FEWEST_GROUPS:
+            short = CaseSet(SHORT, [case for case in own for _ in range(config.repeats)])
+            held_out = [case for case in held_out if not is_short(case.text)]
+    terms = _drawn(list(read_terms(config.terms, "terms")), config) if config.terms else []
+    sentences = [text for term in terms for text in in_sentences(term, VERDICT, language)]
     sets = [
-        CaseSet(HELD_OUT, [replace(case, terms=_terms_in(case.text, terms)) for case in held_out]),
-        CaseSet(TERMS, with_terms),
+        CaseSet(HELD_OUT, held_out),
+        CaseSet(TERMS, in_turn(sentences, limit=len(sentences))),
         CaseSet(
             GENERAL, in_turn(_listed(config.general, "general"), limit=config.general_limit), config.general is None
         ),
         CaseSet(EDGES, in_turn(_listed(config.edges, "edges")), config.edges is None),
         short,
     ]
-    if not (config.judges.language or source.config.language):
+    if not (config.judges.language or source.config.language or (corpus and spoken_language(corpus))):
         check_english([case.text for one in sets if not one.is_shipped for case in one.cases])
     require(any(one.cases for one in sets), "There is nothing to speak. Give texts=, or leave out general=none.")
     return [replace(one, cases=_seeded(one.cases, config)) for one in sets if one.cases]
-
-
-def _missed(one: Scored) -> Fraction:
-    terms = case_of(one.sample).terms
-    if not terms:
-        return None
-    heard = words(one.score.heard, one.language)
-    # Any run of whole words: where a recogniser puts the spaces in a strange name is its own affair.
-    runs = {"".join(heard[start:end]) for end in range(len(heard) + 1) for start in range(end)}
-    return sum("".join(words(term, one.language)) not in runs for term in terms), len(terms)
-
-
-MISSED_TERMS = Measure("terms missed", "share", _missed, -1, 0.01)

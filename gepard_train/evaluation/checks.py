@@ -1,15 +1,17 @@
 """The checks of an evaluation: who speaks which cases, and what is measured on them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gepard_train import console
 from gepard_train.audio.codecs import Codec, load_codec
+from gepard_train.corpus.spoken import spoken_language
 from gepard_train.corpus.store import Corpus
 from gepard_train.devices import choose_device
 from gepard_train.errors import some
-from gepard_train.evaluation.cases import EDGES, GENERAL, HELD_OUT, MISSED_TERMS, SHORT, TERMS, CaseSet, case_sets
+from gepard_train.evaluation.cases import EDGES, GENERAL, HELD_OUT, SHORT, TERMS, CaseSet, case_sets
 from gepard_train.evaluation.config import NONE, EvalConfig
 from gepard_train.evaluation.models import Models, texts_in_training
 from gepard_train.evaluation.session import CANDIDATE, BySet, Journal, Session
@@ -19,31 +21,32 @@ from gepard_train.model.default_voice import DefaultVoice, voice_of
 from gepard_train.model.sources import Source
 from gepard_train.prompt import primary_language
 from gepard_train.scoring import measures as m
-from gepard_train.scoring.comparisons import FEWEST_GROUPS
+from gepard_train.scoring.comparisons import BETTER, FEWEST_GROUPS, WORSE, Comparison
 from gepard_train.scoring.panel import Scored
 from gepard_train.synthesis.samples import Sample
 from gepard_train.synthesis.voices import ReferenceVoice
+from gepard_train.text.sounds import Term
 
 VOICE = "voice and sound"
 CLONING = "against cloning"
 _WORDS = (m.WER, m.STANDARD_WER, m.CER, m.WORDS_ALONE, m.DIGITS_ALONE, m.CAPPED, m.CUT_SHORT)
 _MEASURES = {
-    HELD_OUT: (*_WORDS, MISSED_TERMS),
-    TERMS: (MISSED_TERMS,),
+    HELD_OUT: (*_WORDS, m.MISSED_TERMS),
+    TERMS: (m.MISSED_TERMS,),
     GENERAL: _WORDS,
     EDGES: (m.WER, m.DIGITS_ALONE, m.FAILURES),
     SHORT: (m.FAILURES,),
-    VOICE: (m.SIMILARITY, m.QUALITY, m.RATE, m.SILENCE),
+    VOICE: (m.SIMILARITY, m.QUALITY, m.RATE, m.PAUSES, m.PITCH_RANGE, m.SILENCE),
     CLONING: (m.SIMILARITY, m.WER),
 }
 # What each check shows, and what it does not.
 COVERAGE = {
     HELD_OUT: "Your own texts that training never saw. It judges the words, and not stress, tone or accent.",
-    TERMS: "Whether the recogniser hears each term. It may write a term rightly that was said wrongly, or the reverse.",
+    TERMS: "Whether each term sounds as in your recordings, or as you respelt it, in new sentences. Not its stress.",
     GENERAL: "Ordinary sentences, some texts with several. It shows what training broke, and not your own vocabulary.",
     EDGES: "Very short, long and odd texts. They are too few to show any but a large change.",
     SHORT: "One- and two-word phrases, each said several times. It counts failures, and does not judge their tone.",
-    VOICE: "Likeness to the reference, noise, pace and the wait before speech. It does not judge the words.",
+    VOICE: "Likeness to the reference, noise, pace, pauses, pitch range and the wait before speech. Not the words.",
     CLONING: "The candidate as it will be served, against the base model with a reference and no training.",
 }
 
@@ -60,6 +63,25 @@ class Evidence:
     ranked: dict[str, list[Scored]]
     # The similarity that strangers have to the references.
     other_speakers: float | None = None
+    terms: Sequence[Term] = ()
+    term_recordings: Sequence[Scored] = ()  # One for each term that has any.
+
+
+# The check that shows each goal.
+GOALS = {"short-phrases": SHORT, "terms": TERMS, "language": HELD_OUT}
+
+
+def priced(comparisons: Sequence[Comparison], config: EvalConfig) -> list[Comparison]:
+    """Where the goal is reached, intelligibility on ordinary text is the guard, and any other loss is its price."""
+    goal = GOALS.get(config.goal or "")
+    if not any(one.check == goal and one.measure.decides and one.outcome == BETTER for one in comparisons):
+        return list(comparisons)
+
+    def vetoes(one: Comparison) -> bool:
+        is_the_guard = one.check in (HELD_OUT, GENERAL) and one.measure in (m.WER, m.CAPPED)
+        return one.check == goal or (is_the_guard and -one.gain > config.guard)
+
+    return [replace(one, is_accepted=one.outcome == WORSE and not vetoes(one)) for one in comparisons]
 
 
 def _notes(config: EvalConfig, models: Models, sets: list[CaseSet], corpus: Corpus | None) -> list[str]:
@@ -124,10 +146,11 @@ def gather(config: EvalConfig, models: Models, journal: Journal) -> Evidence:
     corpus = Corpus(config.corpus) if config.corpus else None
     if corpus:
         corpus.check_codec(candidate.config.codec_id, candidate.name)
-    language = config.judges.language or candidate.config.language or "en"
+    language = config.judges.language or candidate.config.language or (corpus and spoken_language(corpus)) or "en"
     codec = load_codec(candidate.config.codec_id, str(choose_device(config.device)))
     sets = case_sets(config, candidate, corpus, codec, language)
-    session = Session(config, sets, codec, language, journal)
+    session = Session(config, sets, corpus, codec, language, journal)
+    sets = session.sets
     notes = _notes(config, models, sets, corpus)
     for note in notes:
         console.say(note)
@@ -141,10 +164,12 @@ def gather(config: EvalConfig, models: Models, journal: Journal) -> Evidence:
         theirs = session.speak("baseline", models.baseline, sampling, sets)
     checks = [Check(name, _MEASURES[name], samples, theirs.get(name)) for name, samples in ours.items()]
 
-    # 3. Real speech sets the marks for the first check, and for the voice.
-    ceiling, recordings = session.real_speech()
+    # 3. Real speech sets the marks: what the judges make of a person, through the codec.
     strangers = session.other_speakers()
-    checks[0] = replace(checks[0], ceiling=ceiling, recordings=recordings, other_speakers=strangers)
+    for place, one in enumerate(sets):
+        ceiling, recordings = session.real_speech(one)
+        checks[place] = replace(checks[place], ceiling=ceiling, recordings=recordings, other_speakers=strangers)
+    ceiling, recordings = checks[0].ceiling, checks[0].recordings
     custom = [m.custom(function.label) for function in config.measures]
     checks.append(replace(checks[0], name=VOICE, measures=[*_MEASURES[VOICE], *custom]))
 
@@ -159,4 +184,15 @@ def gather(config: EvalConfig, models: Models, journal: Journal) -> Evidence:
     for other in models.others:
         ranked[other.name] = _sentences(session.speak(other.name, other, config.sampling, sentences))
     ranked = ranked if models.others else {}
-    return Evidence(models, checks, notes, codec, language, session.entropies, ranked, strangers)
+    return Evidence(
+        models,
+        checks,
+        notes,
+        codec,
+        language,
+        session.entropies,
+        ranked,
+        strangers,
+        session.terms,
+        session.term_recordings,
+    )

@@ -1,12 +1,12 @@
 """Settings for `eval`, and the files of its folder."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from gepard_train.scoring.config import Duration, Judges
-from gepard_train.settings import Seed, Settings
+from gepard_train.settings import Seed, Settings, Share
 from gepard_train.synthesis.config import Sampling
 from gepard_train.user_functions import Functions
 
@@ -53,7 +53,11 @@ class EvalConfig(Settings):
     short: str | None = None
     """A file of one- and two-word phrases, or none. Unset: those that ship or, in other languages, held-out words."""
     terms: str | None = None
-    """A file of names or jargon, one on each line, to score on their own."""
+    """A file of names or jargon, one on each line, to score by their sound. A respelling may follow each."""
+    goal: Literal["short-phrases", "terms", "language"] | None = None
+    """What the candidate was trained for. That leads the verdict, and if it is better, only the guard can veto it."""
+    guard: Share = 0.03
+    """With a goal: the rise in WER on ordinary text that its gain is worth."""
     repeats: PositiveInt = 8
     """How often each short phrase is spoken, with other seeds and voices."""
     sampling: Sampling = Sampling()

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import product
 from typing import Any
 
 from gepard_train.audio.codecs import Codec
 from gepard_train.audio.writing import mp3_bytes
+from gepard_train.evaluation.cases import TERMS
 from gepard_train.evaluation.checks import CLONING, COVERAGE, VOICE, Evidence
 from gepard_train.evaluation.results import is_of_enrolment, systems
 from gepard_train.evaluation.verdict import Check, leading_check, unit_of
@@ -15,6 +17,7 @@ from gepard_train.scoring.comparisons import Comparison
 from gepard_train.scoring.failures import CAPPED, CLEAN, CUT_SHORT, NOTHING_HEARD, RUNAWAY, WRONG_WORDS
 from gepard_train.scoring.measures import SIMILARITY, Measure
 from gepard_train.scoring.panel import Scored, audio_of
+from gepard_train.text.sounds import holds
 from gepard_train.text.wer import marked_words
 
 _LONGEST_PLAYER_SECONDS = 40
@@ -46,10 +49,12 @@ _MEANINGS = {
     "clips that never stop": "The model went on to the limit on length, and was cut off there.",
     "clips cut short": "The model stopped before the end of its text.",
     "failures": "Clips that never stopped, ran on, were cut short, or had over a fifth of their words wrong.",
-    "terms missed": "The share of your terms that the recogniser did not hear.",
+    "terms missed": "The share of your terms that did not sound as in your recordings, or as you respelt them.",
     "speaker similarity": "How like the reference a clip sounds to a speaker recognition model. Higher is closer.",
     "DNSMOS": "A model's guess at how listeners would rate the sound, from 1 (bad) to 5 (clean). It ignores the words.",
     "speaking rate": "The right rate is the speaker's own, or else the baseline's.",
+    "time in pauses": "Gaps of a quarter of a second or more. The right share is the speaker's own.",
+    "pitch range": "How far the pitch moves within a clip. The right range is the speaker's own.",
     "leading silence": "The wait before the first word. A listener hears it as delay.",
 }
 # By its direction, for a measure that has no entry above.
@@ -94,23 +99,35 @@ def _typical(check: Check) -> int:
     return numbers[len(numbers) // 2]
 
 
-def _rows(check: Check, numbers: Sequence[int], codec: Codec) -> list[dict[str, Any]]:
-    def url(audio: Any) -> str:
-        return render.data_url("audio/mpeg", mp3_bytes(audio[: _LONGEST_PLAYER_SECONDS * SAMPLE_RATE]))
+def _url(audio: Any) -> str:
+    return render.data_url("audio/mpeg", mp3_bytes(audio[: _LONGEST_PLAYER_SECONDS * SAMPLE_RATE]))
 
+
+def _term_players(evidence: Evidence, terms: Sequence[str]) -> dict[str, dict[str, str]]:
+    """For each term, the same sentence from each model, and one of the user's recordings."""
+    check = next(check for check in evidence.checks if check.name == TERMS)
+    sides = systems(check) | {"ceiling": list(evidence.term_recordings)}
+    players: dict[str, dict[str, str]] = {term: {} for term in terms}
+    for term, (system, samples) in product(terms, sides.items()):
+        if first := next((one for one in samples if holds(one.text, term, one.language)), None):
+            players[term][system] = _url(audio_of(first.sample, evidence.codec))
+    return players
+
+
+def _rows(check: Check, numbers: Sequence[int], codec: Codec) -> list[dict[str, Any]]:
     def player(one: Scored | None) -> dict[str, Any] | None:
         if one is None:
             return None
         return {
             "scored": one,
-            "url": url(audio_of(one.sample, codec)),
+            "url": _url(audio_of(one.sample, codec)),
             "words": marked_words(one.text, one.score.heard, one.language),
         }
 
     by_case = {
         name: {(one.text, one.sample.prompt.seed): one for one in samples} for name, samples in systems(check).items()
     }
-    reference = cache(lambda voice: url(voice.audio(codec)[0]) if voice and check.name in (VOICE, CLONING) else None)
+    reference = cache(lambda voice: _url(voice.audio(codec)[0]) if voice and check.name in (VOICE, CLONING) else None)
     cases = [check.candidate[number].sample.prompt for number in numbers]
     return [
         {
@@ -154,10 +171,11 @@ def page(evidence: Evidence, comparisons: Sequence[Comparison], results: dict[st
         {
             "name": check.name,
             "covers": covers[check.name],
-            "rows": _rows(check, _worst(check, players), evidence.codec),
+            "rows": [] if check.name == TERMS else _rows(check, _worst(check, players), evidence.codec),
         }
         for check in evidence.checks
     ]
+    terms = [row["term"] for row in results.get("terms", ())]
     leading = leading_check(comparisons, results.get("goal"))
     first = next((check for check in evidence.checks if check.name == leading), evidence.checks[0])
     short = {name: results["short_phrases"][name] for name in _SYSTEMS if name in results["short_phrases"]}
@@ -168,6 +186,7 @@ def page(evidence: Evidence, comparisons: Sequence[Comparison], results: dict[st
         real=[name for name in ("ceiling", "recordings") if any(getattr(one, name) is not None for one in comparisons)],
         first={"name": first.name, "rows": _rows(first, [_typical(first)] if players else [], evidence.codec)},
         sections=sections,
+        term_players=_term_players(evidence, terms) if terms and players else {},
         unit_of=unit_of,
         titles=_SYSTEMS,
         titles_in=titles,

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gepard_train.evaluation.cases import SHORT
-from gepard_train.evaluation.checks import CLONING, VOICE, Evidence
+from gepard_train.evaluation.cases import HELD_OUT, SHORT, TERMS
+from gepard_train.evaluation.checks import CLONING, GOALS, VOICE, Evidence
 from gepard_train.evaluation.config import EvalConfig
 from gepard_train.evaluation.short_phrases import ONSET_FRAMES, failure_by_length, suggested_repetition
 from gepard_train.evaluation.verdict import Check, compare, sensitivity, verdict
@@ -80,6 +80,30 @@ def _short_phrases(evidence: Evidence) -> dict[str, Any]:
     return found
 
 
+def _terms(evidence: Evidence) -> list[dict[str, Any]]:
+    """A row for each. The counts are of the sentences, or the recordings, in which it sounds as it should."""
+    check = next((check for check in evidence.checks if check.name == TERMS), None)
+    lexicon, rows = evidence.models.candidate.config.lexicon, []
+    for term in evidence.terms if check else ():
+        assert check is not None
+        row: dict[str, Any] = {"term": term.written, "respelt": lexicon.get(term.written)}
+        for system, samples in systems(check).items():
+            own = [one for one in samples if term in one.sample.prompt.terms]
+            row[system] = [sum(term.is_said(one.text, one.score.heard, one.language) for one in own), len(own)]
+        if row["candidate"][1]:
+            rows.append(row | {"recordings": [term.recordings_said(), len(term.heard)], "heard_as": list(term.heard)})
+    return rows
+
+
+def _speakers(evidence: Evidence) -> list[dict[str, Any]]:
+    """A row for each that the candidate carries and was heard as, on their own held-out texts."""
+    by_name: dict[str, list[Scored]] = {}
+    for one in (one for check in evidence.checks if check.name == HELD_OUT for one in check.candidate):
+        if (voice := one.sample.prompt.voice) and voice.is_carried:
+            by_name.setdefault(voice.name, []).append(one)
+    return [{"speaker": name, "clips": len(own), **measures.figures(own)} for name, own in sorted(by_name.items())]
+
+
 def is_of_enrolment(evidence: Evidence) -> bool:
     """Whether the check against cloning sets enrolled voices, and not a fine-tune, against it."""
     voices = [one.sample.prompt.voice for check in evidence.checks if check.name == CLONING for one in check.candidate]
@@ -103,11 +127,13 @@ def _cloning_sentence(comparisons: Sequence[Comparison], is_enrolled: bool) -> s
 
 
 def results(config: EvalConfig, evidence: Evidence, comparisons: Sequence[Comparison]) -> dict[str, Any]:
-    outcome, sentence = verdict(comparisons)
+    goal = GOALS.get(config.goal or "")
+    outcome, sentence = verdict(comparisons, goal)
     models = evidence.models
     return {
         "outcome": outcome,
         "verdict": sentence,
+        "goal": goal,
         "is_rejected": config.decides and outcome == WORSE,
         "sensitivity": sensitivity(comparisons),
         "cloning": _cloning_sentence(comparisons, is_of_enrolment(evidence)),
@@ -120,6 +146,8 @@ def results(config: EvalConfig, evidence: Evidence, comparisons: Sequence[Compar
         "comparisons": list(map(_comparison, comparisons)),
         "similarity_of_other_speakers": evidence.other_speakers,
         "short_phrases": _short_phrases(evidence),
+        "terms": _terms(evidence),
+        "speakers": _speakers(evidence),
         "ranking": _ranking(evidence),
         "clips": [{key: value for key, value in row.items() if key != "codes"} for row in table_rows(evidence)],
     }

@@ -12,18 +12,19 @@ import numpy as np
 from gepard_train import console, files
 from gepard_train.audio.codecs import Codec
 from gepard_train.audio.reading import read_recording
+from gepard_train.corpus.store import Corpus
 from gepard_train.devices import choose_device, release_memory
 from gepard_train.evaluation.cases import SHORT, CaseSet
 from gepard_train.evaluation.config import EvalConfig
 from gepard_train.evaluation.short_phrases import onset_entropies
-from gepard_train.model.config import read_metadata, trained_languages
 from gepard_train.model.sources import Source
-from gepard_train.prompt import primary_language
 from gepard_train.scoring import listening, table
 from gepard_train.scoring.panel import Panel, Score, Scored
+from gepard_train.scoring.terms import heard_terms, with_terms
 from gepard_train.synthesis.api import Synthesiser, load
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.samples import Prompt, Sample, generate
+from gepard_train.text.terms import read_terms
 
 FORMAT_VERSION = 1
 BySet = dict[str, list[Scored]]
@@ -66,18 +67,20 @@ class Journal:
         self._path.unlink(missing_ok=True)
 
 
-def _english_tag(source: Source) -> str:
-    """What it was given before English text in training: a replayed corpus has its own tag, or none."""
-    tags = trained_languages(source.config.language, read_metadata(source.folder))
-    return next((tag for tag in tags if primary_language(tag) == "en"), "")
-
-
 def _digest(codes: np.ndarray) -> str:
     return hashlib.sha256(codes.astype(np.uint8).tobytes()).hexdigest()
 
 
 class Session:
-    def __init__(self, config: EvalConfig, sets: list[CaseSet], codec: Codec, language: str, journal: Journal) -> None:
+    def __init__(
+        self,
+        config: EvalConfig,
+        sets: list[CaseSet],
+        corpus: Corpus | None,
+        codec: Codec,
+        language: str,
+        journal: Journal,
+    ) -> None:
         self._journal = journal
         self._config = config
         self._language = language
@@ -86,9 +89,18 @@ class Session:
         device = choose_device(config.device)
         self._panel = Panel(judges, language, codec, device, config.judges.quality, functions=config.measures)
         self._known: dict[tuple[object, ...], Score] = {}
+        given = read_terms(config.terms, "terms") if config.terms else {}
+        self.term_recordings: list[Scored] = []
+        self.terms = heard_terms(given, corpus, self._hear_term, language)
+        self.sets = [replace(one, cases=with_terms(one.cases, self.terms, language)) for one in sets]
         # The first set is the user's own held-out text, if there is any. Sound and pace are measured on it.
-        self.main = sets[0]
+        self.main = self.sets[0]
         self.entropies: dict[Sample, np.ndarray] = {}
+
+    def _hear_term(self, clips: list[Sample]) -> list[Scored]:
+        scored = self._score("your terms", clips, rate_quality=False)
+        self.term_recordings.append(scored[0])
+        return scored
 
     def _key(self, sample: Sample, rate_quality: bool) -> tuple[object, ...]:
         prompt = sample.prompt
@@ -135,7 +147,7 @@ class Session:
         found = {}
         for one in sets:
             name = f"{role}, {one.name}"
-            tag = _english_tag(source) if one.is_shipped else None
+            tag = source.english_tag if one.is_shipped else None
             prompts = [replace(case, language=tag, **options) for case in one.cases]  # type: ignore[arg-type]
             samples = self._generate(name, model, prompts)
             if one.name == SHORT:
@@ -149,16 +161,19 @@ class Session:
     def other_speakers(self) -> float | None:
         return listening.other_speakers(self._panel, (case.voice for case in self.main.cases))
 
-    def real_speech(self) -> tuple[list[Scored], list[Scored]]:
+    def real_speech(self, cases: CaseSet) -> tuple[list[Scored], list[Scored]]:
         """Through the codec, which is the best that any model can do, and as recorded."""
         self._panel.listen_for(self._language)
         encoded = []
         recorded = []
-        for case in self.main.cases:
+        # A phrase is among the cases once for each time that a model says it.
+        for case in {(case.text, id(case.real_speech)): case for case in cases.cases}.values():
             if isinstance(case.real_speech, Path):
                 encoded.append(Sample(case, self._panel.codec.encode(read_recording(case.real_speech).samples)))
                 recorded.append(replace(encoded[-1], recording=case.real_speech))
             elif case.real_speech is not None:
                 encoded.append(Sample(case, case.real_speech))
-        ceiling = self._score("the codec's ceiling", encoded, rate_quality=True)
-        return ceiling, self._score("the recordings", recorded, True) if len(recorded) == len(encoded) else []
+        ceiling = self._score("the codec's ceiling", encoded, cases is self.main)
+        return ceiling, self._score("the recordings", recorded, cases is self.main) if len(recorded) == len(
+            encoded
+        ) else []

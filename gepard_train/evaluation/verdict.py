@@ -144,14 +144,15 @@ def _doubts(paired: Sequence[Comparison], said: Sequence[Comparison]) -> list[st
 def verdict(comparisons: Sequence[Comparison], goal: str | None = None) -> tuple[str, str]:
     """The outcome, and a sentence each on what got worse, what got better and what is not known.
 
-    `goal` names the check that the job is after, and a sentence on that comes first. It does not change the outcome:
-    any regression makes that worse, whatever was gained.
+    `goal` names the check that the job is after, and a sentence on that comes first. Any regression makes the outcome
+    worse, whatever was gained, unless it has been accepted as that goal's price.
     """
     deciding = sorted((one for one in comparisons if one.measure.decides), key=lambda one: one.check != goal)
     paired = [one for one in deciding if one.baseline is not None]
     if not paired:
         return "no baseline", f"No baseline to compare with: {_with_checks(deciding)}."
-    outcome = next((found for found in (WORSE, BETTER) if _with_outcome(found, paired)), UNCLEAR)
+    counted = [one for one in paired if not one.is_accepted]
+    outcome = next((found for found in (WORSE, BETTER) if _with_outcome(found, counted)), UNCLEAR)
     said: list[Comparison] = []
     sentences = []
     if goal:
@@ -162,7 +163,8 @@ def verdict(comparisons: Sequence[Comparison], goal: str | None = None) -> tuple
             named = {one.measure.name for one in _with_outcome(side, said)}
             rest = [one for one in _with_outcome(side, paired) if one.measure.name not in named]
             if rest:
-                sentences.append(f"{side.capitalize()}: {_with_checks(_one_for_each_measure(rest))}.")
+                opening = "Worse, which that is worth" if (outcome, side) == (BETTER, WORSE) else side.capitalize()
+                sentences.append(f"{opening}: {_with_checks(_one_for_each_measure(rest))}.")
             elif not named:
                 sentences.append(f"Nothing is clearly {side}.")
     elif any(one.interval for one in paired):

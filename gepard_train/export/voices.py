@@ -8,12 +8,13 @@ from gepard_train import console, fsq
 from gepard_train.audio.codecs import load_codec
 from gepard_train.corpus.config import ExampleConfig
 from gepard_train.corpus.store import FEWEST_CLIPS, NO_SPEAKER, Corpus
-from gepard_train.errors import require
+from gepard_train.errors import require, some
 from gepard_train.model.config import GepardConfig, read_metadata
 from gepard_train.model.default_voice import DefaultVoice, voice_of
 from gepard_train.model.enrolled_voice import CANNOT_BE_TRAINED_WITH, is_voice_file, read_voice
 from gepard_train.model.sources import Source, read_run, saved_steps
 from gepard_train.synthesis.inputs import reference_audio
+from gepard_train.synthesis.voices import named_speakers, own_rows, speaker_count
 
 
 def is_none(key: str) -> bool:
@@ -32,7 +33,7 @@ def from_recording(path: str, config: GepardConfig) -> DefaultVoice:
 
 def typical_clip(corpus: Corpus, seconds: float, name: str) -> DefaultVoice:
     """The one nearest to that length, and cut to it."""
-    rows = corpus.training_rows
+    rows = own_rows(corpus, corpus.training_rows)
     longest = max(round(seconds * fsq.FRAME_RATE), 1)
     row = rows[np.argmin(np.abs(corpus.index["frames"][rows].astype(int) - longest))]
     return DefaultVoice(name, corpus.codes(row)[:longest])
@@ -40,7 +41,7 @@ def typical_clip(corpus: Corpus, seconds: float, name: str) -> DefaultVoice:
 
 def _only_speaker(corpus: Corpus, settings: ExampleConfig) -> DefaultVoice | None:
     """From a clip as long as the longest reference that training takes."""
-    rows = corpus.training_rows
+    rows = own_rows(corpus, corpus.training_rows)
     speakers = corpus.index["speaker"][rows].astype(int)
     # Rows that never get a reference train the null prefix itself, and that is then the voice to keep.
     trains_references = speakers[0] != NO_SPEAKER and len(rows) >= FEWEST_CLIPS and settings.null_share < 1
@@ -66,8 +67,10 @@ def for_finetuning(key: str, corpus: Corpus, source: Source, settings: ExampleCo
     if voice:
         reason = "The corpus has one speaker, so the" if key == "auto" else "The"
         console.say(f"{reason} result's default voice will be '{voice.name}'. voice=none leaves it as it is.")
-    elif key == "auto" and source.config.slots and corpus.description["speakers"] > 1:
+    elif key == "auto" and source.config.slots and speaker_count(corpus) > 1:
         console.say("The corpus has several speakers. To make one the default voice, add voice=RECORDING.")
+    if source.config.slots and (named := named_speakers(corpus, settings.reference_max_seconds)):
+        console.say(f"The result will carry the speakers {some(named)}, for `speak voice=` and the server.")
     if not voice and read_metadata(source.folder).get("voice"):
         console.say(
             f"The default voice of {source.name} is one person's. Rows without a reference will draw it towards this "

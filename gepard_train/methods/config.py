@@ -196,6 +196,12 @@ class FinetuneConfig(SupervisedConfig):
     """Train adapters, or every group that is not frozen."""
     cut_over_seconds: PositiveFloat | None = 7.0
     """Longer clips also train in pieces, cut in pauses that the judges find. null trains on whole clips."""
+    terms: str | None = None
+    """A file of names or jargon, one on each line. The run is then chosen by how many it says as the corpus does."""
+    tags: bool = True
+    """Give each tag in the transcripts, such as <laugh> or [sigh], a token of its own."""
+    pronunciations: str = "auto"
+    """For a new language, if the model reads phonemes: auto (eSpeak NG's), letters, or a pronouncing dictionary."""
     lora: FinetuneLora = FinetuneLora()
     repetition: RepetitionChange = RepetitionChange()
     listen: PatientListening
@@ -222,7 +228,7 @@ class OnPolicyConfig(RunConfig):
     checkpoint: str
     """The model to improve: a folder, a Hub name, or builtin."""
     prompts: str | None = None
-    """A text file with a prompt on each line. Unset: the English prompts that ship with gepard-train."""
+    """A file with a prompt on each line, or a corpus, whose short texts join those that ship. Unset: those alone."""
     voices: list[str] = Field(default_factory=list)
     """Reference recordings: files, a folder of them, or a corpus. Repeat the key for several."""
     lora: OnPolicyLora = OnPolicyLora()
@@ -236,6 +242,8 @@ class OnPolicyConfig(RunConfig):
 class DistilConfig(OnPolicyConfig):
     base: str | None = None
     """The model that it was fine-tuned from, whose guidance the teacher may add, or none. Unset: it is looked for."""
+    goal: Literal["words", "short-phrases"] = "words"
+    """What the teacher and the step are chosen by: WER, or the failures of one- and two-word prompts."""
     guidance: GuidanceConfig
 
     @model_validator(mode="after")

@@ -6,7 +6,7 @@ It needs no transcripts, codec or judge. Because the speech is the student's own
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from itertools import cycle
+from itertools import cycle, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,6 +58,7 @@ _INVENTED_FRAMES = 110
 class _Rollout(NamedTuple):
     row: Row
     prefix: Tensor
+    teacher: Synthesiser
     teachers_prefix: Tensor
 
 
@@ -124,14 +125,18 @@ class Distillation:
                 spoken = [shares[number % ranks.count][number // ranks.count] for number in range(len(prompts))]
                 if ranks.is_first:
                     table.write(({"codes": table.packed(codes)} for codes in spoken), path)
-            by_voice = {(prompt.voice, prompt.clones): prompt for prompt in prompts}
-            prefixes = {
-                key: (prefix_for(student, one), prefix_for(self._teacher, one)) for key, one in by_voice.items()
-            }
-            self._rollouts = [
-                _Rollout(Row(student.prompt(prompt.text), codes), *prefixes[prompt.voice, prompt.clones])
-                for prompt, codes in zip(prompts, spoken, strict=True)
-            ]
+            prefixes: dict[tuple[object, ...], Tensor] = {}
+
+            def prefix(model: Synthesiser, prompt: Prompt) -> Tensor:
+                if (key := (model, prompt.voice, prompt.clones)) not in prefixes:
+                    prefixes[key] = prefix_for(model, prompt)
+                return prefixes[key]
+
+            self._rollouts = []
+            for prompt, codes in zip(prompts, spoken, strict=True):
+                teacher = self._teacher.for_text(prompt.text, prompt.language)
+                row = Row(student.prompt(prompt.text, prompt.language), codes)
+                self._rollouts.append(_Rollout(row, prefix(student, prompt), teacher, prefix(teacher, prompt)))
         self._targets = {}
 
     def micro_batches(self, step: int | None) -> Iterator[MicroBatch]:
@@ -147,14 +152,21 @@ class Distillation:
             # A rank with no rollout for a pass still has to take part in it, at weight zero.
             yield self._loss(tuple(batch[place] for place in places or [0]), bool(places), sum(lengths) + len(batch))
 
+    def _taught(self, rollouts: Sequence[_Rollout]) -> Logits:
+        parts = []
+        for teacher, group in groupby(rollouts, lambda one: one.teacher):
+            rows, _, _, prefixes = zip(*group, strict=True)
+            parts.append(guided_logits(teacher.model, self._guidance, rows, torch.stack(prefixes)))
+        return Logits(*map(torch.cat, zip(*parts, strict=True)))
+
     def _loss(self, numbers: tuple[int, ...], counts: bool, step_outputs: int) -> MicroBatch:
-        rows, prefixes, teachers_prefixes = zip(*(self._rollouts[number] for number in numbers), strict=True)
+        rollouts = sorted((self._rollouts[number] for number in numbers), key=lambda one: one.teacher is self._teacher)
+        rows, prefixes, _, _ = zip(*rollouts, strict=True)
         packed = pack(rows, self._model.config.slots, self._ranks.device)
         self._model.decoder.train()  # Sampling has left it in eval mode, where activation checkpointing is off.
         with self._ranks.autocast():
             if numbers not in self._targets:
-                teacher = self._teacher.model
-                self._targets[numbers] = guided_logits(teacher, self._guidance, rows, torch.stack(teachers_prefixes))
+                self._targets[numbers] = self._taught(rollouts)
             logits = self._model.decoder(packed, torch.stack(prefixes))
         student, target = (one.at_temperature(_LOSS_TEMPERATURE) for one in (logits, self._targets[numbers]))
         loss = kl_divergences(student, target).sum() * (counts / step_outputs)
@@ -181,20 +193,27 @@ def _corpus_texts(corpus: Corpus) -> list[str]:
     return list(dict.fromkeys(whole + phrases))
 
 
-def prompts_for_corpus(config: FinetuneConfig, listener: Listener) -> PromptSet:
+def prompts_for_corpus(config: FinetuneConfig, source: Source, listener: Listener) -> PromptSet:
     """In the voices that the fine-tune is listened to in: the one that it will serve, or those of the corpus."""
     corpus = Corpus(config.corpus)
+    tags = {}
     if config.distil.prompts:
         texts = read_prompts(config.distil.prompts, "distil.prompts")
+    elif primary_language(listener.language) == "en":
+        texts = _corpus_texts(corpus) + english_texts()
     else:
-        texts = _corpus_texts(corpus) + (english_texts() if primary_language(listener.language) == "en" else [])
+        # After a new language, the starting model teaches the result its English again.
+        tags = {} if source.knows(corpus.sources[0]["language"]) else dict.fromkeys(english_texts(), source.english_tag)
+        texts = list(dict.fromkeys([*_corpus_texts(corpus), *tags]))
     held_out = [*listener.texts, *(corpus.value(row, "text") for row in corpus.validation_rows[:_MOST_CORPUS_TEXTS])]
     heard = listener.prompts[0]
     if not heard.clones:
-        return without(PromptSet(texts, [], heard.voice, listener.language), held_out)
+        return without(PromptSet(texts, [], heard.voice, listener.language, tags=tags), held_out)
     is_one_voice = all(prompt.voice is heard.voice for prompt in listener.prompts)
     voices = [heard.voice] if heard.voice and is_one_voice else corpus_voices(corpus, MOST_VOICES, 0)
-    return without(PromptSet(texts, voices, heard.voice if is_one_voice else None, listener.language), held_out)
+    return without(
+        PromptSet(texts, voices, heard.voice if is_one_voice else None, listener.language, tags=tags), held_out
+    )
 
 
 def invented_voices(model: Synthesiser, texts: Sequence[str], seed: int) -> list[ReferenceVoice]:

@@ -2,10 +2,11 @@
 
 With T the model, B the one that it was fine-tuned from, and each with the text (c) and without it (u), the teacher's
 logits are `T_u + scale (T_c - T_u) + weight (B_c - B_u)`. A fine-tune on little speech loses its place in the text, and
-so does its own guidance. B still knows the words, and when they end, so with any weight the stop is B's too.
+so does its own guidance. B still knows the words, and when they end, so with any weight the stop is B's too. But B
+would talk T out of what the fine-tune is for, so it has no say in a text with a new language, a tag or a term.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from gepard_train import console, files
+from gepard_train.corpus.store import text_key
 from gepard_train.devices import to_device
 from gepard_train.errors import GepardError, require
 from gepard_train.methods.config import GuidanceConfig
@@ -31,6 +33,7 @@ from gepard_train.synthesis.api import Synthesiser
 from gepard_train.synthesis.config import MAX_FRAMES, Sampling
 from gepard_train.synthesis.next_frames import guided
 from gepard_train.synthesis.voices import ReferenceVoice
+from gepard_train.text.markup import sound_tags
 from gepard_train.training.ranks import Ranks
 
 FORMAT_VERSION = 1
@@ -100,6 +103,16 @@ class _BothModels(Gepard):
         self.add_module("voice", _BothVoices(tuned, base, default_voice))
 
 
+class _Teacher(Synthesiser):
+    def __init__(self, both: _BothModels, own: Synthesiser, is_new: Callable[[str, str | None], bool]) -> None:
+        super().__init__(both, dtype=own.dtype)
+        self._own = own
+        self._is_new = is_new
+
+    def for_text(self, text: str, language: str | None) -> Synthesiser:
+        return self._own if self._is_new(text, self.model.config.language if language is None else language) else self
+
+
 @dataclass(frozen=True)
 class Teachers:
     """Makes a teacher of any model that was fine-tuned from `base`."""
@@ -108,11 +121,13 @@ class Teachers:
     # A recording of the fine-tune's default voice, which the base has to clone.
     default_voice: np.ndarray | None = None
     base_fingerprint: str | None = None
+    # Whether a text, with its tag, has something that the base cannot say.
+    is_new: Callable[[str, str | None], bool] = lambda text, language: False
 
     def of(self, model: Synthesiser, guidance: Guidance) -> Synthesiser:
         if self.base is None or not guidance.weight:
             return model
-        return Synthesiser(_BothModels(model.model, self.base, guidance.weight, self.default_voice), dtype=model.dtype)
+        return _Teacher(_BothModels(model.model, self.base, guidance.weight, self.default_voice), model, self.is_new)
 
     def speaker(self, guidance: Guidance, model: Synthesiser) -> tuple[Synthesiser, Sampling]:
         return self.of(model, guidance), guidance.sampling
@@ -123,11 +138,18 @@ def load_frozen(source: Source, ranks: Ranks) -> Synthesiser:
     return Synthesiser(load_to_speak(source, ranks.device, ranks.dtype).requires_grad_(False), dtype=ranks.dtype)
 
 
-def load_teachers(base: Source | None, config: GuidanceConfig, voice: ReferenceVoice | None, ranks: Ranks) -> Teachers:
+def load_teachers(
+    base: Source | None, config: GuidanceConfig, voice: ReferenceVoice | None, ranks: Ranks, terms: Collection[str] = ()
+) -> Teachers:
     if base is None or not any(config.weights):
         return Teachers(None)
+    keys = set(map(text_key, terms))
+
+    def is_new(text: str, language: str | None) -> bool:
+        return not base.knows(language) or bool(sound_tags(text)) or any(key in text_key(text) for key in keys)
+
     default_voice = voice.codes if voice and base.config.slots else None
-    return Teachers(load_frozen(base, ranks).model, default_voice, base.fingerprint)
+    return Teachers(load_frozen(base, ranks).model, default_voice, base.fingerprint, is_new)
 
 
 @torch.no_grad()
@@ -182,9 +204,18 @@ def teacher_of(run: Path, config: GuidanceConfig, teachers: Teachers) -> Guidanc
 
 
 def search(
-    run: Path, source: Source, model: Synthesiser, teachers: Teachers, config: GuidanceConfig, listener: Listener
+    run: Path,
+    source: Source,
+    model: Synthesiser,
+    teachers: Teachers,
+    config: GuidanceConfig,
+    listener: Listener,
+    is_thorough: bool = True,
 ) -> Search:
-    """Changes one setting at a time, from the best teacher so far. `model` is `source`, loaded."""
+    """Changes one setting at a time, from the best teacher so far. `model` is `source`, loaded.
+
+    A fine-tune is not thorough: it is after the voice, so any teacher will do that keeps the words.
+    """
     settings = config.model_dump() | listener.settings | {"texts": listener.texts, "base": teachers.base_fingerprint}
     if (earlier := read_search(run)) and (earlier.fingerprint, earlier.settings) == (source.fingerprint, settings):
         listener.start = listener.start or earlier.one_pass
@@ -193,11 +224,18 @@ def search(
     start = listener.start = listener.start or one_pass
     console.say(f"In one pass: {one_pass}.")
     weights = config.weights if teachers.base else [0.0]
+    if all(teachers.is_new(text, model.model.config.language) for text in listener.texts):
+        weights = weights[:1]  # No other would sound any different.
     leader = replace(Guidance.first_of(config), weight=weights[0])
     heard: dict[Guidance, Heard] = {}
     tried: dict[str, Sequence[Any]] = {"weight": weights, "scale": config.scales, "frames": config.frames}
     for setting, values in tried.items():
-        for guidance in [replace(leader, **{setting: value}) for value in values]:
+        for value in values:
+            guidance = replace(leader, **{setting: value})
+            # Where guidance helps the words and is not yet enough, less of it will not do.
+            is_too_weak = leader in heard and one_pass.wer > heard[leader].wer > start.wer
+            if is_too_weak and not is_thorough and value < getattr(leader, setting):
+                continue
             if guidance not in heard:
                 heard[guidance], _ = listener.hear(teachers.of(model, guidance), 0, guidance.sampling)
                 console.say(f"With {guidance}: {heard[guidance]}.")
@@ -208,10 +246,12 @@ def search(
                 break
         promising = choice.most_promising(list(heard.values()), start, listener.goal)
         leader = next(guidance for guidance, figures in heard.items() if figures is promising)
-        if not listener.goal.must_gain and choice.is_safe(promising, start, listener.goal):
-            break  # A fine-tune is after the voice, which only the weight trades for words.
+        if not is_thorough and choice.is_safe(promising, start, listener.goal):
+            break
     # The student keeps the teacher's voice at best, so guidance has to earn its place by the words.
-    is_clearer = choice.gains(heard[leader], one_pass, choice.Goal(aims=["wer"]))
+    is_clearer = choice.gains(
+        heard[leader], one_pass, choice.Goal(aims=["wer", *listener.goal.aims[: listener.goal.must_gain]])
+    )
     is_better = choice.most_promising([one_pass, heard[leader]], start, listener.goal) is heard[leader]
     helps = is_better and (is_clearer or choice.harms(one_pass, start, listener.goal))
     found = Search(source.fingerprint, settings, one_pass, list(heard.items()), leader if helps else None)

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import cycle, islice
+from pathlib import Path
 
 import numpy as np
 from torch import Tensor
@@ -12,7 +14,8 @@ from torch.nn import functional as F
 
 from gepard_train.audio.codecs import load_codec
 from gepard_train.corpus.sampler import Sampler
-from gepard_train.corpus.store import text_key
+from gepard_train.corpus.spoken import spoken_language
+from gepard_train.corpus.store import CORPUS_FILE, Corpus, text_key
 from gepard_train.errors import require
 from gepard_train.files import shipped
 from gepard_train.fsq import FRAME_RATE
@@ -24,7 +27,9 @@ from gepard_train.prompt import primary_language
 from gepard_train.scoring.choice import Goal
 from gepard_train.scoring.config import Duration, Hearing
 from gepard_train.scoring.listening import Listener, given_or_shipped_texts, prompts_in_turn
+from gepard_train.scoring.measures import is_short
 from gepard_train.synthesis.config import Sampling
+from gepard_train.synthesis.inputs import MAX_CHARACTERS
 from gepard_train.synthesis.samples import Prompt
 from gepard_train.synthesis.texts import read_prompts
 from gepard_train.synthesis.voices import ReferenceVoice, check_trainable, read_voices
@@ -33,6 +38,7 @@ from gepard_train.text.languages import check_english
 _CAP_IN_EXPECTED_LENGTHS = 3
 # Where no texts ship to listen to, one prompt in this many is held out for it.
 _ONE_HELD_OUT_IN = 5
+_MOST_CORPUS_ROWS = 2_000
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,7 @@ class PromptSet:
     default_voice: ReferenceVoice | None = None
     language: str = "en"
     duration: Duration = field(default_factory=Duration)
+    tags: Mapping[str, str] = field(default_factory=dict)  # For the texts that do not take the model's own.
 
     def fingerprint(self, has_own_texts: bool) -> str:
         """The shipped prompts may grow between releases, and a run that began on them must still resume."""
@@ -55,6 +62,19 @@ def shipped_prompts(*names: str) -> list[str]:
     return [text for name in names for text in read_prompts(shipped("data", f"{name}_prompts.txt"), "prompts")]
 
 
+def _with_its_short_texts(corpus: Corpus, shipped: Sequence[str]) -> list[str]:
+    """The openings of its longer texts count too. Nothing that it holds out is among them."""
+    rows = islice(corpus.columns("text", "split"), _MOST_CORPUS_ROWS)
+    texts: dict[str, list[str]] = {"train": [], "validation": []}
+    for text, split in rows:
+        texts[split].append(text)
+    openings = (" ".join(text.split()[:count]) for text, count in zip(texts["train"], cycle((2, 1, 2, 4))))
+    short = [text for text in texts["train"] if is_short(text)]
+    held_out = {"", *map(text_key, texts["validation"])}
+    distinct = {text_key(text): text for text in reversed([*short, *openings, *shipped]) if len(text) <= MAX_CHARACTERS}
+    return [text for key, text in reversed(distinct.items()) if key not in held_out]
+
+
 def read_prompt_set(
     source: Source,
     prompts: str | None,
@@ -65,12 +85,16 @@ def read_prompt_set(
     seed: int,
 ) -> PromptSet:
     """`english` are the texts to take if the user gave no file of `prompts`."""
-    stated = language or source.config.language
+    corpus = Corpus(prompts) if prompts and (Path(prompts).expanduser() / CORPUS_FILE).is_file() else None
+    stated = language or (corpus and spoken_language(corpus)) or source.config.language
     require(
         prompts or primary_language(stated or "en") == "en",
         f"The prompts that ship are English, and the language is '{stated}'. Give your own with prompts=.",
     )
-    texts = read_prompts(prompts, "prompts") if prompts else list(english)
+    if corpus:
+        texts = _with_its_short_texts(corpus, english if primary_language(stated or "en") == "en" else [])
+    else:
+        texts = read_prompts(prompts, "prompts") if prompts else list(english)
     if not stated:
         check_english(texts)
     references = read_voices(voices, source, cache(partial(load_codec, source.config.codec_id)), most_voices, seed)
@@ -92,6 +116,10 @@ def listener_for(prompts: PromptSet, config: Hearing, goal: Goal) -> Listener:
     language = config.judges.language or prompts.language
     has_texts = config.texts or primary_language(language) == "en"
     texts = given_or_shipped_texts(config) if has_texts else prompts.texts[::_ONE_HELD_OUT_IN][: config.limit]
+    if goal.aims[0] == "short_failures":
+        short = [text for text in prompts.texts if is_short(text)][::_ONE_HELD_OUT_IN][: 2 * config.limit // 3]
+        require(short, "There are no prompts of one or two words to listen to. Add some to prompts=.")
+        texts = list(dict.fromkeys(texts[: max(config.limit // 3, 1)] + short))
     said = prompts_in_turn(texts, prompts.voices or [prompts.default_voice], clones=bool(prompts.voices))
     return Listener(config, said, language, goal)
 
@@ -119,7 +147,7 @@ class PromptSampler:
             voice = prompts.voices[rng.integers(len(prompts.voices))] if clones else prompts.default_voice
             cap = round(_CAP_IN_EXPECTED_LENGTHS * prompts.duration.expected(text) * FRAME_RATE)
             sampling = Sampling(temperature=config.temperature, max_frames=min(max(cap, 1), config.max_frames))
-            drawn.append(Prompt(text, voice, seed, sampling, clones=clones))
+            drawn.append(Prompt(text, voice, seed, sampling, prompts.tags.get(text), clones))
         return drawn
 
     def mean_frames(self) -> float:

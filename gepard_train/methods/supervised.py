@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,17 +21,20 @@ from gepard_train.corpus.store import NO_SPEAKER, Corpus
 from gepard_train.devices import to_device
 from gepard_train.methods.config import FinetuneConfig, PretrainConfig, SupervisedConfig
 from gepard_train.methods.guided_attention import GuidedAttention
+from gepard_train.methods.vocabulary import extend_tokenizer
 from gepard_train.model import lora
+from gepard_train.model.config import read_config, read_metadata
 from gepard_train.model.default_voice import DefaultVoice
 from gepard_train.model.fresh import fresh_model
 from gepard_train.model.gepard import Gepard, Voices
 from gepard_train.model.likelihood import likelihood
 from gepard_train.model.loading import load_model
 from gepard_train.model.sequence import Row, pack
-from gepard_train.model.sources import Source, read_run
+from gepard_train.model.sources import Source, read_run, saved_steps
+from gepard_train.model.tokenizer import TextTokenizer
 from gepard_train.prompt import prompt_ids
 from gepard_train.synthesis.samples import Prompt
-from gepard_train.synthesis.voices import ReferenceVoice
+from gepard_train.synthesis.voices import ReferenceVoice, named_speakers
 from gepard_train.training.job import PROMPT_ALLOWANCE, Job, MicroBatch, pass_size
 from gepard_train.training.optimiser import freeze
 from gepard_train.training.ranks import Ranks
@@ -292,15 +296,30 @@ def pretraining_job(config: PretrainConfig, ranks: Ranks) -> Job:
     return supervised_job("pretrain", config, model, ranks, {"model": identity})
 
 
+def _recorded_tags(step: Path) -> list[str]:
+    return list(read_metadata(step).get("data", {}).get("tags", ()))
+
+
 def finetuning_job(config: FinetuneConfig, source: Source, voice: DefaultVoice | None, ranks: Ranks) -> Job:
     model = load_model(source)
     model.config = replace(model.config, repetition=config.repetition.applied_to(model.config.repetition))
     identity: dict[str, Any] = {"checkpoint": f"weights with fingerprint {source.fingerprint}", "method": config.method}
+    corpus, begun = Corpus(config.corpus), saved_steps(config.out)
+    if begun:  # It goes on with its own tokens. The loop restores their rows.
+        own = read_config(begun[0]).special_tokens
+        added, tags = own.tokeniser_length - model.config.special_tokens.tokeniser_length, _recorded_tags(begun[0])
+        model.config = replace(model.config, special_tokens=own)
+        model.tokenizer = TextTokenizer.read(begun[0]) if added else model.tokenizer
+    else:
+        added, tags = extend_tokenizer(model, source, corpus, config)
     torch.manual_seed(config.trainer.seed)
     if config.method == "lora":
         lora.attach(model, lora.peft_config(config.lora))
+        lora.train_last_tokens(model, added)
         identity["lora"] = config.lora.model_dump(exclude={"dropout"})
-    job = replace(supervised_job("sft", config, model, ranks, identity), parent=source)
+    job = supervised_job("sft", config, model, ranks, identity)
+    speakers = named_speakers(corpus, config.data.reference_max_seconds) if model.config.slots else {}
+    job = replace(job, parent=source, speakers=speakers, data=job.data | ({"tags": tags} if tags else {}))
     if held := migrations.held_corpus(config.out, read_run(config.out)):
         objective = Supervised(Corpus(held), config, model, ranks, voice.codes if voice else None)
         job = replace(job, trainer=config.trainer, objective=objective)

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import NonNegativeInt, PositiveInt, ValidationError
 
 from gepard_train import console, files, fsq, migrations
-from gepard_train.errors import GepardError, first_line, require
+from gepard_train.errors import GepardError, first_line, require, some
 from gepard_train.prompt import Repetition, SpecialTokens
 from gepard_train.scrubbing import scrubbed
 from gepard_train.settings import Settings, Share, overlaid
@@ -57,6 +57,8 @@ class GepardConfig:
     # In UTF-8 bytes: 95% of the texts that it was trained on are no longer. Longer sentences are cut.
     longest_text: int = LONGEST
     lexicon: dict[str, str] = field(default_factory=dict)
+    # Each named speaker's prefix, as `model/speakers.py` writes it.
+    speakers: dict[str, str] = field(default_factory=dict, repr=False)
     # The file as it was read, so that keys we do not know are written back.
     original: dict[str, Any] = field(default_factory=dict, compare=False)
 
@@ -67,6 +69,11 @@ class GepardConfig:
     @property
     def slots(self) -> int:
         return self.compressor.num_queries
+
+    def speaker(self, name: str) -> str:
+        known = f"Its speakers are {some(self.speakers, 12)}." if self.speakers else "It carries none: give reference=."
+        require(name in self.speakers, f"The checkpoint has no speaker '{name}'. {known}")
+        return self.speakers[name]
 
     def trained_on(self, sources: Sequence[Mapping[str, Any]], texts: Iterable[str], is_new: bool) -> "GepardConfig":
         """With what it must remember of a corpus, to be given its text in the same form when it speaks."""
@@ -138,6 +145,7 @@ def _parse(raw: dict[str, Any], backbone: dict[str, Any], path: Path) -> GepardC
             _LEAST_LONGEST_TEXT,
         ),
         lexicon={str(written): str(said) for written, said in ours.get("lexicon", {}).items()},
+        speakers={str(name): str(prefix) for name, prefix in ours.get("speakers", {}).items()},
         original=raw,
     )
 
@@ -202,7 +210,7 @@ def write_config(config: GepardConfig, folder: Path) -> None:
             "gepard_train": {"format_version": FORMAT_VERSION, "language": config.language},
         },
     )
-    for key, usual in {"normalise": True, "longest_text": LONGEST, "lexicon": {}}.items():
+    for key, usual in {"normalise": True, "longest_text": LONGEST, "lexicon": {}, "speakers": {}}.items():
         # A usual value is left out, so that such a checkpoint's file, and so its fingerprint, stays as it was.
         if getattr(config, key) != usual or key in raw["gepard_train"]:
             raw["gepard_train"][key] = getattr(config, key)

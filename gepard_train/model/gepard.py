@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import Qwen3_5TextConfig, Qwen3_5TextModel
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5DecoderLayer
 
 from gepard_train import fsq
 from gepard_train.devices import to_device
@@ -75,11 +76,22 @@ def padded_references(references: Sequence[np.ndarray]) -> tuple[np.ndarray, np.
     return values, lengths
 
 
+class _LastLayer(Qwen3_5DecoderLayer):
+    """No head reads the speaker slots or the text, so after its attention this layer may drop their positions."""
+
+    def forward(self, hidden: Tensor, *, kept: Tensor | None = None, **named: Any) -> Tensor:
+        hidden = hidden + self.self_attn(hidden_states=self.input_layernorm(hidden), **named)[0]
+        if kept is not None:
+            hidden = hidden.index_select(1, kept)
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+
+
 class Decoder(nn.Module):
     def __init__(self, config: GepardConfig) -> None:
         super().__init__()
         settings: dict[str, Any] = config.backbone | {"attn_implementation": attention.IMPLEMENTATION}
         self.backbone = Qwen3_5TextModel(Qwen3_5TextConfig(**settings))
+        self.backbone.layers[-1].__class__ = _LastLayer
         self.frames = FrameEmbedding(config.audio_embed_dim, config.width)
         self.code_heads = nn.Linear(config.width, fsq.TOTAL_LEVELS)
         self.stop_head = nn.Linear(config.width, 1)
@@ -103,13 +115,17 @@ class Decoder(nn.Module):
         # The residual stream stays in fp32, also when sharding holds the weights in bf16.
         inputs = torch.cat([part.float() for part in parts]).index_select(0, filled(packed.order))
         filler = len(inputs) - len(packed.order)  # A sequence of its own, which nothing reads.
+        # Decoding has few such positions, and a server's adapters count on all of them.
+        outputs = filled(packed.outputs)
+        kept = outputs if attend is None else None
         hidden = self.backbone(
             inputs_embeds=inputs[None],
             position_ids=filled(packed.positions)[None],
             use_cache=False,
             attend=attend or attention.within_sequences(packed.lengths + [filler] * (filler > 0), observe),
+            kept=kept,
         ).last_hidden_state[0]
-        hidden, count = hidden.index_select(0, filled(packed.outputs)), len(packed.outputs)
+        hidden, count = hidden.index_select(0, outputs) if kept is None else hidden, len(packed.outputs)
         return Logits(
             self.code_heads(hidden).float()[:count].clone(), self.stop_head(hidden).float()[:count, 0].clone()
         )

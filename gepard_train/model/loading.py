@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gepard_train.devices import halve_frozen_matrices
 from gepard_train.errors import require, some
-from gepard_train.model import lora, shards, upstream
+from gepard_train.model import lora, shards, speakers, upstream
 from gepard_train.model.checkpoint import checked, from_published, read_tensors, to_published
 from gepard_train.model.config import WEIGHTS_FILE
 from gepard_train.model.cpu_matrices import arrange_frozen_matrices
@@ -78,12 +78,19 @@ def load_adapted(source: Source, base: str | None = None, widens: bool = True) -
     if source.is_upstream_lora:
         return _load_upstream(source, source.base(base))
     tensors = stored_tensors(source)
-    if not source.is_adapter:
-        return from_published(source.config, TextTokenizer.read(source.folder), tensors, source.folder, widens)
-    model = load_model(source.base(base))
-    model.config = source.config
-    lora.attach(model, lora.read_peft_config(source.folder))
-    return _fill_adapters(model, tensors, source)
+    if source.is_adapter:
+        model = load_model(source.base(base))
+        added = source.config.special_tokens.tokeniser_length - model.config.special_tokens.tokeniser_length
+        model.config = source.config
+        model.tokenizer = TextTokenizer.read(source.folder)
+        lora.attach(model, lora.read_peft_config(source.folder))
+        lora.train_last_tokens(model, added)
+        _fill_adapters(model, tensors, source)
+    else:
+        model = from_published(source.config, TextTokenizer.read(source.folder), tensors, source.folder, widens)
+    if not source.is_merged:
+        speakers.carry(model, speakers.read_references(source.folder))
+    return model
 
 
 @torch.no_grad()

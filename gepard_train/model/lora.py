@@ -14,6 +14,7 @@ from gepard_train import files
 from gepard_train.errors import GepardError, first_line, require
 from gepard_train.model.gepard import Gepard
 from gepard_train.model.recipe import LoraConfig
+from gepard_train.model.text_rows import AddedRows
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _PEFT_PREFIX, _BACKBONE_PREFIX = "base_model.model.", "model."
@@ -51,6 +52,13 @@ def attach(model: Gepard, config: peft.LoraConfig) -> None:
     model.requires_grad_(False)
     model.decoder_fingerprint = None
     peft.inject_adapter_in_model(config, model.decoder.backbone)
+
+
+def train_last_tokens(model: Gepard, count: int) -> None:
+    """Beside the adapters, since no layer could make up for a row that has never been trained."""
+    backbone, end = model.decoder.backbone, model.config.special_tokens.tokeniser_length
+    if count:
+        backbone.set_submodule("embed_tokens", AddedRows(backbone.embed_tokens.weight, end - count, count))
 
 
 def attached_config(model: Gepard) -> peft.LoraConfig | None:
@@ -97,6 +105,8 @@ def fold_in(model: Gepard) -> None:
         if isinstance(module, Linear):
             module.merge()
             backbone.set_submodule(name, module.get_base_layer())
+    if isinstance(backbone.embed_tokens, AddedRows):
+        backbone.embed_tokens = backbone.embed_tokens.folded_in()
     del backbone.peft_config
     model.requires_grad_(True)
 

@@ -178,16 +178,21 @@ def _cleaning(alphabet: str) -> list[normalizers.Normalizer]:
     return [*steps, _replace(f"\\A[ {MARKS}]+", ""), normalizers.Strip(), normalizers.Prepend(" ")]
 
 
+def checked_rules(dictionary: Mapping[str, Sound], key: str) -> dict[Sound, str]:
+    rules = learn_rules(dictionary)
+    require(
+        len(rules) <= MOST_RULES,
+        f"The letters in {key} say {len(rules):,} different things, and the limit is {MOST_RULES:,}. Check that "
+        "spaces stand between the phonemes of each word.",
+    )
+    return rules
+
+
 def phoneme_tokenizer(dictionary: Mapping[str, Sound]) -> Tokenizer:
     """A phoneme that begins a word has a token of its own, so that the spaces take no positions."""
     alphabet = "".join(sorted({letter for word in dictionary for letter in word}))
     phonemes = sorted({phoneme for sound in dictionary.values() for phoneme in sound})
-    rules = learn_rules(dictionary)
-    require(
-        len(rules) <= MOST_RULES,
-        f"The letters in model.pronunciations say {len(rules):,} different things, and the limit is {MOST_RULES:,}. "
-        "Check that spaces stand between the phonemes of each word.",
-    )
+    rules = checked_rules(dictionary, "model.pronunciations")
     # While the rules run, each sound is one character from Unicode's private area.
     sounds = dict.fromkeys([*((phoneme,) for phoneme in phonemes), *rules])
     symbols = {sound: chr(ord(SLOT) + number) for number, sound in enumerate(sounds, 1)}

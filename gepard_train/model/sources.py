@@ -11,7 +11,15 @@ from gepard_train import files, hub, migrations
 from gepard_train.errors import GepardError, require
 from gepard_train.files import shipped
 from gepard_train.model import upstream
-from gepard_train.model.config import GEPARD_FILE, WEIGHTS_FILE, GepardConfig, read_config
+from gepard_train.model.config import (
+    GEPARD_FILE,
+    WEIGHTS_FILE,
+    GepardConfig,
+    read_config,
+    read_metadata,
+    trained_languages,
+)
+from gepard_train.prompt import primary_language
 
 FORMAT_VERSION = 1
 # In a folder that holds only what training changed, this says what it was changed from.
@@ -71,6 +79,19 @@ class Source:
     @property
     def is_builtin(self) -> bool:
         return self.folder.resolve() == builtin_folder().resolve()
+
+    @cached_property
+    def languages(self) -> list[str]:
+        return trained_languages(self.config.language, read_metadata(self.folder))
+
+    def knows(self, language: str | None) -> bool:
+        """False for a tag that it was never given. Every model speaks English without one."""
+        return primary_language(language or "en") in {"en", *map(primary_language, self.languages)}
+
+    @property
+    def english_tag(self) -> str:
+        """What it was given before English text in training: a replayed corpus has its own tag, or none."""
+        return next((tag for tag in self.languages if primary_language(tag) == "en"), "")
 
     def for_strength(self, strength: float) -> "Source":
         """A run's final/ has its adapter folded in, so another strength needs the adapter that lies beside it."""

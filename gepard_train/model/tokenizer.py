@@ -11,7 +11,7 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from gepard_train.errors import GepardError, first_line, require, some
-from gepard_train.prompt import SpecialTokens
+from gepard_train.prompt import SpecialTokens, tagged
 
 FILES = (
     "tokenizer.json",
@@ -64,6 +64,14 @@ class TextTokenizer:
                     f"The tokenizer in {self._origin} cannot be read ({first_line(error)}). Restore its files."
                 ) from error
 
+    @cached_property
+    def description(self) -> str:
+        """`tokenizer.json`, which a tokenizer that came as a vocabulary and merges has too once it is loaded."""
+        return str(self._backend.backend_tokenizer.to_str())
+
+    def described_as(self, description: str) -> "TextTokenizer":
+        return TextTokenizer(self._contents | {"tokenizer.json": description.encode()}, self._origin)
+
     def __len__(self) -> int:
         return len(self._backend)
 
@@ -75,18 +83,26 @@ class TextTokenizer:
             known.update(zip(new, self._backend(new, add_special_tokens=False)["input_ids"], strict=True))
         return [list(known[text]) for text in texts]
 
-    def check_readable(self, text: str) -> None:
-        """Refuses a text that the model would get only in part, since it would skip the rest or babble."""
+    def lost_signs(self, text: str, language: str | None = None) -> list[str]:
+        """Those that would be said, and that leave no trace in its tokens."""
         signs = [sign for sign in dict.fromkeys(text) if unicodedata.category(sign).startswith(_SPOKEN_CATEGORIES)]
         unknown = {self._backend.unk_token_id}
-        has_tokens = {sign: bool(set(ids) - unknown) for sign, ids in zip(signs, self.encode(signs), strict=True)}
+        encoded = self.encode([tagged(sign, language) for sign in ("", *signs)])
+        has_tokens = {
+            sign: bool(set(ids) - unknown) and ids != encoded[0] for sign, ids in zip(signs, encoded[1:], strict=True)
+        }
         lost = [sign for sign in signs if not has_tokens[sign] and sign not in _TAG_MARKS]
         if letter := next((sign for sign in signs if sign.isalpha() and has_tokens[sign]), None):
             # A silent letter has no token either, but it joins two others into one word, which a space does not.
-            apart, *joined = self.encode([letter + sign + letter for sign in (" ", *lost)])
+            apart, *joined = self.encode([tagged(letter + sign + letter, language) for sign in (" ", *lost)])
             lost = [sign for sign, ids in zip(lost, joined, strict=True) if ids == apart or unknown & set(ids)]
         if not lost and not signs and not self.encode([text])[0]:
             lost = list(dict.fromkeys("".join(text.split())))
+        return lost
+
+    def check_readable(self, text: str, language: str | None = None) -> None:
+        """Refuses a text that the model would get only in part, since it would skip the rest or babble."""
+        lost = self.lost_signs(text, language)
         require(
             not lost,
             f"This checkpoint's tokenizer cannot read {some(map(repr, lost), 12)}, in {text[:80]!r}. Write that in "

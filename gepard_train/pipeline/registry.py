@@ -14,6 +14,7 @@ COMMANDS = {
     "pretrain": "Train a new model on a corpus.",
     "finetune": "Adapt a checkpoint to a corpus, with LoRA or in full.",
     "distil": "Teach a checkpoint to speak in one pass as it would with guidance.",
+    "respell": "Find respellings that make a checkpoint say your terms rightly. It trains nothing.",
     "enrol": "Fit a small voice file to a minute of speech. The model does not change.",
     "dpo": "Run the four stages of DPO.",
     "dpo-sample": "DPO 1: sample rollouts from a checkpoint.",
@@ -42,7 +43,7 @@ _ELSEWHERE = {
     "run": ("pipeline.run", "Config", "run"),
 }
 _ONLY_IN_RECIPES = {
-    "check-tokenizer": ("stages.check_tokenizer", "Config", "run"),
+    "own-speech": ("stages.own_speech", "Config", "run"),
     "hand-over": ("stages.hand_over", "Config", "run"),
     "before-and-after": ("stages.hand_over", "SamplesConfig", "before_and_after"),
     "builtin-corpus": ("demo.builtin_corpus", "Config", "run"),

@@ -28,7 +28,7 @@ _CONTROLS = ("stop_after", "skip", "redo")
 # A user may have taken the stages that make these out of the recipe.
 _OPTIONAL_INPUTS = ("evaluation", "enrolment")
 # These write their result whole, and refuse to run over one. The others take up what they find.
-_WRITE_WHOLE = ("merge", "hand-over", "enrol")
+_WRITE_WHOLE = ("merge", "hand-over", "enrol", "respell")
 
 
 class Config(Settings):
@@ -104,7 +104,8 @@ def _run_stage(stage: Planned, is_redone: bool, earlier_folder: Callable[[Path],
     # An unfinished stage resumes even with redo=, so that an interrupted command can be given again as it was.
     reasons = ["you asked for it"] if is_redone and record.result() else record.changes(just_made)
     # Anything else at that place is the user's, and the stage refuses it.
-    is_a_result = (stage.out / GEPARD_FILE).is_file() or (stage.out.is_file() and stage.out.suffix == VOICE_SUFFIX)
+    is_a_model = any((stage.out / folder / GEPARD_FILE).is_file() for folder in (".", "final"))
+    is_a_result = is_a_model or (stage.out.is_file() and stage.out.suffix == VOICE_SUFFIX)
     if stage.kind.name in _WRITE_WHOLE and not record.result() and is_a_result:
         reasons = ["there is no record of how its result was made"]
     if reasons:

@@ -26,6 +26,9 @@ _MEASURES = {
     "speaking_rate": measures.RATE,
     "failures": measures.FAILURES,
     "reward": measures.REWARD,
+    "cer": measures.CER,
+    "missed_terms": measures.MISSED_TERMS,
+    "short_failures": measures.SHORT_FAILURES,
 }
 _GUARDED = ("wer", "run_on", "similarity", "speaking_rate")
 # Listening hears few texts. At the usual 95%, a rise of several points in WER would pass for chance.
@@ -46,6 +49,9 @@ class Heard:
     cut_short: float = 0.0
     failures: float | None = None
     reward: float | None = None
+    cer: float | None = None
+    missed_terms: float | None = None
+    short_failures: float | None = None
     seconds: float = 0.0  # What listening to it took.
     # By measure, each text's numerator and denominator. Hearing stops early on a model that is clearly bad.
     by_text: dict[str, list[list[float]]] = field(default_factory=dict, repr=False)
@@ -60,11 +66,12 @@ class Heard:
             for name, measure in _MEASURES.items()
         }
         figures: dict[str, Any] = measures.figures(scored)
-        figures |= {name: measures.total(_MEASURES[name], scored) for name in ("failures", "reward")}
+        figures |= {name: measures.total(_MEASURES[name], scored) for name in _MEASURES.keys() - figures.keys()}
         return cls(step, **figures, seconds=seconds, by_text=by_text)
 
     def __str__(self) -> str:
-        return f"WER {self.wer:.1%}" + ("" if self.similarity is None else f", similarity {self.similarity:.3f}")
+        terms = "" if self.missed_terms is None else f"{self.missed_terms:.0%} of terms missed, "
+        return f"{terms}WER {self.wer:.1%}" + ("" if self.similarity is None else f", similarity {self.similarity:.3f}")
 
 
 @dataclass(frozen=True)
@@ -72,7 +79,7 @@ class Goal:
     """What a job is after, and the marks that its measures are read against."""
 
     aims: Sequence[str] = ("similarity", "wer")
-    # Most jobs teach things that no judge hears, such as accent, so doing no harm is enough. Distillation does not.
+    # Most jobs teach things that no judge hears, such as accent, so doing no harm is enough. The others must gain.
     must_gain: bool = False
     margin: float | None = None  # The user's own, for WER.
     other_speakers: float | None = None

@@ -74,6 +74,8 @@ class Comparison:
     # The smallest true change that this many samples would show, four times in five.
     detectable: float | None = None
     other_speakers: float | None = None
+    # A loss that is the price of a job's goal. It is reported, and does not make the verdict worse.
+    is_accepted: bool = False
 
     @property
     def gain(self) -> float:
@@ -88,18 +90,20 @@ class Comparison:
 
     @property
     def target(self) -> float:
-        return self.ceiling or self.baseline or 0.0
+        return (self.baseline or 0.0) if self.ceiling is None else self.ceiling
 
     @property
     def notable(self) -> float:
         """The smallest gain or loss that a listener would notice."""
         if self.measure is SIMILARITY and self.ceiling is not None and self.other_speakers is not None:
             return _NOTABLE_SHARE_OF_SIMILARITY * abs(self.ceiling - self.other_speakers)
-        return self.measure.notable * (1 if self.measure.direction else self.target)
+        return self.measure.notable * (1 if self.measure.direction or self.measure.unit == "share" else self.target)
 
     @property
     def outcome(self) -> str:
         if self.baseline is None or self.interval is None or self.interval[0] <= 0 <= self.interval[1]:
+            return UNCLEAR
+        if self.measure.needs_the_speaker and self.ceiling is None:
             return UNCLEAR
         return UNCLEAR if abs(self.gain) <= self.notable else BETTER if self.gain > 0 else WORSE
 

@@ -1,5 +1,6 @@
 """Settings of the judges, of a run's listening, and of how long a text should take."""
 
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from gepard_train import hub
 from gepard_train.audio.judge_files import check_recogniser, is_named_english_only, speaker_model_folder
+from gepard_train.corpus.store import CORPUS_FILE
 from gepard_train.errors import missing_extra, require
 from gepard_train.prompt import primary_language
 from gepard_train.settings import Settings, Share
@@ -65,7 +67,7 @@ class Judges(Settings):
 
 def check_prompts(name: str | None, key: str) -> None:
     """A file that is not there yet may be one that an earlier stage of a recipe writes."""
-    if name and Path(name).expanduser().exists():
+    if name and Path(name).expanduser().exists() and not (Path(name).expanduser() / CORPUS_FILE).is_file():
         read_prompts(name, key)
 
 
@@ -75,10 +77,20 @@ class Hearing(Settings):
     limit: PositiveInt = 48
     """At most this many of them."""
     judges: Judges = Judges()
+    other_recogniser: str | None = None
+    """Takes the place of judges.recogniser where that knows only English, and the speech is in another language."""
     margin: Share | None = None
     """The rise in WER that counts as harm. Unset: any that chance does not explain."""
     device: str = "auto"
     """Where the judges run: cpu, cuda or cuda:N. auto is the model's device."""
+
+    def judges_for(self, language: str | None) -> Judges:
+        is_deaf = primary_language(language or "en") != "en" and is_named_english_only(self.judges.recogniser)
+        changes = {"recogniser": self.other_recogniser} if is_deaf and self.other_recogniser else {}
+        return self.judges.model_copy(update=changes)
+
+    def _sections(self, prefix: str) -> Iterator[tuple[Settings, str]]:
+        yield self.judges_for(self.judges.language), f"{prefix}judges."
 
     def check_offline(self, prefix: str = "") -> None:
         super().check_offline(prefix)

@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import cycle
@@ -16,6 +16,7 @@ from pyarrow import parquet
 from gepard_train import console, fsq
 from gepard_train.audio import levels
 from gepard_train.audio.codecs import BUILTIN_ID, load_codec
+from gepard_train.corpus.spoken import spoken_language
 from gepard_train.corpus.store import LAYERS, Corpus
 from gepard_train.devices import choose_device
 from gepard_train.errors import require
@@ -27,13 +28,14 @@ from gepard_train.scoring.comparisons import WORSE
 from gepard_train.scoring.config import Duration, Hearing
 from gepard_train.scoring.measures import spoken_letters
 from gepard_train.scoring.panel import Panel, Score, Scored, score
+from gepard_train.scoring.terms import CHOOSING, heard_terms, in_sentences, with_terms
 from gepard_train.settings import Precision
 from gepard_train.synthesis.api import Synthesiser
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.inputs import MAX_CHARACTERS
-from gepard_train.synthesis.samples import Prompt, generate
+from gepard_train.synthesis.samples import Prompt, Sample, generate
 from gepard_train.synthesis.texts import read_prompts
-from gepard_train.synthesis.voices import ReferenceVoice, corpus_voices
+from gepard_train.synthesis.voices import ReferenceVoice, corpus_voices, own_rows, speaker_count
 from gepard_train.text.languages import check_english
 from gepard_train.user_functions import UserFunction
 
@@ -58,6 +60,7 @@ class Listener:
     goal: Goal
     corpus: str | None = None  # Its clips set the goal's marks.
     rewards: Sequence[UserFunction] = ()
+    terms: Mapping[str, str | None] = field(default_factory=dict)  # The user's, each with any respelling.
     start: Heard | None = None  # The model that the job started from, once it has been heard.
     _panel: Panel | None = field(default=None, init=False)
     _scores: dict[tuple[int, bytes], Score] = field(default_factory=dict, init=False)
@@ -70,7 +73,7 @@ class Listener:
     def settings(self) -> dict[str, Any]:
         """Figures can be compared only if these and the texts were the same."""
         voices = b"".join(prompt.voice.codes.tobytes() for prompt in self.prompts if prompt.voice)
-        judges = self.config.judges.model_dump() | {"language": self.language}
+        judges = self.config.judges_for(self.language).model_dump() | {"language": self.language}
         return {"judges": judges, "voices": hashlib.sha256(voices).hexdigest()[:16]}
 
     def load_judges(self, codec_id: str, models_device: torch.device, precision: Precision = "auto") -> Panel:
@@ -78,8 +81,9 @@ class Listener:
             return self._panel
         device = models_device if self.config.device == "auto" else choose_device(self.config.device)
         voices = [prompt.voice for prompt in self.prompts]
-        judges = self.config.judges if any(voices) else self.config.judges.model_copy(update={"speaker": None})
-        self._panel = Panel(
+        judges = self.config.judges_for(self.language)
+        judges = judges if any(voices) else judges.model_copy(update={"speaker": None})
+        self._panel = panel = Panel(
             judges,
             self.language,
             load_codec(codec_id, str(device)),
@@ -87,7 +91,10 @@ class Listener:
             precision=precision,
             functions=self.rewards,
         )
-        marks = _own_marks(self._panel, voices, Corpus(self.corpus)) if self.corpus else {}
+        corpus = Corpus(self.corpus) if self.corpus else None
+        terms = heard_terms(self.terms, corpus, lambda clips: score(clips, panel, Duration()), self.language)
+        self.prompts = with_terms(self.prompts, terms, self.language)
+        marks = _own_marks(panel, voices, corpus) if corpus else {}
         strangers = other_speakers(self._panel, voices)
         self.goal = replace(self.goal, margin=self.config.margin, other_speakers=strangers, **marks)
         return self._panel
@@ -110,7 +117,13 @@ class Listener:
     def _scored(self, model: Synthesiser, numbers: range, sampling: Sampling) -> list[Scored]:
         """Speech that the judges have heard before is not heard again."""
         assert self._panel is not None
-        samples = list(generate(model, [replace(self.prompts[number], sampling=sampling) for number in numbers]))
+        speakers = {n: model.for_text(self.prompts[n].text, self.prompts[n].language) for n in numbers}
+        spoken: dict[int, Sample] = {}
+        for speaker in dict.fromkeys(speakers.values()):
+            own = [number for number in numbers if speakers[number] is speaker]
+            said = generate(speaker, [replace(self.prompts[number], sampling=sampling) for number in own])
+            spoken.update(zip(own, said, strict=True))
+        samples = [spoken[number] for number in numbers]
         keys = [(n, hashlib.sha256(one.codes.tobytes()).digest()) for n, one in zip(numbers, samples, strict=True)]
         new = {key: sample for key, sample in zip(keys, samples, strict=True) if key not in self._scores}
         found = score(list(new.values()), self._panel, Duration())
@@ -148,21 +161,32 @@ def _texts_for(corpus: Corpus, config: Hearing, language: str | None) -> list[st
 
 def _with_recordings(voice: ReferenceVoice, corpus: Corpus) -> ReferenceVoice:
     """A clone is more like its reference than the person is, so the judges compare with other clips."""
-    rows = np.random.default_rng(0).permutation(corpus.training_rows)[: 4 * _CLIPS_OF_A_SPEAKER]
+    rows = np.random.default_rng(0).permutation(own_rows(corpus, corpus.training_rows))[: 4 * _CLIPS_OF_A_SPEAKER]
     clips = [codes for codes in map(corpus.codes, rows) if not np.array_equal(codes[: len(voice.codes)], voice.codes)]
     return replace(voice, recordings=tuple(clips[:_CLIPS_OF_A_SPEAKER]))
 
 
-def corpus_listener(config: Hearing, corpus: Corpus, can_clone: bool, default: DefaultVoice | None) -> Listener:
+def corpus_listener(
+    config: Hearing,
+    corpus: Corpus,
+    can_clone: bool,
+    default: DefaultVoice | None,
+    goal: Goal | None = None,
+    terms: Mapping[str, str | None] | None = None,
+) -> Listener:
     """In the voice that the result will be served with, or else in those of the corpus, in turn."""
-    speakers = corpus.description["speakers"]
+    speakers = speaker_count(corpus)
     voices = [ReferenceVoice(default.name, default.codes)] if default else corpus_voices(corpus, _MOST_VOICES, 0)
     if speakers <= 1:
         voices = [_with_recordings(voices[0], corpus)]
-    language = config.judges.language or corpus.sources[0]["language"]
+    language = config.judges.language or spoken_language(corpus)
+    texts = _texts_for(corpus, config, language)
+    # However many terms there are, each is heard.
+    carriers = CHOOSING[: max(2 * config.limit // max(len(terms or ()), 1), 1)]
+    texts += [text for term in terms or () for text in in_sentences(term, carriers, language or "en")]
     # A corpus without speakers trains the default voice itself.
-    prompts = prompts_in_turn(_texts_for(corpus, config, language), voices, can_clone and bool(default or speakers))
-    return Listener(config, prompts, language or "en", Goal(), str(corpus.folder))
+    prompts = prompts_in_turn(texts, voices, can_clone and bool(default or speakers))
+    return Listener(config, prompts, language or "en", goal or Goal(), str(corpus.folder), terms=terms or {})
 
 
 @cache
@@ -198,8 +222,9 @@ def other_speakers(panel: Panel, voices: Iterable[ReferenceVoice | None]) -> flo
 def _own_marks(panel: Panel, voices: Sequence[ReferenceVoice | None], corpus: Corpus) -> dict[str, Any]:
     """The similarity and the pace of the speakers' held-out clips, through the codec."""
     by_name = {voice.name: voice for voice in _distinct(voices)}
-    only = next(iter(by_name.values())) if by_name and corpus.description["speakers"] <= 1 else None
-    rows = [row for row in corpus.validation_rows if only or corpus.value(row, "speaker") in by_name]
+    only = next(iter(by_name.values())) if by_name and speaker_count(corpus) <= 1 else None
+    held_out = own_rows(corpus, corpus.validation_rows)
+    rows = [row for row in held_out if only or corpus.value(row, "speaker") in by_name]
     cosines, letters, seconds = [], 0, 0.0
     for row in rows[:_CLIPS_OF_A_SPEAKER]:
         audio = panel.codec.decode(corpus.codes(row))

@@ -15,7 +15,8 @@ if TYPE_CHECKING:  # It would import torch.
     from gepard_train.scoring.panel import Scored
 
 Fraction = tuple[float, float] | None
-Unit = Literal["share", "cosine", "MOS", "seconds", "characters a second", "number"]
+Unit = Literal["share", "cosine", "MOS", "seconds", "characters a second", "semitones", "number"]
+_DECIMALS = {"cosine": 3, "number": 3, "characters a second": 1, "semitones": 1}
 
 
 @dataclass(frozen=True)
@@ -25,17 +26,20 @@ class Measure:
     of: Callable[[Scored], Fraction]
     # +1 if higher is better, -1 if lower is, and 0 if any change is a fault.
     direction: int
-    # A smaller difference is nothing that a listener would notice, however sure it is. Relative, for direction 0.
+    # A smaller difference is nothing that a listener would notice, however sure it is. For direction 0 it is
+    # relative, unless the measure is a share.
     notable: float
     decides: bool = True
     # Cases where the baseline's WER is higher are left out.
     baseline_max_wer: float = math.inf
+    # Whether it can be better or worse only beside the speaker's own recordings.
+    needs_the_speaker: bool = False
 
     def shown(self, value: float, signed: bool = False) -> str:
         sign = "+z" if signed else ""
         if self.unit == "share":
             return f"{100 * value:{sign}.1f}" + ("" if signed else "%")
-        return f"{value:{sign}.{ {'cosine': 3, 'number': 3, 'characters a second': 1}.get(self.unit, 2) }f}"
+        return f"{value:{sign}.{_DECIMALS.get(self.unit, 2)}f}"
 
 
 def _mean(value: float | None) -> Fraction:
@@ -48,12 +52,12 @@ def _errors(counted: WordErrors) -> Fraction:
 
 
 def _character_errors(one: Scored) -> Fraction:
-    return _errors(character_errors(one.text, one.score.heard, one.language))
+    return _errors(character_errors(one.text, one.heard, one.language))
 
 
 def _standard_errors(one: Scored) -> Fraction:
     """For comparison with papers, which put no cap on a clip's errors."""
-    counted = standard_word_errors(one.text, one.score.heard, one.language)
+    counted = standard_word_errors(one.text, one.heard, one.language)
     return counted if counted.words else None
 
 
@@ -68,8 +72,27 @@ def _rate(one: Scored) -> Fraction:
     return (spoken_letters(one.text, one.language), one.score.speech_seconds) if is_telling else None
 
 
+def _pauses(one: Scored) -> Fraction:
+    score = one.score
+    is_telling = one.sample.stopped and score.speech_seconds > 0
+    return (score.pause_seconds, score.speech_seconds) if is_telling and score.pause_seconds is not None else None
+
+
+def _missed_terms(one: Scored) -> Fraction:
+    terms = one.sample.prompt.terms
+    return (
+        (sum(not term.is_said(one.text, one.score.heard, one.language) for term in terms), len(terms))
+        if terms
+        else None
+    )
+
+
+def is_short(text: str) -> bool:
+    return len(text.split()) <= 2
+
+
 def _of_kind(digits: bool) -> Callable[[Scored], Fraction]:
-    return lambda one: _errors(errors_by_kind(one.text, one.score.heard, one.language)[digits])
+    return lambda one: _errors(errors_by_kind(one.text, one.heard, one.language)[digits])
 
 
 def _share_with(*faults: str) -> Callable[[Scored], Fraction]:
@@ -100,6 +123,14 @@ SIMILARITY = Measure("speaker similarity", "cosine", lambda one: _mean(one.score
 QUALITY = Measure("DNSMOS", "MOS", lambda one: _mean(one.score.quality), 1, 0.1)
 # A baseline that skips half its text must not set the pace.
 RATE = Measure("speaking rate", "characters a second", _rate, 0, 0.1, baseline_max_wer=0.5)
+PAUSES = Measure("time in pauses", "share", _pauses, 0, 0.08, baseline_max_wer=0.5, needs_the_speaker=True)
+PITCH_RANGE = Measure(
+    "pitch range", "semitones", lambda one: _mean(one.score.pitch_range), 0, 0.15, needs_the_speaker=True
+)
+MISSED_TERMS = Measure("terms missed", "share", _missed_terms, -1, 0.01)
+SHORT_FAILURES = Measure(
+    "short phrases that fail", "share", lambda one: FAILURES.of(one) if is_short(one.text) else None, -1, 0.01
+)
 SILENCE = Measure("leading silence", "seconds", lambda one: (one.score.leading_silence, 1), -1, 0.15)
 REWARD = Measure("your rewards", "number", lambda one: _mean(sum(one.score.custom.values())), 1, 0)
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gepard_train.audio import levels
+from gepard_train.audio import delivery, levels
 from gepard_train.audio.codecs import Codec
 from gepard_train.audio.quality import Dnsmos
 from gepard_train.audio.reading import read_recording
@@ -24,6 +24,7 @@ from gepard_train.scoring.failures import CLEAN, Limits, faults
 from gepard_train.settings import Precision
 from gepard_train.synthesis.samples import Sample
 from gepard_train.synthesis.voices import ReferenceVoice
+from gepard_train.text.sounds import around
 from gepard_train.text.wer import WordErrors, word_errors
 from gepard_train.user_functions import UserFunction
 
@@ -43,6 +44,8 @@ class Score:
     similarity: float | None = None
     quality: float | None = None
     custom: dict[str, float] = field(default_factory=dict)  # By the name of the user's function.
+    pause_seconds: float | None = None
+    pitch_range: float | None = None
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,8 @@ class Panel:
         score = Score(heard, seconds, start / SAMPLE_RATE, (end - start) / SAMPLE_RATE)
         if self._speakers and sample.prompt.voice and seconds >= _SHORTEST_TO_COMPARE:
             score = replace(score, similarity=self.similarities(audio, [sample.prompt.voice])[0])
+        if rate_quality:
+            score = replace(score, pause_seconds=delivery.pause_seconds(audio), pitch_range=delivery.pitch_range(audio))
         if self._quality and rate_quality:
             score = replace(score, quality=self._quality.rate(audio))
         clip = JudgedClip(sample.prompt.text, audio, SAMPLE_RATE, seconds, sample.stopped, heard, score.similarity)
@@ -156,12 +161,21 @@ class Scored:
         return self.sample.prompt.text
 
     @cached_property
+    def heard(self) -> str:
+        """With the user's terms as they are written. Those are scored by their sound, and not among the words."""
+        heard = self.score.heard
+        for term in self.sample.prompt.terms:
+            before, said, after = around(term.written, self.text, heard, self.language)
+            heard = f"{before} {term.written} {after}" if said else heard
+        return heard
+
+    @cached_property
     def errors(self) -> WordErrors:
-        return word_errors(self.text, self.score.heard, self.language)
+        return word_errors(self.text, self.heard, self.language)
 
     def faults(self, limits: Limits = Limits()) -> tuple[str, ...]:
         relative_length = self.score.seconds / self.expected_seconds
-        return faults(self.text, self.score.heard, self.sample.stopped, relative_length, limits, self.language)
+        return faults(self.text, self.heard, self.sample.stopped, relative_length, limits, self.language)
 
     @cached_property
     def outcome(self) -> str:

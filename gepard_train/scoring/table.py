@@ -14,7 +14,8 @@ from gepard_train.scoring.panel import Score, Scored
 from gepard_train.synthesis.samples import Sample
 
 # Version 1 has no stamp. It is DPO's: rollouts without their text, and scores with only `heard` and `similarity`.
-FORMAT_VERSION = 2
+# Version 2 lacks pauses and pitch, and has a score for every rollout of DPO.
+FORMAT_VERSION = 3
 _VERSION_KEY = b"format_version"
 _CUSTOM = "custom/"
 Row = dict[str, Any]

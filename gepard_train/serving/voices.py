@@ -112,6 +112,8 @@ class VoiceRegistry:
         reader = reader_for(model.config, config.normalise, respellings)
         default = ServedVoice(DEFAULT, DEFAULT, synthesiser.prefix(None), model.config, reader)
         self._known = {DEFAULT: default}
+        for name in sorted(model.config.speakers.keys() - {DEFAULT}):
+            self._known[name] = replace(default, id=name, name=name, prefix=synthesiser.reference_prefix(None, name))
         for name, samples in folder.recordings.items():
             prefix = synthesiser.prefix(synthesiser.codec.encode(samples))
             self._known[name] = replace(default, id=name, name=name, prefix=prefix)

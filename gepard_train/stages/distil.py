@@ -40,7 +40,8 @@ def run(config: Config) -> Result:
         distil.MOST_VOICES,
         seed,
     )
-    listener = rollouts.listener_for(prompts, config.listen, Goal(aims=["wer"], must_gain=True))
+    aims = ["short_failures", "wer"] if config.goal == "short-phrases" else ["wer"]
+    listener = rollouts.listener_for(prompts, config.listen, Goal(aims, must_gain=True))
     prompts = rollouts.without(prompts, listener.texts)
 
     # 3. Find a teacher, learn from it, and export the best step. The result keeps the default voice that it has.

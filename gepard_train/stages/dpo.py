@@ -113,7 +113,7 @@ def _several_rounds(config: Config, count: int) -> Result:
     from gepard_train.methods.dpo.objective import goal_of
     from gepard_train.methods.dpo.rounds import Rounds
     from gepard_train.methods.dpo.sampling import read_dpo_prompts
-    from gepard_train.methods.dpo.workspace import NoPairs
+    from gepard_train.methods.dpo.workspace import NoPairs, NothingFails
 
     require(config.listen.enabled, "rounds= chooses among the rounds by listening. Leave listen=false out.")
     models = [_starting_point(config, (ROUNDS_FILE,))]
@@ -126,7 +126,7 @@ def _several_rounds(config: Config, count: int) -> Result:
             try:
                 console.result(_one_round(rounds.config(number, models[-1]), STAGES, rounds.training).summary)
             except NoPairs as ending:
-                if number == 1:
+                if number == 1 and not isinstance(ending, NothingFails):
                     raise
                 console.say(f"The rounds end here. {ending}")
                 break
@@ -136,7 +136,9 @@ def _several_rounds(config: Config, count: int) -> Result:
         # 2. Keep the best of them and the starting model.
         start, *trained = rounds.heard(len(models))
         candidates = [training.Candidate(f"round {one.step}", models[one.step].folder, one) for one in trained]
-        chosen, _, reason = training.choose(candidates, start, goal_of(config))
+        chosen, reason = None, "No rollout failed, so there was nothing to learn."
+        if candidates:
+            chosen, _, reason = training.choose(candidates, start, goal_of(config))
         best = chosen.heard if chosen else start
         if chosen:
             _keep(models[best.step], config.out / "final", models[0].config.dtype)

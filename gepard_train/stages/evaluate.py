@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from gepard_train import console, files, migrations
+from gepard_train.corpus.spoken import spoken_language
 from gepard_train.corpus.store import CORPUS_FILE, Corpus
 from gepard_train.errors import import_extra, require, some
 from gepard_train.evaluation.config import FORMAT_VERSION, PAGE_FILE, RESULTS_FILE, TABLE_FILE, EvalConfig
@@ -13,6 +14,7 @@ from gepard_train.stages.fingerprints import by_content, fingerprint, named_inpu
 from gepard_train.stages.result import Result
 from gepard_train.synthesis.texts import read_items
 from gepard_train.text.languages import check_english
+from gepard_train.text.terms import read_terms
 
 # The models count by their weights and not their names. The batch changes only rounding.
 _NOT_COMPARED = {*CHANGE_NO_RESULT, "checkpoint", "baseline", "base", "compare", "batch_size"}
@@ -23,12 +25,15 @@ class Config(EvalConfig):
         if self.judges.quality:
             import_extra("speechmos", "eval")
         # Reading the user's own lists shows a fault in them before anything loads.
-        names = {key: getattr(self, key) for key in ("texts", "general", "edges", "short", "terms")}
+        names = {key: getattr(self, key) for key in ("texts", "general", "edges", "short")}
         present = {key: name for key, name in names.items() if name and Path(name).expanduser().exists()}
         texts = [item.text for key, name in present.items() for item in read_items(name, key, plain=key != "texts")]
+        if self.terms and Path(self.terms).expanduser().exists():
+            read_terms(self.terms, "terms")
+        require(self.goal != "terms" or self.terms, "goal=terms needs them. Give their file as terms=.")
         folder = Path(self.corpus or "").expanduser()
         corpus = Corpus(folder) if (folder / CORPUS_FILE).is_file() else None
-        if corpus and not self.judges.language and not corpus.sources[0]["language"]:
+        if corpus and not self.judges.language and not spoken_language(corpus):
             check_english(texts + [corpus.value(row, "text") for row in corpus.validation_rows[: self.limit]])
         super().check_offline(prefix)
 
@@ -67,7 +72,7 @@ def _earlier(out: Path, inputs: dict[str, Any], overwrite: bool) -> dict[str, An
 
 def _evaluate(config: Config, models: Models, inputs: dict[str, Any], out: Path) -> dict[str, Any]:
     from gepard_train.devices import memory_errors
-    from gepard_train.evaluation.checks import gather
+    from gepard_train.evaluation.checks import gather, priced
     from gepard_train.evaluation.page import page
     from gepard_train.evaluation.results import results, table_rows
     from gepard_train.evaluation.session import Journal
@@ -79,7 +84,7 @@ def _evaluate(config: Config, models: Models, inputs: dict[str, Any], out: Path)
         console.say("Resuming: what was spoken and heard before is kept.")
     with files.atomic_folder(out) as folder, memory_errors("Lower batch_size"):
         evidence = gather(config, models, journal)
-        comparisons = compare_all(evidence.checks)
+        comparisons = priced(compare_all(evidence.checks), config)
         found = {"format_version": FORMAT_VERSION} | results(config, evidence, comparisons) | {"inputs": inputs}
         files.write_json(folder / RESULTS_FILE, found)
         table.write(table_rows(evidence), folder / TABLE_FILE)

@@ -12,9 +12,12 @@ from gepard_train.fsq import FRAME_RATE
 from gepard_train.methods.config import FinetuneConfig as Config
 from gepard_train.model.default_voice import DefaultVoice, record_voice
 from gepard_train.model.sources import DISTIL_FOLDER, Source, saved_steps, step_of
+from gepard_train.scoring.choice import Goal
 from gepard_train.stages import training
+from gepard_train.stages.respell import is_used_up
 from gepard_train.stages.result import Result
 from gepard_train.synthesis.texts import read_prompts
+from gepard_train.text.terms import read_terms
 from gepard_train.training import launch
 
 if TYPE_CHECKING:
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     from gepard_train.training.ranks import Ranks
 
 _HOURS_FOR_SEVERAL_GPUS = 20
+Terms = dict[str, str | None]
 
 
 @training.with_dry_run
@@ -32,6 +36,8 @@ def run(config: Config) -> Result:
     training.check_before_training(config)
     if config.distil.prompts:
         read_prompts(config.distil.prompts, "distil.prompts")
+    has_terms = config.terms and not is_used_up(config.terms)
+    terms = read_terms(config.terms, "terms") if config.terms and has_terms else {}
     source = training.starting_model(config.checkpoint, config.out)
     corpus.check_codec(source.config.codec_id, config.checkpoint)
     if config.distil.enabled and not config.listen.enabled:
@@ -43,13 +49,23 @@ def run(config: Config) -> Result:
     # 3. Train both phases, and export the best of their steps and the starting model.
     is_small = config.method == "lora" and corpus.description["frames"] < _HOURS_FOR_SEVERAL_GPUS * 3_600 * FRAME_RATE
     with training.opened_run(config.out, voice):
-        launch.on_every_rank(config.trainer, _train, config, source, voice, is_small=is_small)
+        if config.terms and not terms:
+            reason = "Respellings mend every term, so there is nothing to train for."
+            final = training.export_start(config.out, source, voice, reason)
+            return Result(config.out, f"The model is in {final}.\n{training.in_words(None, reason)}", {"step": 0})
+        launch.on_every_rank(config.trainer, _train, config, source, voice, terms, is_small=is_small)
         if config.distils and launch.is_first_rank():
             return training.export_best(config.out, source, voice, _candidates(config))
         return training.export_result(config.out, source, voice, config.listen.enabled)
 
 
-def _train(config: Config, source: Source, voice: DefaultVoice | None) -> None:
+def _goal(corpus: Corpus, source: Source, terms: Terms) -> Goal:
+    if terms:
+        return Goal(["missed_terms", "wer"], must_gain=True)
+    return Goal() if source.knows(corpus.sources[0]["language"]) else Goal(["cer"], must_gain=True)
+
+
+def _train(config: Config, source: Source, voice: DefaultVoice | None, terms: Terms) -> None:
     """Every rank runs this. The first phase's loss is `Supervised`, in `methods/supervised.py`."""
     from gepard_train.methods.guidance import Guidance, load_teachers
     from gepard_train.methods.supervised import finetuning_job
@@ -57,10 +73,13 @@ def _train(config: Config, source: Source, voice: DefaultVoice | None) -> None:
     from gepard_train.training.loop import train
     from gepard_train.training.ranks import Ranks
 
+    corpus = Corpus(config.corpus)
     with Ranks(config.trainer) as ranks:
         listener = None
         if config.listen.enabled:
-            listener = corpus_listener(config.listen, Corpus(config.corpus), source.config.slots > 0, voice)
+            listener = corpus_listener(
+                config.listen, corpus, source.config.slots > 0, voice, _goal(corpus, source, terms), terms
+            )
             if ranks.is_first and not saved_steps(config.out):
                 _cut_long_clips(config, source, listener, ranks)
         ranks.barrier()
@@ -69,7 +88,7 @@ def _train(config: Config, source: Source, voice: DefaultVoice | None) -> None:
         if listener and config.distils:
             # In one pass these steps may well be hard to understand. So they are heard as distillation will leave
             # them, and since that guidance is only a first guess, no result of it stops the run.
-            teachers = load_teachers(source, config.guidance, listener.prompts[0].voice, ranks)
+            teachers = load_teachers(source, config.guidance, listener.prompts[0].voice, ranks, terms)
             as_distilled = partial(teachers.speaker, Guidance.first_of(config.guidance))
             job = replace(job, as_distilled=as_distilled, patience=None)
         train(job, ranks)
@@ -107,7 +126,7 @@ def _distil(
     out = config.out / DISTIL_FOLDER
     if ranks.is_first:
         earlier = guidance.read_search(config.out)
-        found = guidance.search(config.out, tuned, model, teachers, config.guidance, listener)
+        found = guidance.search(config.out, tuned, model, teachers, config.guidance, listener, is_thorough=False)
         if out.exists() and (
             earlier is None or (earlier.fingerprint, earlier.chosen) != (found.fingerprint, found.chosen)
         ):
@@ -123,7 +142,7 @@ def _distil(
     if ranks.is_first:
         out.mkdir(exist_ok=True)
         record_voice(out, voice)
-    prompts = distil.prompts_for_corpus(config, listener)
+    prompts = distil.prompts_for_corpus(config, source, listener)
     job = distil.second_phase_job(config, tuned, source, prompts, teachers.of(model, chosen), chosen, ranks)
     train(replace(job.watched_by(config, config.listen, listener), patience=None), ranks)
 

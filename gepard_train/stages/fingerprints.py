@@ -22,7 +22,7 @@ _PATH_KEYS = {
     *("voice", "voices", "reference", "prompts", "texts", "general", "edges", "short", "terms", "evaluation"),
     *("pronunciations", "fallback", "compare", "lexicon", "edits", "enrolment"),
 }
-_NOT_PATHS = ("none", "auto", "steps")
+_NOT_PATHS = ("none", "auto", "steps", "letters")
 _MOST_FILES_READ = 200
 
 

@@ -38,16 +38,18 @@ def _evaluation_of(trained: Source, folder: Path | None) -> dict[str, Any] | Non
     return found if found["fingerprint"] == trained.fingerprint else None
 
 
+def _untrained(source: Source) -> dict[str, str]:
+    """If its run gave its starting model back: that model's "fingerprint", and the "reason"."""
+    return dict(read_metadata(source.folder).get("untrained", {}))
+
+
 def _reason_to_fall_back(config: Config, trained: Source, found: dict[str, Any] | None) -> str | None:
     """Each run has compared its steps with its own start. The evaluation compares their result with the job's."""
     if not config.fallback:
         return None
-    untrained = read_metadata(trained.folder).get("untrained", {})
-    start = find_checkpoint(config.fallback, "fallback")
-    if untrained.get("fingerprint") == read_metadata(start.folder).get("untrained", {}).get(
-        "fingerprint", start.fingerprint
-    ):
-        return str(untrained["reason"])
+    start, untrained = find_checkpoint(config.fallback, "fallback"), _untrained(trained)
+    if untrained.get("fingerprint") == _untrained(start).get("fingerprint", start.fingerprint):
+        return untrained["reason"]
     if config.evaluation and found and found["outcome"] == "worse":
         page = config.evaluation / PAGE_FILE
         return f"The trained model, which is in {trained.folder}, was rejected by {page}. {found['verdict']}"
@@ -63,7 +65,7 @@ def run(config: Config) -> Result:
         unjudged = f"No evaluation is of just this model. Run `eval checkpoint={config.out}`."
         verdict = found["verdict"] if found and config.strength == 1 else unjudged
         what, closing = "fine-tune", f"{config.out} is the trained model. {verdict}"
-        if not config.fallback and (untrained := read_metadata(trained.folder).get("untrained")):
+        if not config.fallback and (untrained := _untrained(trained)):
             what, closing = "base", f"{config.out} is the model that the last run started from. {untrained['reason']}"
         return replace(merge.run(config), figures={"handed_over": what}, closing=closing)
 
@@ -75,10 +77,13 @@ def run(config: Config) -> Result:
         voice = DefaultVoice(enrolled.name, enrolled.reference, enrolled)
         what = f", with the voice enrolled in {config.enrolment}"
     exported = merge.run(config.model_copy(update={"checkpoint": config.fallback, "strength": 1.0}), voice)
-    lines = [
-        f"{config.out} is the starting model, untrained{what}. {reason}",
-        "To do better, try more or cleaner material, check any transcripts, or lower the learning rate.",
-    ]
+    respelt = len(find_checkpoint(config.out).config.lexicon)
+    what += f", with its lexicon of {respelt:,} respellings" if respelt else ""
+    lines = [f"{config.out} is the starting model, untrained{what}. {reason}"]
+    if found and found["outcome"] == "better":  # Respellings alone can do that.
+        lines.append(found["verdict"])
+    else:
+        lines.append("To do better, try more or cleaner material, check any transcripts, or lower the learning rate.")
     figures = {"handed_over": "enrolment" if voice and voice.enrolled else "base"}
     return replace(exported, figures=figures, closing="\n".join(lines))
 

@@ -17,6 +17,7 @@ from gepard_train.audio.codecs import Codec, load_codec
 from gepard_train.audio.writing import mp3_bytes, write_wav
 from gepard_train.devices import announce, choose_device, to_device, uses_bf16
 from gepard_train.errors import GepardError, require
+from gepard_train.model import speakers
 from gepard_train.model.config import GepardConfig
 from gepard_train.model.enrolled_voice import EnrolledVoice, is_voice_file, read_voice
 from gepard_train.model.gepard import Gepard
@@ -86,6 +87,10 @@ class Synthesiser:
     def codec(self) -> Codec:
         return load_codec(self.model.config.codec_id, str(self.model.device))
 
+    def for_text(self, text: str, language: str | None) -> "Synthesiser":
+        """The model that is to say it. Only distillation's teacher has more than one."""
+        return self
+
     def reference_codes(self, reference: Reference) -> np.ndarray | None:
         if reference is None:
             return None
@@ -113,7 +118,10 @@ class Synthesiser:
         )
         return to_device(voice.prefix, self.model.device)
 
-    def reference_prefix(self, reference: Reference) -> Tensor:
+    def reference_prefix(self, reference: Reference, voice: str | None = None) -> Tensor:
+        if voice is not None:
+            require(reference is None, "Both a reference and a voice were given. Keep one.")
+            return speakers.prefix_of(self.model, voice)
         if isinstance(reference, str | os.PathLike) and is_voice_file(path := Path(reference).expanduser()):
             return self.enrolled_prefix(read_voice(path))
         return self.prefix(self.reference_codes(reference))
@@ -127,9 +135,9 @@ class Synthesiser:
         (ids,) = self.model.tokenizer.encode([tagged(spoken, config.language if language is None else language)])
         return prompt_ids(ids, config.special_tokens, config.repetition.copies(len(ids)))
 
-    def check_readable(self, lines: Iterable[Line]) -> None:
+    def check_readable(self, lines: Iterable[Line], language: str | None = None) -> None:
         for spoken in utterances_of(lines):
-            self.model.tokenizer.check_readable(spoken)
+            self.model.tokenizer.check_readable(spoken, self.model.config.language if language is None else language)
 
     def spoken(self, text: str, language: str | None = None) -> str:
         return self.reader.in_language(language).spoken(text)
@@ -177,6 +185,7 @@ class Synthesiser:
         max_frames: int | None = None,
         seed: int | None = None,
         *,
+        voice: str | None = None,
         top_k: int | None = None,
         repetition_penalty: float = 1.0,
         language: str | None = None,
@@ -188,6 +197,7 @@ class Synthesiser:
         """Speaks a text, or a list of texts in one batch.
 
         `reference` is an audio file, a file from `enrol`, or codes [T, 32]; without it the default voice speaks.
+        `voice` names one of the speakers that the checkpoint carries, in place of a reference.
         Temperature 0 is greedy. With a seed, text number i of a list sounds as it would alone with `seed + i`.
         `language` replaces the checkpoint's own tag; "" leaves it out.
         `normalise` says numbers and the like in words; None does so unless the checkpoint was trained without.
@@ -216,9 +226,9 @@ class Synthesiser:
             self.reader if is_as_trained else reader_for(self.model.config, reading.normalise, read_lexicon(lexicon))
         )
         scripts = [checked_script(one, reader.in_language(language), "long") for one in texts]
-        self.check_readable(line for lines in scripts for line in lines)
+        self.check_readable((line for lines in scripts for line in lines), language)
 
-        prefix = self.reference_prefix(reference)
+        prefix = self.reference_prefix(reference, voice)
         requests: list[list[Request]] = []
         for number, lines in enumerate(scripts):
             # NumPy's seed (n, 0) is the seed n, so a text of one utterance has just its own.

@@ -13,6 +13,7 @@ from gepard_train.synthesis.api import BATCH_SIZE, Synthesiser
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.request import Request
 from gepard_train.synthesis.voices import ReferenceVoice
+from gepard_train.text.sounds import Term
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +28,10 @@ class Prompt:
     language: str | None = None
     # If false, the default voice speaks, and `voice` is only compared with it.
     clones: bool = True
-    # If false, an enrolled voice is cloned from the clip that it holds, as any other model would have to.
+    # If false, an enrolled or carried voice is cloned from the clip that it holds, as any other model would have to.
     uses_enrolment: bool = True
+    # Those of the user's terms that the text holds.
+    terms: tuple[Term, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +53,8 @@ def prefix_for(model: Synthesiser, prompt: Prompt) -> Tensor:
     voice = prompt.voice if prompt.clones else None
     if voice and voice.enrolled and prompt.uses_enrolment:
         return model.enrolled_prefix(voice.enrolled)
+    if voice and voice.is_carried and prompt.uses_enrolment:
+        return model.reference_prefix(None, voice.name)
     return model.prefix(voice.codes if voice else None)
 
 

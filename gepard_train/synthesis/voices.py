@@ -9,13 +9,16 @@ import numpy as np
 from gepard_train import fsq
 from gepard_train.audio.codecs import Codec
 from gepard_train.corpus.readers.folder import Folder
-from gepard_train.corpus.store import CORPUS_FILE, NO_SPEAKER, Corpus
+from gepard_train.corpus.store import CORPUS_FILE, FEWEST_CLIPS, NO_SPEAKER, Corpus
 from gepard_train.errors import require
 from gepard_train.model.enrolled_voice import CANNOT_BE_TRAINED_WITH, SUFFIX, EnrolledVoice, is_voice_file, read_voice
 from gepard_train.model.sources import Source
 from gepard_train.synthesis.inputs import REFERENCE_SECONDS, reference_audio
 
 MAX_VOICE_FILES = 5_000
+REPLAY = "replay"
+# A corpus with more is teaching the model to clone, and nobody will ask for its speakers by name.
+MOST_NAMED_SPEAKERS = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +29,8 @@ class ReferenceVoice:
     enrolled: EnrolledVoice | None = None  # With one, `codes` is the clip that its fit started from.
     # Other clips of the speaker. With them, judges compare speech with the person, and not with the one reference.
     recordings: tuple[np.ndarray, ...] = ()
+    # Whether the model under test carries a speaker of this name, and speaks as that.
+    is_carried: bool = False
 
     @classmethod
     def of_enrolled(cls, voice: EnrolledVoice) -> "ReferenceVoice":
@@ -51,9 +56,33 @@ def voice_of_row(corpus: Corpus, row: int) -> ReferenceVoice:
     return ReferenceVoice(name, corpus.codes(row)[: round(REFERENCE_SECONDS * fsq.FRAME_RATE)])
 
 
+def own_rows(corpus: Corpus, rows: np.ndarray) -> np.ndarray:
+    """Without those of a source named replay, which only guards against forgetting."""
+    replayed = [number for number, source in enumerate(corpus.sources) if source["name"] == REPLAY]
+    kept = rows[~np.isin(corpus.index["source"][rows], replayed)] if replayed else rows
+    return kept if len(replayed) < len(corpus.sources) else rows
+
+
+def speaker_count(corpus: Corpus) -> int:
+    speakers = np.unique(corpus.index["speaker"][own_rows(corpus, corpus.training_rows)])
+    return int((speakers != NO_SPEAKER).sum())
+
+
+def named_speakers(corpus: Corpus, seconds: float) -> dict[str, np.ndarray]:
+    """Those that a fine-tune carries, each with the clip that is nearest to that length."""
+    rows = own_rows(corpus, corpus.training_rows)
+    longest = max(round(seconds * fsq.FRAME_RATE), 1)
+    rows = rows[np.argsort(np.abs(corpus.index["frames"][rows].astype(int) - longest), kind="stable")]
+    speakers, firsts, counts = np.unique(corpus.index["speaker"][rows], return_index=True, return_counts=True)
+    chosen = rows[firsts[(speakers != NO_SPEAKER) & (counts >= FEWEST_CLIPS)]]
+    if not 1 < len(chosen) <= MOST_NAMED_SPEAKERS:
+        return {}
+    return {corpus.value(row, "speaker"): corpus.codes(row)[:longest] for row in chosen}
+
+
 def corpus_voices(corpus: Corpus, most: int, seed: int) -> list[ReferenceVoice]:
     """Clips long enough to clone from, going round the speakers so that each is heard."""
-    rows = np.random.default_rng(seed).permutation(corpus.training_rows)[: 1_000 * most]
+    rows = np.random.default_rng(seed).permutation(own_rows(corpus, corpus.training_rows))[: 1_000 * most]
     rows = rows[np.argsort(corpus.index["frames"][rows] < 3 * fsq.FRAME_RATE, kind="stable")]
     turns: dict[int, int] = {}
     ordered: list[tuple[int, int, int]] = []

@@ -46,7 +46,13 @@ _KEYCAP = re.compile("\ufe0f?\u20e3")
 _JOINER = re.compile("(?<=[\u2600-\u27ff\ufe0f\U0001f000-\U0001faff])\u200d")
 _STANDS_FOR_A_WORD = re.compile(r"\b(?:the|an?|I|we|tap|press|click|with|your) $", re.I)
 _OPERATORS = str.maketrans("➕➖✖✕➗", "+−××÷")
+_SOUND = re.compile(r"<(?!spell>|break>)[a-z][a-z_-]{1,27}>|\[[a-z][a-z_ -]{1,27}\](?!\()")
 _SYMBOLS = re.compile("[\u2500-\u27bf\ufe0f]")
+
+
+def sound_tags(text: str) -> list[str]:
+    """Such as <laugh> and [sigh]: what a transcript marks that is no word."""
+    return [tag for tag in _SOUND.findall(text) if not _TAG.fullmatch(tag)]
 
 
 def _pause(attributes: str) -> float | None:

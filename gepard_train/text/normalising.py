@@ -82,7 +82,8 @@ class Reader:
         return reader.in_language(tag)
 
     def in_language(self, tag: str | None) -> "Reader":
-        return replace(self, language=primary_language(tag)) if tag and not self.keeps_language else self
+        """None leaves it as it is. Without a tag, which is "", English is assumed."""
+        return self if tag is None or self.keeps_language else replace(self, language=primary_language(tag or "en"))
 
     def for_text(self, text: str) -> "Reader":
         """English is only assumed. In a text that belies it, numbers stay as they are written."""

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from gepard_train import console, files
 from gepard_train.errors import GepardError, require
-from gepard_train.model import lora, shards, text_rows
+from gepard_train.model import lora, shards, speakers, text_rows
 from gepard_train.model.checkpoint import write_description, write_tensors
 from gepard_train.model.config import METADATA_FILE
 from gepard_train.model.sources import BASE_FILE, STATE_FILE, saved_steps, step_of
@@ -76,6 +76,7 @@ def _tensors(job: Job, optimiser: Optimiser) -> dict[str, Tensor]:
 def _describe(job: Job, folder: Path, final_place: Path, metadata: dict[str, Any]) -> None:
     write_description(job.model, folder)
     files.write_json(folder / METADATA_FILE, metadata)
+    speakers.write_references(folder, job.speakers)
     if adapter := lora.attached_config(job.model):
         assert job.parent is not None
         adapter.save_pretrained(str(folder))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from gepard_train.model import lora
@@ -82,6 +83,7 @@ class Job:
     data: dict[str, Any] = field(default_factory=dict)  # For the model card.
     continues: Source | None = None  # The step of an earlier phase whose weights it goes on from.
     rates: Mapping[str, float] = field(default_factory=dict)  # Each group's multiple of the learning rate. Unset: 1.
+    speakers: Mapping[str, np.ndarray] = field(default_factory=dict)  # The references of those that it will carry.
     listener: Listener | None = None
     callbacks: Sequence[UserFunction] = ()
     times_heard: int = 4

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from gepard_train.errors import require
 from gepard_train.model.gepard import Gepard
+from gepard_train.model.text_rows import ADDED
 from gepard_train.training.config import Group
 from gepard_train.training.job import Job
 from gepard_train.training.ranks import Ranks, local_part, whole
@@ -72,6 +73,7 @@ class LossScaling:
 
 
 _GROUPS: dict[str, Group] = {
+    ADDED: "backbone",  # They train with the adapters, and as quickly.
     "decoder.backbone.embed_tokens.": "text_table",
     "decoder.backbone.": "backbone",
     "decoder.stop_head.": "stop_head",

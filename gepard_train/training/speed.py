@@ -52,7 +52,7 @@ def keep_used_text_rows(job: Job, ranks: Ranks, saved: Path | None) -> None:
     else:
         ids = None
     if ids is not None:
-        backbone.set_submodule("embed_tokens", text_rows.UsedRows(backbone.embed_tokens.weight, ids))
+        backbone.set_submodule("embed_tokens", text_rows.UsedRows(backbone.embed_tokens.weight, ids, ranks.count > 1))
 
 
 def compiles(job: Job, ranks: Ranks, flops: float) -> bool:

@@ -107,7 +107,7 @@ class DpoConfig(RunConfig):
     checkpoint: str | None = None
     """The model to improve. After dpo-sample, the other stages know it from out."""
     prompts: str | None = None
-    """A text file with a prompt on each line. Unset: the English prompts that ship with gepard-train."""
+    """A file with a prompt on each line, or a corpus, whose short texts join those that ship. Unset: those alone."""
     voices: list[str] = Field(default_factory=list)
     """Reference recordings: files, a folder of them, or a corpus. Repeat the key for several."""
     device: str = "auto"

@@ -11,7 +11,7 @@ from gepard_train.corpus.sampler import divide
 from gepard_train.devices import autocast, choose_device, compute_dtype
 from gepard_train.methods.dpo.config import DpoConfig, PairConfig, Reward
 from gepard_train.methods.dpo.objective import PairLikelihoods, pair_cost
-from gepard_train.methods.dpo.workspace import NoPairs, Pair, Rollout, Workspace
+from gepard_train.methods.dpo.workspace import NoPairs, NothingFails, Pair, Rollout, Workspace
 from gepard_train.methods.rewards import costs, forgiving_homophones
 from gepard_train.model.loading import load_model
 from gepard_train.model.sources import Source, saved_steps
@@ -117,7 +117,7 @@ def make_pairs(config: DpoConfig, source: Source, workspace: Workspace) -> None:
     files.write_json(workspace.pairs_report, report | {"settings": workspace.pair_inputs(config)})
     account = " ".join(f"{name.capitalize()}: {_listed(report[name])}." for name in ("groups", "rollouts", "faults"))
     if not pairs:
-        raise NoPairs(
+        raise (NoPairs if report["faults"] else NothingFails)(
             f"No pairs resulted. {account} If none failed, use harder prompts or voices; if none passed, fine-tune "
             "first or raise pairs.max_wer."
         )

@@ -17,6 +17,7 @@ from gepard_train.methods.rollouts import PromptSet
 from gepard_train.model.sources import ROUNDS_FILE, Source
 from gepard_train.scoring import measures
 from gepard_train.scoring.choice import Heard
+from gepard_train.scoring.config import Judges
 from gepard_train.scoring.listening import Listener
 from gepard_train.scoring.measures import total
 from gepard_train.settings import differences
@@ -75,14 +76,13 @@ class Rounds:
             "identity": identity,
             "validation_prompts": self._validation.texts,
             "held_out_voices": sorted({voice.name for voice in self._validation.voices}),
-            "heard_by": "listen.judges",
+            "heard_by": config.listen.judges.model_dump(),
             "rounds": [],
         }
         if self._path.is_file():
             self._resume(identity, given)
-        listen = config.listen
-        if self._record["heard_by"] == "judges":  # Rounds compare only if the same judges heard them all.
-            listen = listen.model_copy(update={"judges": config.judges})
+        # Rounds compare only if the same judges heard them all.
+        listen = config.listen.model_copy(update={"judges": Judges(**self._record["heard_by"])})
         language = listen.judges.language or given.language
         self._listener = Listener(listen, self._prompts(), language, goal_of(config), rewards=config.rewards)
 

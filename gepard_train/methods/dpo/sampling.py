@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,16 +19,17 @@ from gepard_train.devices import announce, choose_device, compute_dtype, gpus, m
 from gepard_train.errors import GepardError, require
 from gepard_train.fsq import FRAME_RATE
 from gepard_train.methods.dpo.config import DpoConfig, SampleConfig
+from gepard_train.methods.dpo.pairs import rewarded
 from gepard_train.methods.dpo.workspace import Group, Workspace
 from gepard_train.methods.rollouts import PromptSet, read_prompt_set, shipped_prompts
 from gepard_train.model.loading import load_to_speak
 from gepard_train.model.sources import Source, find_checkpoint
 from gepard_train.processes import Child, ChildDied, Send, run_children
 from gepard_train.scoring.config import Duration, spoken_words
-from gepard_train.scoring.panel import Panel, score
+from gepard_train.scoring.panel import Panel, Scored, score
 from gepard_train.settings import Precision, differences
 from gepard_train.synthesis.api import Synthesiser
-from gepard_train.synthesis.samples import generate
+from gepard_train.synthesis.samples import Sample, generate
 
 _FITTED_CLIPS = 20_000
 # A corpus of long sentences says little about a single word, which still takes a moment to start and end.
@@ -180,6 +181,36 @@ def _load_panel(config: DpoConfig, source: Source, device: str, compares_voices:
     )
 
 
+def likeliest_to_fail(group: Sequence[Sample]) -> set[int]:
+    """A rollout that drops or adds words is nearly always the shortest or the longest of its kind."""
+    by_length = sorted(range(len(group)), key=lambda place: (not group[place].stopped, len(group[place].codes)))
+    single = [place for place in by_length if not group[place].prompt.sampling.is_guided] or by_length
+    return {single[0], single[-1], by_length[-1], single[len(single) // 2]}
+
+
+def _worth_hearing(
+    config: DpoConfig, workspace: Workspace, samples: list[Sample], panel: Panel, advance: Callable[[int], Any]
+) -> dict[int, Scored]:
+    """Scoring is most of a round, and a group with no failure gives no pair. So a few of each are heard first."""
+    size = workspace.plan["settings"]["sample"]["rollouts"]
+    groups = [range(start, start + size) for start in range(0, len(samples), size)]
+    scored: dict[int, Scored] = {}
+
+    def hear(places: list[int]) -> None:
+        found = score([samples[place] for place in places], panel, workspace.duration, advance=advance)
+        scored.update(zip(places, found, strict=True))
+
+    def has_failed(place: int) -> bool:
+        return place in scored and bool(rewarded(0, scored[place], config.reward, config.pairs.max_wer).faults)
+
+    if not config.rewards:  # A user's reward can tell clean rollouts apart.
+        hear([group[place] for group in groups for place in likeliest_to_fail(samples[group.start : group.stop])])
+        groups = [group for group in groups if any(map(has_failed, group))]
+    hear([place for group in groups for place in group if place not in scored])
+    advance(len(samples) - len(scored))
+    return scored
+
+
 def _score_chunks(
     config: DpoConfig,
     source: Source,
@@ -191,7 +222,7 @@ def _score_chunks(
     workspace = Workspace(config.out)
     panel = panel or _load_panel(config, source, device, bool(workspace.voices))
     for chunk in chunks:
-        workspace.write_scores(chunk, score(workspace.samples(chunk), panel, workspace.duration, advance=advance))
+        workspace.write_scores(chunk, _worth_hearing(config, workspace, workspace.samples(chunk), panel, advance))
 
 
 class Scorer:

@@ -1,6 +1,6 @@
 """What the stages leave for one another in `out`. Each file is written whole, so a kill loses at most one chunk."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gepard_train import files, fsq
+from gepard_train import files, fsq, migrations
 from gepard_train.errors import GepardError, first_line, require
 from gepard_train.methods.dpo.config import DpoConfig, SampleConfig
 from gepard_train.model.sources import PLAN_FILE, Source, find_checkpoint, recorded_source, saved_steps
@@ -26,6 +26,10 @@ GROUPS_PER_CHUNK = 32
 
 class NoPairs(GepardError):
     """The rollouts hold nothing to learn from."""
+
+
+class NothingFails(NoPairs):
+    """Which is no fault where DPO is only to mend what an earlier stage has left."""
 
 
 @dataclass(frozen=True)
@@ -154,13 +158,11 @@ class Workspace:
                 prompts.append((number, Prompt(text, self.voice_of(number), (settings.seed, number, place), sampling)))
         return prompts
 
-    def _write_chunk(self, kind: str, chunk: int, rows: Iterable[table.Row]) -> None:
-        groups = [group for group, _ in self.prompts_in(chunk)]
-        table.write(({"group": g} | row for g, row in zip(groups, rows, strict=True)), self.chunk_file(kind, chunk))
-
     def write_samples(self, chunk: int, samples: list[Sample]) -> None:
         self.chunk_file("scores", chunk).unlink(missing_ok=True)
-        self._write_chunk("rollouts", chunk, map(table.sample_row, samples))
+        both = zip(self.prompts_in(chunk), samples, strict=True)
+        rows = ({"group": group} | table.sample_row(sample) for (group, _), sample in both)
+        table.write(rows, self.chunk_file("rollouts", chunk))
 
     def samples(self, chunk: int) -> list[Sample]:
         rows = _read(self.chunk_file("rollouts", chunk), "dpo-sample")
@@ -169,8 +171,11 @@ class Workspace:
             for (_, prompt), row in zip(self.prompts_in(chunk), rows, strict=True)
         ]
 
-    def write_scores(self, chunk: int, scored: list[Scored]) -> None:
-        self._write_chunk("scores", chunk, map(table.scored_row, scored))
+    def write_scores(self, chunk: int, scored: dict[int, Scored]) -> None:
+        """By each rollout's place in the chunk. Not all need have been heard."""
+        groups = [group for group, _ in self.prompts_in(chunk)]
+        rows = ({"group": groups[place], "place": place} | table.scored_row(scored[place]) for place in sorted(scored))
+        table.write(rows, self.chunk_file("scores", chunk))
 
     def scored_groups(self) -> Iterator[tuple[int, list[Scored]]]:
         judges = files.read_json(self.judges_file).get("judges", {}) if self.judges_file.is_file() else {}
@@ -178,7 +183,9 @@ class Workspace:
         for chunk in self.chunks:
             rows = _read(self.chunk_file("scores", chunk), "dpo-score")
             groups: dict[int, list[Scored]] = {group: [] for group in self.groups_in(chunk)}
-            for (group, prompt), sample, row in zip(self.prompts_in(chunk), self.samples(chunk), rows, strict=True):
+            prompts, samples = self.prompts_in(chunk), self.samples(chunk)
+            for row in migrations.score_rows(rows):
+                (group, prompt), sample = prompts[row["place"]], samples[row["place"]]
                 score = table.score_of({"seconds": sample.seconds} | row)
                 groups[group].append(Scored(sample, score, self.duration.expected(prompt.text), language))
             yield from groups.items()

@@ -1,0 +1,98 @@
+"""Whether a term was said as it should sound, whichever way a recogniser spells what it heard."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate, groupby
+
+from anyascii import anyascii
+from rapidfuzz.distance import Levenshtein
+
+from gepard_train.text.spoken_words import words
+
+# Spellings of one sound, in the order in which they apply. C is any of the sounds of "sh", "ch" and "j".
+_SPELLINGS = {
+    r"(?<=[^aeiou])e\b": "",
+    r"t?s?ch|[sz]h|d?j|dg|[st]i(?=o)": "C",
+    r"ph": "f",
+    r"\bk(?=n)|\bw(?=r)|g?h": "",
+    r"a[uw]": "o",
+    r"c(?=[eiy])": "s",
+    r"x": "ks",
+}
+_ALIKE = str.maketrans("bdgcqvzeyow", "ptkkkfsiiuu")
+_VOWELS = str.maketrans("iu", "aa")
+# The share of a term's sounds that may differ. A wrong vowel counts half.
+_MOST_WRONG_SHARE = 0.25
+
+
+def _letters(text: str) -> str:
+    return re.sub("[^a-z0-9]", "", anyascii(text).lower())
+
+
+def _once(sounds: str) -> str:
+    return "".join(sound for sound, _ in groupby(sounds))
+
+
+@lru_cache(maxsize=16_384)
+def _sounds(spelling: str) -> str:
+    text = anyascii(spelling).lower()
+    for pattern, sound in _SPELLINGS.items():
+        text = re.sub(pattern, sound, text)
+    return _once(re.sub("[^a-zC0-9]", "", text).translate(_ALIKE))
+
+
+def sound_distance(first: str, second: str) -> float:
+    """From 0 to 1, between two spellings."""
+    fine = (_sounds(first), _sounds(second))
+    coarse = [_once(one.translate(_VOWELS)) for one in fine]
+    return (Levenshtein.normalized_distance(*fine) + Levenshtein.normalized_distance(*coarse)) / 2
+
+
+def _place(term: str, written: list[str], language: str) -> tuple[int, int] | None:
+    own = words(term, language)
+    starts = (start for start in range(len(written)) if own and written[start : start + len(own)] == own)
+    return next(((start, start + len(own)) for start in starts), None)
+
+
+def holds(text: str, term: str, language: str) -> bool:
+    return _place(term, words(text, language), language) is not None
+
+
+def around(term: str, text: str, heard: str, language: str) -> tuple[str, str, str]:
+    """The words that were heard before the term of `text`, in its place, and after it."""
+    written, found = words(text, language), words(heard, language)
+    first, last = _place(term, written, language) or (0, 0)
+    before, after = _letters("".join(written[:first])), _letters("".join(written[last:]))
+    letters, edges = _letters("".join(found)), list(accumulate((len(_letters(word)) for word in found), initial=0))
+    # Of equal fits, the widest: a term that is said wrongly must not hide a syllable in its neighbour.
+    start = min(range(len(edges)), key=lambda place: Levenshtein.distance(before, letters[: edges[place]]))
+    end = min(
+        reversed(range(start, len(edges))), key=lambda place: Levenshtein.distance(after, letters[edges[place] :])
+    )
+    return " ".join(found[:start]), " ".join(found[start:end]), " ".join(found[end:])
+
+
+def _is_among(spelling: str, others: Sequence[str]) -> bool:
+    return bool(spelling) and any(sound_distance(spelling, other) <= _MOST_WRONG_SHARE for other in others)
+
+
+@dataclass(frozen=True)
+class Term:
+    written: str
+    respelling: str | None = None
+    # What the recogniser made of it in the user's own recordings.
+    heard: tuple[str, ...] = ()
+
+    def _spellings(self, heard: Sequence[str]) -> list[str]:
+        """With nothing else to go by, it should sound as it is written."""
+        return list(filter(None, [self.respelling, *heard])) or [self.written]
+
+    def is_said(self, text: str, heard: str, language: str) -> bool:
+        return _is_among(around(self.written, text, heard, language)[1], self._spellings(self.heard))
+
+    def recordings_said(self) -> int:
+        """How many of the recordings pass, each judged by the others. It shows how far the score can be trusted."""
+        others = (self.heard[:place] + self.heard[place + 1 :] for place in range(len(self.heard)))
+        return sum(_is_among(one, self._spellings(rest)) for one, rest in zip(self.heard, others, strict=True))

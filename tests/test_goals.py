@@ -1,0 +1,133 @@
+"""What the jobs are judged by: terms by their sound, delivery, and a goal with its guard."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import cli, make_corpus, tokenised_row, vowel
+from toy_speech import spoken, use_toy_judges
+
+import gepard_train
+from gepard_train import fsq
+from gepard_train.audio import delivery, levels
+from gepard_train.corpus.store import Corpus
+from gepard_train.evaluation.cases import GENERAL, HELD_OUT, SHORT
+from gepard_train.evaluation.checks import priced
+from gepard_train.evaluation.config import EvalConfig
+from gepard_train.methods.dpo.sampling import likeliest_to_fail
+from gepard_train.methods.rollouts import read_prompt_set
+from gepard_train.model.sources import find_checkpoint
+from gepard_train.scoring import measures
+from gepard_train.scoring.comparisons import BETTER, UNCLEAR, WORSE, Comparison
+from gepard_train.scoring.config import Hearing, Judges
+from gepard_train.scoring.panel import Score, Scored
+from gepard_train.synthesis.config import Sampling
+from gepard_train.synthesis.samples import Prompt, Sample
+from gepard_train.text.sounds import Term
+
+SIOBHAN = Term("Siobhan", None, ("shivon", "chevonne", "she vaughn"))
+SECOND = np.zeros(fsq.SAMPLE_RATE, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("heard", "is_said"),
+    [
+        ("I spoke to Shevaughn about it", True),
+        ("I spoke two shivawn a bout it", True),
+        ("I spoke to see a ban about it", False),
+        ("I spoke to Siobhan about it", False),  # The recordings do not sound like the spelling.
+        ("I spoke to about it", False),
+        ("Shivon spoke to Simon about it", False),
+    ],
+)
+def test_a_term_is_scored_by_what_is_heard_in_its_place(heard, is_said):
+    assert SIOBHAN.is_said("I spoke to Siobhan about it.", heard, "en") == is_said
+
+
+def test_without_recordings_a_term_sounds_as_it_is_respelt_or_written():
+    assert Term("Nguyen", "win").is_said("Call Nguyen.", "call Wynn", "en")
+    assert not Term("Nguyen", "win").is_said("Call Nguyen.", "call new guy in", "en")
+    assert Term("NanoCodec").is_said("Use NanoCodec now.", "use nano kodek now", "en")
+    assert Term("Siobhan", None, (*SIOBHAN.heard, "table", "")).recordings_said() == 3
+
+
+def test_a_term_s_spelling_is_no_word_error():
+    sample = Sample(Prompt("Ask Siobhan to call.", terms=(SIOBHAN,)), np.zeros((9, 32), np.uint8))
+    scored = Scored(sample, Score("ask she vaughn to fall", 1), 1)
+    assert (measures.WER.of(scored), measures.MISSED_TERMS.of(scored)) == ((1, 4), (0, 1))
+
+
+def test_respell_takes_what_was_heard_and_leaves_the_rest_for_training(toy, monkeypatch):
+    use_toy_judges(monkeypatch)
+    monkeypatch.setattr("gepard_train.scoring.terms.CHOOSING", ("one {}.", "{} two."))
+    # The toy model can say "please" and "order", but has never learnt "ready".
+    sounds = {"Zork": "please", "Quux": "ready", "order": "order"}
+    rows = [
+        tokenised_row(f"{first} {term}.", spoken([first, sound], 0), "s0")
+        for term, sound in sounds.items()
+        for first in ("yes", "no", "three")
+    ]
+    Path("terms.txt").write_text("\n".join(sounds))
+    corpus = make_corpus(Path("corpus"), rows, **{"audio.min_seconds": 0})
+    cli("respell", checkpoint=toy / "run", terms="terms.txt", corpus=corpus, out="respelt")
+    assert Path("respelt/remaining.txt").read_text() == "Quux\n"
+    assert Path("respelt/lexicon.txt").read_text() == "Zork\tplease\n"
+    assert gepard_train.load("respelt/final").spoken("one Zork.") == "one please."
+
+
+def test_pauses_and_pitch_range():
+    gaps = [vowel(0), SECOND[:2_205], vowel(0), SECOND[:11_025], vowel(0)]
+    audio = np.concatenate([SECOND, *gaps, SECOND])
+    assert delivery.pause_seconds(audio) == pytest.approx(0.5, abs=0.05) and delivery.pause_seconds(SECOND) == 0
+    assert levels.spoken_seconds(audio) == pytest.approx(1.8 + 0.1 + 0.24, abs=0.06)
+    # A glide of ten semitones spends four fifths of its time within eight.
+    phase = 2 * np.pi * np.cumsum(120 * 2 ** np.linspace(0, 10 / 12, 44_100)) / fsq.SAMPLE_RATE
+    glide = sum(np.sin(harmonic * phase) / harmonic for harmonic in range(1, 8)).astype(np.float32) / 4
+    assert delivery.pitch_range(glide) == pytest.approx(8, abs=0.5)
+    assert delivery.pitch_range(vowel(0)) < 0.5 and delivery.pitch_range(SECOND) is None
+
+
+@pytest.mark.parametrize(("speaker", "outcome"), [(8, BETTER), (3, WORSE), (None, UNCLEAR)])
+def test_delivery_is_judged_against_the_speaker(speaker, outcome):
+    assert Comparison("voice", measures.PITCH_RANGE, 20, 7, 4, speaker, interval=(2, 4)).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("goal", "gain", "rise", "accepted"),
+    [
+        ("language", 0.4, 0.02, [False, True, True]),
+        ("language", 0.4, 0.04, [False, False, True]),
+        ("language", 0.0, 0.02, [False, False, False]),
+        (None, 0.4, 0.02, [False, False, False]),
+    ],
+)
+def test_a_goal_that_is_reached_is_worth_a_small_rise_elsewhere(goal, gain, rise, accepted):
+    def change(check, measure, by):
+        return Comparison(check, measure, 400, 0.5 + by, 0.5, interval=(by - 0.01, by + 0.01))
+
+    found = [change(HELD_OUT, measures.WER, -gain), change(GENERAL, measures.WER, rise)]
+    found.append(change(SHORT, measures.FAILURES, 0.2))
+    assert [one.is_accepted for one in priced(found, EvalConfig(checkpoint="", goal=goal))] == accepted
+
+
+def test_another_language_gets_a_recogniser_that_knows_it():
+    hearing = Hearing(judges=Judges(recogniser="facebook/wav2vec2-base-960h", speaker=None), other_recogniser="any")
+    assert [hearing.judges_for(tag).recogniser[:3] for tag in (None, "en-GB", "de")] == ["fac", "fac", "any"]
+
+
+def test_a_corpus_gives_its_short_texts_as_prompts_and_none_that_it_holds_out(toy):
+    corpus = Corpus(toy / "corpus")
+    held_out, trained = (
+        {corpus.value(row, "text") for row in rows} for rows in (corpus.validation_rows, corpus.training_rows)
+    )
+    shipped = ["Shipped.", min(held_out).upper()]
+    texts = set(read_prompt_set(find_checkpoint(toy / "run"), str(toy / "corpus"), shipped, [], "en", 1, 0).texts)
+    assert texts >= {"Shipped.", *filter(measures.is_short, trained)} and not texts & {*held_out, shipped[1]}
+
+
+def test_the_first_rollouts_to_be_heard_are_the_odd_ones():
+    def rollout(frames, scale=1, stopped=True):
+        return Sample(Prompt("", sampling=Sampling(cfg_scale=scale)), np.zeros((frames, 32), np.uint8), stopped)
+
+    group = [rollout(9, 3), rollout(80, 3, False), *map(rollout, (12, 4, 11, 30, 13))]
+    assert likeliest_to_fail(group) == {1, 2, 3, 5}
