@@ -10,7 +10,19 @@ from gepard_train.cores import set_thread_defaults
 from gepard_train.errors import GepardError
 
 if TYPE_CHECKING:
-    from gepard_train.pipeline.api import dataset, distil, dpo, enrol, evaluate, finetune, grpo, merge, pretrain, run
+    from gepard_train.pipeline.api import (
+        dataset,
+        distil,
+        doctor,
+        dpo,
+        enrol,
+        evaluate,
+        finetune,
+        grpo,
+        merge,
+        pretrain,
+        run,
+    )
     from gepard_train.stages.result import Result
     from gepard_train.synthesis.api import Speech, Synthesiser, load
     from gepard_train.text.normalising import normalise
@@ -23,6 +35,7 @@ __all__ = [
     "Synthesiser",
     "dataset",
     "distil",
+    "doctor",
     "dpo",
     "enrol",
     "evaluate",

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import platform
+import re
 import shutil
 import subprocess
 import warnings
@@ -24,8 +25,9 @@ PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float
 # The first cards whose tensor cores multiply in each.
 _FP16_CAPABILITY = (7, 0)
 _BF16_CAPABILITY = (8, 0)
-# It runs on every driver for CUDA 12.
-_CUDA_12 = "`pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126`"
+# The first cards that torch's builds for CUDA 12.6 have no kernels for, and that those for CUDA 13 have some for.
+_PAST_CUDA_12_6, _FIRST_OF_CUDA_13 = (10, 0), (7, 5)
+_MOST_PARAMETERS_FOR_A_CPU = 100_000_000
 
 
 class Gpus(NamedTuple):
@@ -34,10 +36,41 @@ class Gpus(NamedTuple):
     fault: str | None = None
 
 
-def _driver_lists_a_gpu() -> bool:
+def _nvidia_smi(*arguments: str) -> str:
     if not shutil.which("nvidia-smi"):
-        return False
-    return "GPU " in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
+        return ""
+    return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, check=False).stdout
+
+
+def _versions(pattern: str, text: str) -> list[tuple[int, int]]:
+    return [(int(major), int(minor)) for major, minor in re.findall(pattern + r"(\d+)\.(\d+)", text)]
+
+
+def _drivers_cuda() -> tuple[int, int] | None:
+    return max(_versions(r"CUDA[\w ]* Version: *", _nvidia_smi()), default=None)
+
+
+def _how_to_get_a_fitting_torch() -> str:
+    """A build runs on any driver of its own major release of CUDA, or a later one, and only on some cards."""
+    driver = _drivers_cuda() or (12, 0)
+    if driver < (12, 0):
+        return f"No torch that we support runs on CUDA {driver[0]}. Update NVIDIA's driver to release 525 or later."
+    cards = _versions("", _nvidia_smi("--query-gpu=compute_cap", "--format=csv,noheader")) or [_FIRST_OF_CUDA_13]
+    if driver >= (13, 0) and min(cards) >= _FIRST_OF_CUDA_13:
+        build = "cu130"
+    else:
+        build = "cu128" if max(cards) >= _PAST_CUDA_12_6 else "cu126"
+    # Forcing the installation instead would also replace torch's dependencies, some of which we pin.
+    index = f"https://download.pytorch.org/whl/{build}"
+    return f'For one that fits, run `pip uninstall -y torch && pip install "torch>=2.9" --index-url {index}`.'
+
+
+def _why_cuda_does_not_start() -> str:
+    driver, needed = _drivers_cuda(), torch.version.cuda or "0"
+    if driver and driver[0] >= int(needed.partition(".")[0]):
+        return "The driver is new enough for this torch, so restart the machine, or give the container its GPU."
+    offered = f", and the driver has {driver[0]}.{driver[1]}" if driver else ""
+    return f"This torch needs CUDA {needed}{offered}. {_how_to_get_a_fitting_torch()}"
 
 
 def _lacks_kernels(number: int) -> bool:
@@ -55,8 +88,8 @@ def gpus() -> Gpus:
 
 def _find_gpus() -> Gpus:
     if not torch.backends.cuda.is_built():
-        fault = "This torch is built for CPUs. Install a CUDA build of it." if _driver_lists_a_gpu() else None
-        return Gpus([], fault)
+        has_a_card = "GPU " in _nvidia_smi("-L")
+        return Gpus([], f"This torch is built for CPUs. {_how_to_get_a_fitting_torch()}" if has_a_card else None)
     # The count comes from the driver's own tool, which lists a card also when CUDA cannot start on it.
     if not (count := torch.cuda.device_count()):
         return Gpus([])
@@ -64,14 +97,13 @@ def _find_gpus() -> Gpus:
         warnings.simplefilter("always")
         if not torch.cuda.is_available():
             reason = first_line(Warning(said[0].message)) if said else "no reason was given"
-            fix = f"This torch needs CUDA {torch.version.cuda}. Update NVIDIA's driver, or for CUDA 12 run {_CUDA_12}."
-            return Gpus([], f"CUDA does not start ({reason}). {fix}")
+            return Gpus([], f"CUDA does not start ({reason}). {_why_cuda_does_not_start()}")
         old = [number for number in range(count) if _lacks_kernels(number)]
     usable = [torch.device("cuda", number) for number in range(count) if number not in old]
     if not old:
         return Gpus(usable)
     name = torch.cuda.get_device_name(old[0])
-    return Gpus(usable, f"This torch has no kernels for the {name}. Install one that was built for an earlier CUDA.")
+    return Gpus(usable, f"This torch has no kernels for the {name}. {_how_to_get_a_fitting_torch()}")
 
 
 def choose_device(name: str = "auto", key: str = "device") -> torch.device:
@@ -91,6 +123,17 @@ def choose_device(name: str = "auto", key: str = "device") -> torch.device:
     found = [one for one in usable if one.type == device.type and device.index in (None, one.index)]
     require(found or device.type == "cpu", f"{key}={name}, but {fault or 'torch sees no such GPU.'} Or use {key}=cpu.")
     return found[0] if found else CPU
+
+
+def check_fast_enough(name: str, parameters: int, way_past: str) -> None:
+    """A large model does not fall back on the CPU by itself, on a machine whose GPU needs only mending."""
+    if name == "auto" and parameters > _MOST_PARAMETERS_FOR_A_CPU:
+        usable, fault = gpus()
+        require(
+            usable or not fault,
+            f"This machine's GPU cannot be used, and a CPU is too slow for this model. {fault} To use the CPU anyway, "
+            f"add {way_past}.",
+        )
 
 
 def compute_dtype(device: torch.device, precision: Precision = "auto") -> torch.dtype:

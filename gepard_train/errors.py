@@ -5,9 +5,11 @@ import errno
 import importlib
 import json
 import os
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import metadata
+from pathlib import Path
 from types import ModuleType
 
 
@@ -90,3 +92,11 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise missing_extra(extra, first_line(error)) from error
+    except Exception as error:  # It is installed, beside a version of something else that it cannot work with.
+        frames = traceback.extract_tb(error.__traceback__)
+        fix = f"Use a new environment, and there {install_command(extra)}"
+        if any("numba_cuda" in Path(frame.filename).parts for frame in frames):
+            fix = "numba-cuda does not fit this numba, and nothing here needs it. Run: pip uninstall numba-cuda"
+        raise GepardError(
+            f"{module} is installed, but importing it fails ({type(error).__name__}: {first_line(error)}). {fix}"
+        ) from error

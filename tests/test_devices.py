@@ -61,7 +61,7 @@ def test_a_gpu_that_cannot_be_used_is_named_with_its_fix(machine, card, starts, 
 
 def test_a_large_model_does_not_train_on_the_cpu_unasked_beside_an_unusable_gpu(machine, corpus, monkeypatch):
     machine((9, 0), starts=False)
-    monkeypatch.setattr("gepard_train.training.plan._MOST_PARAMETERS_FOR_A_CPU", 1)
+    monkeypatch.setattr("gepard_train.devices._MOST_PARAMETERS_FOR_A_CPU", 1)
     said = refusal("pretrain", MICRO | {"trainer.steps": 1, "trainer.accelerator": "auto"}, corpus=corpus, out="run")
     assert "pip install" in said and "trainer.accelerator=cpu" in said
 

@@ -226,20 +226,6 @@ def test_thresholds_are_refitted_from_an_evaluation(pretrained, corpus):
     assert (stored["enabled"], stored["apply_below"], stored["target_text_tokens"]) == (True, 5, 9)
 
 
-def test_doctor_gives_a_fix_for_each_fault(capsys, monkeypatch):
-    def model_info(_, repo, **__):
-        if repo != "someone/there":
-            raise OSError("404")
-
-    monkeypatch.setattr("huggingface_hub.HfApi.model_info", model_info)
-    monkeypatch.setattr("gepard_train.stages.doctor.find_spec", lambda name: name != "nemo")
-    cli("doctor", models="[someone/there,someone/gone]")
-    lines = capsys.readouterr().out.splitlines()
-    fixes = {line.split()[1]: lines[number + 1] for number, line in enumerate(lines) if line.startswith("  NO")}
-    assert "pip install" in fixes["nemo:"] and "[nemo]" in fixes["nemo:"] and "hf auth login" in fixes["someone/gone:"]
-    assert "  ok  someone/there: reachable" in lines and "eval:" not in fixes and not list(Path().iterdir())
-
-
 @pytest.mark.full
 @pytest.mark.parametrize("recipe", sorted(set(REQUIRED) - {"demo", "builtin"}))
 def test_a_recipe_runs_from_end_to_end_at_the_tiny_size(recipe, pretrained, corpus):

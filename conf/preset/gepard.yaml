@@ -52,5 +52,8 @@ grpo:
 eval:
   judges: {recogniser: "${judges.verdict}", speaker: "${judges.speaker}"}
 
+doctor:
+  judges: ${finetune.listen.judges}
+
 serve:
   threads: null

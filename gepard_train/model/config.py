@@ -75,6 +75,13 @@ class GepardConfig:
         require(name in self.speakers, f"The checkpoint has no speaker '{name}'. {known}")
         return self.speakers[name]
 
+    @property
+    def layer_parameters(self) -> int:
+        """In the layers' matrices, which decide how fast it runs."""
+        sizes = self.backbone
+        attention = sizes["head_dim"] * (3 * sizes["num_attention_heads"] + 2 * sizes["num_key_value_heads"])
+        return sizes["num_hidden_layers"] * self.width * (attention + 3 * sizes["intermediate_size"])
+
     def trained_on(self, sources: Sequence[Mapping[str, Any]], texts: Iterable[str], is_new: bool) -> "GepardConfig":
         """With what it must remember of a corpus, to be given its text in the same form when it speaks."""
         settings = [source.get("normalise", False) for source in sources]

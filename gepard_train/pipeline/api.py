@@ -96,6 +96,11 @@ def merge(checkpoint: Place | None = None, *, out: Place | None = None, **keys: 
     return _call("merge", {"checkpoint": checkpoint, "out": out}, keys)
 
 
+def doctor(checkpoint: Place | None = None, *, out: Place | None = None, **keys: Any) -> Result:
+    """Shows that a checkpoint works on this machine, or raises with what failed. Without one, it shows the machine."""
+    return _call("doctor", {"checkpoint": checkpoint, "out": out}, keys)
+
+
 def run(recipe: Place | None = None, *, out: Place | None = None, **keys: Any) -> Result:
     """Runs a recipe. Its inputs are further keys, and a stage's keys are a dict under that stage's name."""
     result = _call("run", {"recipe": recipe, "out": out}, keys)

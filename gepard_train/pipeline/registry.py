@@ -31,7 +31,7 @@ COMMANDS = {
     "studio": "Open the studio in a browser: proofread, train, listen and choose.",
     "loadtest": "Measure a speech server's latency and throughput.",
     "run": "Run a recipe of several stages, such as recipe=voice or recipe=demo.",
-    "doctor": "Report this machine's devices, extras, disk and reachable models.",
+    "doctor": "Show what this machine can do or, with checkpoint=, that a model works on it.",
 }
 # A stage is `Config` and `run` of the module in stages/ that has its name, but for these.
 _ELSEWHERE = {
@@ -40,6 +40,7 @@ _ELSEWHERE = {
     "dpo-score": ("stages.dpo", "Config", "score"),
     "dpo-pairs": ("stages.dpo", "Config", "pair"),
     "dpo-train": ("stages.dpo", "Config", "train"),
+    "doctor": ("pipeline.doctor", "Config", "run"),
     "run": ("pipeline.run", "Config", "run"),
 }
 _ONLY_IN_RECIPES = {

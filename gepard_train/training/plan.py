@@ -7,15 +7,13 @@ from dataclasses import dataclass
 import torch
 
 from gepard_train import console
-from gepard_train.devices import described, gpus
+from gepard_train.devices import check_fast_enough, described
 from gepard_train.errors import require
 from gepard_train.fsq import FRAME_RATE
 from gepard_train.model.text_rows import UsedRows
 from gepard_train.training.job import Job, pass_size
 from gepard_train.training.ranks import Ranks
 from gepard_train.training.speed import compiles
-
-_MOST_PARAMETERS_FOR_A_CPU = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -54,12 +52,7 @@ def make_plan(job: Job, ranks: Ranks, done: int) -> Plan:
     require(done <= steps, f"{job.out} is at step {done}, past the {steps} asked for. Raise trainer.steps.")
     total = sum(parameter.numel() for parameter in parameters.values())
     trained = sum(parameter.numel() for parameter in parameters.values() if parameter.requires_grad)
-    if ranks.device.type == "cpu" and trainer.accelerator == "auto" and total > _MOST_PARAMETERS_FOR_A_CPU:
-        require(
-            not gpus().fault,
-            f"This machine's GPU cannot be used, and a CPU is too slow for this model. {gpus().fault} To train on the "
-            "CPU anyway, add trainer.accelerator=cpu.",
-        )
+    check_fast_enough(trainer.accelerator, job.model.config.layer_parameters, "trainer.accelerator=cpu")
     # fp32 weights; for those that train, a gradient and two moments as well.
     memory = (4 * total + 12 * trained) / ranks.shards + _activation_bytes(job, ranks) + _voice_bytes(job, ranks)
     speaks = bool(trainer.previews or job.listener or job.callbacks)
