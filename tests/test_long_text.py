@@ -143,7 +143,7 @@ def test_speak_takes_a_file_of_texts_and_names_what_was_capped(pretrained, capsy
         ({"texts": "gone.txt"}, "texts=gone.txt does not exist"),
         ({"texts": "lines.txt", "out": "one.wav"}, "must be a folder"),
         ({"texts": "lines.txt", "encoding": "klingon"}, "encoding=klingon"),
-        ({"texts": "table.csv"}, "not plain text"),
+        ({"text_file": "table.csv"}, "not plain text"),
         ({"texts": "ids.txt"}, "is a table"),
         ({"text_file": "empty.txt"}, "is empty"),
         ({"text": "word " * 100_001}, "at most 500,000"),
