@@ -4,19 +4,23 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
-from helpers import MICRO, ROOT, cli, largest_difference, logits_of, refusal, weights
+from helpers import GOLDEN, MICRO, ROOT, cli, largest_difference, logits_of, refusal, weights
 from test_preference import keys  # noqa: F401
 from transformers import Qwen3_5TextModel
 
 import gepard_train
+from gepard_train.export import merge
 from gepard_train.export.agreement import logits_on, sampled_rows
 from gepard_train.model.config import read_metadata
 from gepard_train.model.loading import load_adapted
 from gepard_train.model.sources import find_checkpoint, saved_steps
+from gepard_train.serving.on_vllm import engine
+from gepard_train.synthesis.api import speaking_dtype
 
 STRONG = {
     "trainer.steps": 4,
@@ -101,11 +105,49 @@ def test_a_cast_that_loses_the_update_is_announced_and_other_files_stay(corpus, 
     assert "distorts" in said and "matches" not in said and Path("merged/README.md").read_text() == "mine"
 
 
-def test_a_small_update_to_a_bf16_model_is_kept_by_default(corpus, pretrained):
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_small_update_to_a_bf16_model_is_kept_by_default(corpus, pretrained, method, capsys):
+    def types(name):
+        return {tensor.dtype for tensor in weights(name).values()}
+
     cli("merge", checkpoint=pretrained / "final", out="base", dtype="bfloat16")
-    for rate, dtype in ((1e-5, torch.float32), (0.02, torch.bfloat16)):
-        cli("finetune", STRONG | {"trainer.learning_rate": rate}, checkpoint="base", corpus=corpus, out=f"at-{rate}")
-        assert {tensor.dtype for tensor in weights(f"at-{rate}/final").values()} == {dtype}
+    given = STRONG | {"checkpoint": "base", "corpus": corpus, "method": method, "trainer.steps": 2}
+    for name, rate, dtype in (("small", 1e-5, torch.float32), ("large", 0.02, torch.bfloat16)):
+        cli("finetune", given | {"trainer.learning_rate": rate, "trainer.stop_on_divergence": False}, out=name)
+        cli("merge", checkpoint=f"{name}/checkpoint-2", out=f"{name}-step")
+        assert types(f"{name}/final") == types(f"{name}-step") == {dtype}
+    capsys.readouterr()
+    cli("merge", checkpoint="small/checkpoint-2", out="forced", dtype="bfloat16")
+    said = capsys.readouterr().err
+    assert "distorts" in said and "matches" not in said
+    if method == "full":  # Without its start, the update's size is not known.
+        Path("base").rename("moved")
+        cli("merge", checkpoint="large/checkpoint-2", out="unmeasured")
+        assert types("unmeasured") == {torch.float32}
+
+
+@pytest.mark.parametrize(("effect", "matches"), [(0.02, False), (0.5, True)])
+def test_matching_is_judged_against_the_updates_size(effect, matches, capsys):
+    record = {"dtype": "bfloat16", "logit_difference": 0.01, "update_distortion": 0.1, "adapter_effect": effect}
+    merge._report({"export": record, "voice": None})
+    assert ("matches" in capsys.readouterr().err) == matches
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_way_to_serve_an_export_keeps_its_type(dtype, monkeypatch, capsys):
+    cli("merge", checkpoint=GOLDEN / "checkpoint", out="export", dtype=dtype)
+    assert ("--dtype float32" in capsys.readouterr().out) == (dtype == "float32")
+    source, given = find_checkpoint("export"), {}
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: (9, 0))
+    assert speaking_dtype(source.config, torch.device("cuda")) == getattr(torch, dtype)
+
+    def start(arguments, *_):
+        given.update(arguments)
+        return SimpleNamespace(model_config=SimpleNamespace(max_model_len=64))
+
+    monkeypatch.setattr(engine, "_start", start)
+    engine.VllmEngine(source, 1, 64, {})
+    assert given["dtype"] == dtype
 
 
 def test_training_never_starts_from_what_rotation_may_delete(corpus, pretrained):

@@ -5,28 +5,35 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gepard_train import console, files
+from gepard_train.errors import GepardError
 from gepard_train.export import agreement, verify
 from gepard_train.export.contents import Contents
 from gepard_train.model import lora, tokenizer
-from gepard_train.model.checkpoint import write_checkpoint, write_tensors
+from gepard_train.model.checkpoint import to_published, write_checkpoint, write_tensors
 from gepard_train.model.config import METADATA_FILE, read_metadata
 from gepard_train.model.default_voice import DefaultVoice, record_voice, voice_of
+from gepard_train.model.gepard import Gepard
 from gepard_train.model.loading import TRAINED_FILE, bake, decoder_fingerprint, load_adapted, load_model, stored_tensors
 from gepard_train.model.sequence import Row
-from gepard_train.model.sources import BASE_FILE, STATE_FILE, Source
+from gepard_train.model.sources import BASE_FILE, STATE_FILE, Source, find_checkpoint, read_run
 from gepard_train.scrubbing import scrubbed
 
 _NOTABLE_ROUNDING = 0.2
 # In logits. At the default temperature it changes the odds of a level by under a fifth.
 _HARMLESS_DIFFERENCE = 0.05
+# In logits: what adding in another order leaves, even in fp32.
+_NOISE = 1e-4
+_ROWS_AT_ONCE = 16_384
 
 
 @dataclass(frozen=True)
 class Options:
     base: str | None = None
+    start: Source | None = None  # What a full fine-tune began from. Unset: its run says.
     dtype: str | None = None
     voice: DefaultVoice | None = None
     # Whether that is another default voice than the source speaks with.
@@ -35,6 +42,47 @@ class Options:
     strength: float = 1.0
     lexicon: dict[str, str] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)  # To lay over the source's.
+
+
+def _start_of(step: Source) -> Source | None:
+    """The checkpoint that a full fine-tune began from, if it is still where its run found it."""
+    name = (read_run(step.folder.resolve().parent) or {}).get("config", {}).get("checkpoint")
+    try:
+        start = find_checkpoint(name) if name else None
+    except GepardError:
+        return None
+    return start if start and start.as_parent == read_metadata(step.folder)["finetuned_from"] else None
+
+
+@torch.no_grad()
+def _rounding_error(model: Gepard, start: Source, dtype: str) -> float:
+    """As `lora.rounding_error`, for a model whose own weights were trained."""
+    earlier, kind = stored_tensors(start), getattr(torch, dtype)
+    lost = total = 0.0
+    for name, tensor in to_published(model.state_dict()).items():
+        # The default voice is written over the null prefix, which is no part of the update.
+        if name == "null_prefix" or name not in earlier or earlier[name].shape != tensor.shape:
+            continue
+        for after, before in zip(tensor.split(_ROWS_AT_ONCE), earlier[name].split(_ROWS_AT_ONCE), strict=True):
+            update, kept = after - before.float(), after.to(kind).float() - before.to(kind).float()
+            lost, total = lost + (kept - update).square().sum().item(), total + update.square().sum().item()
+    return (lost / total) ** 0.5 if total else 0.0
+
+
+def _distortion(model: Gepard, source: Source, start: Source | None, dtype: str) -> float | None:
+    """The share of what training changed that saving in `dtype` would get wrong. None if that cannot be known."""
+    if lora.attached_config(model):
+        return lora.rounding_error(model, dtype)
+    if dtype == "float32" or source.is_merged or not read_metadata(source.folder).get("finetuned_from"):
+        return 0.0
+    start = start or _start_of(source)
+    return _rounding_error(model, start, dtype) if start else None
+
+
+def _distorts(error: float | None, verb: str) -> str:
+    if error is None:
+        return "may round away what was learnt, which cannot be measured without the model that the run began from"
+    return f"{verb} what was learnt by {error:.0%}"
 
 
 def _write(source: Source, folder: Path, options: Options) -> tuple[list[Row], Tensor, dict[str, Any]]:
@@ -50,14 +98,15 @@ def _write(source: Source, folder: Path, options: Options) -> tuple[list[Row], T
             options.voice.enrolled.check_fits(decoder_fingerprint(fitted_to))
         bake(model, options.voice)
     rows = agreement.sampled_rows(model)
-    logits, record = agreement.logits_on(model, rows), dict[str, Any](dtype=dtype)
+    logits, record = agreement.logits_on(model, rows), dict[str, Any]()
+    error = _distortion(model, source, options.start, dtype)
+    if not options.dtype and (error is None or error > _NOTABLE_ROUNDING):
+        console.say(f"It is saved in float32, since {dtype} {_distorts(error, 'would distort')}.")
+        dtype, error = "float32", 0.0
+    record |= {"dtype": dtype, "update_distortion": error}
     if lora.attached_config(model):
         with lora.switched_off(model):
             record["adapter_effect"] = (logits - agreement.logits_on(model, rows)).abs().max().item()
-        if (error := lora.rounding_error(model, dtype)) > _NOTABLE_ROUNDING and not options.dtype:
-            console.say(f"It is saved in float32, since {dtype} would distort what the adapter learnt by {error:.0%}.")
-            dtype, error = "float32", 0.0
-        record |= {"dtype": dtype, "update_distortion": error}
         lora.fold_in(model)
     write_checkpoint(model, folder, dtype)
     return rows, logits, record
@@ -80,12 +129,14 @@ def _report(metadata: dict[str, Any]) -> None:
     record = metadata["export"]
     difference = record["logit_difference"]
     measured = f"its logits differ by at most {difference:.2g}"
-    if (error := record.get("update_distortion", 0)) > _NOTABLE_ROUNDING:
-        console.say(
-            f"Saving in {record['dtype']} distorts what the adapter learnt by {error:.0%}: its changes are near the "
-            "weights' precision. To keep them, leave dtype= out."
-        )
-    elif difference <= _HARMLESS_DIFFERENCE:
+    # A difference that is small in itself may still be most of a small update.
+    effect = record.get("adapter_effect")
+    harmless = min(_HARMLESS_DIFFERENCE, max(_NOTABLE_ROUNDING * effect, _NOISE)) if effect else _HARMLESS_DIFFERENCE
+    if effect and difference > harmless:
+        measured = f"the adapter moves its logits by {effect:.2g}, and they differ by at most {difference:.2g}"
+    if (error := record["update_distortion"]) is None or error > _NOTABLE_ROUNDING:
+        console.say(f"Saving in {record['dtype']} {_distorts(error, 'distorts')}. To keep it, leave dtype= out.")
+    elif difference <= harmless:
         console.say(f"The {record['dtype']} export matches the model that it was made from ({measured}).")
     else:
         console.say(
@@ -146,5 +197,5 @@ def finish_run(run: Path, chosen: Source, start: Source | None, options: Options
     elif adapter.exists():  # `strength=` would take it for the result's.
         adapter.rename(files.unused_path(run / "adapter-earlier"))
     # A run's result is kept even if vLLM cannot serve it: `speak` and `serve` still can.
-    merge(chosen, final, options, must_pass=False)
+    merge(chosen, final, replace(options, start=start), must_pass=False)
     return final

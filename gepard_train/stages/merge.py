@@ -26,7 +26,7 @@ class Config(Settings):
     base: str | None = None
     """Where the adapter's base is now, if it has moved."""
     dtype: Literal["float32", "bfloat16"] | None = None
-    """What to save in. Unset: as the base was, or float32 if that would round the adapter's update away."""
+    """What to save in. Unset: as the base was, or float32 if that would round away what was learnt."""
     voice: str = "auto"
     """The default voice, the only one in vLLM-Omni: a recording, a file from `enrol`, auto (the run's) or none."""
     codec: str | None = None
