@@ -53,5 +53,7 @@ def test_a_missing_rotary_factor_is_mentioned_once(pretrained, capsys):
     assert find_checkpoint("old").config.backbone["partial_rotary_factor"] == 1 and not capsys.readouterr().err
     for key in ("partial_rotary_factor", "rope_parameters.partial_rotary_factor"):
         set_key(Path("old/config.json"), key, ABSENT)
+    for key in ("partial_rotary_factor", "backbone_config"):  # With these, the two configs would disagree.
+        set_key(Path("old/gepard_config.json"), key, ABSENT)
     assert {find_checkpoint("old").config.backbone["partial_rotary_factor"] for _ in range(2)} == {0.25}
     assert capsys.readouterr().err.count("has no partial_rotary_factor") == 1

@@ -4,12 +4,13 @@ import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from editing import ABSENT, golden_copy, set_key, tensors_of
-from helpers import GOLDEN, MICRO, cli, largest_difference, refusal
+from helpers import GOLDEN, MICRO, cli, largest_difference, logits_of, refusal
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from test_full_size import SHAPES, SIZES
@@ -19,6 +20,7 @@ from gepard_train import GepardError
 from gepard_train.export import agreement, rules, verify
 from gepard_train.export.contents import find_contents
 from gepard_train.model.config import CompressorConfig
+from gepard_train.model.gepard import Gepard
 from gepard_train.settings import flattened
 
 BACKBONE, GEPARD, WEIGHTS = "config.json", "gepard_config.json", "model.safetensors"
@@ -27,6 +29,7 @@ BREAKS = [
     ("rotary-factor", BACKBONE, "partial_rotary_factor", ABSENT),
     ("rotary-factor", BACKBONE, "rope_parameters.partial_rotary_factor", ABSENT),
     ("rotary-factor", BACKBONE, "partial_rotary_factor", 0.25),
+    ("same-backbone", BACKBONE, "rope_parameters.rope_theta", 10_000.0),
     ("complete-weights", WEIGHTS, "model.layers.1.self_attn.k_proj.weight", ABSENT),
     ("complete-weights", WEIGHTS, "audio_embed_scale", ABSENT),
     ("complete-weights", WEIGHTS, "ref_compressor.queries", ABSENT),
@@ -80,6 +83,36 @@ def test_a_broken_rule_is_named_and_no_other(rule, file, key, value):
     assert rules_named(broken(file, key, value)) == {rule}
 
 
+@pytest.mark.parametrize(
+    ("file", "key", "value", "named"),
+    [
+        (BACKBONE, "rope_parameters.rope_theta", 10_000.0, "rope_theta is 10000.0 and 10000000.0"),
+        (BACKBONE, "rope_parameters", ABSENT, "rope_theta is 10000.0 and 10000000.0"),
+        (BACKBONE, "rope_parameters.partial_rotary_factor", 0.25, "partial_rotary_factor is 0.25 and 1.0"),
+        (GEPARD, "backbone_config.rope_parameters.partial_rotary_factor", 0.25, "factor is 1.0 and 0.25"),
+        (GEPARD, "backbone_config.rms_norm_eps", 1e-5, "rms_norm_eps is 1e-06 and 1e-05"),
+        (GEPARD, "backbone_config.hidden_act", "gelu", "hidden_act is silu and gelu"),
+    ],
+)
+def test_two_configs_that_describe_different_models_are_refused(file, key, value, named):
+    with pytest.raises(GepardError, match=named):
+        gepard_train.load(broken(file, key, value), "cpu")
+
+
+def test_the_published_configs_differences_change_nothing():
+    folder = broken(GEPARD, "backbone_config.rope_parameters.mrope_section", [11, 11, 10])
+    set_key(folder / GEPARD, "backbone_config.rope_parameters.mrope_interleaved", True)
+    set_key(folder / BACKBONE, "rope_parameters.rope_theta", 10_000_000)
+    set_key(folder / BACKBONE, "rms_norm_eps", ABSENT)
+    cli("verify", checkpoint=folder)
+    ours, plain = (gepard_train.load(one, "cpu").model for one in (folder, GOLDEN / "checkpoint"))
+    # Upstream builds the backbone from the copy.
+    copied = json.loads((folder / GEPARD).read_text())["backbone_config"]
+    theirs = Gepard(replace(ours.config, backbone=copied), ours.tokenizer)
+    theirs.load_state_dict(ours.state_dict(), strict=False)
+    assert torch.equal(logits_of(ours), logits_of(plain)) and torch.equal(logits_of(ours), logits_of(theirs))
+
+
 def test_what_is_not_a_whole_checkpoint_is_named(pretrained):
     assert rules_named(pretrained / "checkpoint-80") == {"merged"}
     folder = golden_copy()
@@ -105,7 +138,7 @@ def test_the_quirks_of_published_checkpoints_pass_without_torch():
     (folder / "optimizer.pt").write_text("stray")
     script = "import sys; from gepard_train.commands.cli import main; main(); assert 'torch' not in sys.modules"
     said = subprocess.check_output([sys.executable, "-c", script, "verify", f"checkpoint={folder}"], text=True)
-    assert "passes all 14 rules" in said
+    assert "passes all 15 rules" in said
 
 
 def test_the_expected_tensors_are_the_published_ones():

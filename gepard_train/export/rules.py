@@ -11,7 +11,15 @@ from gepard_train.errors import first_line, some
 from gepard_train.export.contents import Contents
 from gepard_train.files import read_json
 from gepard_train.model import upstream
-from gepard_train.model.config import BACKBONE_FILE, GEPARD_FILE, LEFTOVERS, WEIGHTS_FILE, CompressorConfig, known_keys
+from gepard_train.model.config import (
+    BACKBONE_FILE,
+    GEPARD_FILE,
+    LEFTOVERS,
+    WEIGHTS_FILE,
+    CompressorConfig,
+    disagreement,
+    known_keys,
+)
 from gepard_train.model.headers import EXPONENTS, is_finite
 from gepard_train.model.sources import BASE_FILE, STATE_FILE
 from gepard_train.prompt import Repetition, SpecialTokens
@@ -115,6 +123,11 @@ def rotary_factor(found: Contents) -> Faults:
             "rope_parameters, where training does. It would load and speak nonsense. Write the value that it was "
             "trained with in both places: 1.0 for the published models."
         )
+
+
+def same_backbone(found: Contents) -> Faults:
+    if not any(rotary_factor(found)) and (fault := disagreement(found.backbone, found.gepard)):
+        yield fault
 
 
 def _expected(found: Contents) -> Shapes:
@@ -233,6 +246,6 @@ def codec(found: Contents) -> Faults:
 # Nothing else can be judged until each of these holds.
 FIRST: tuple[Rule, ...] = (merged, files, backbone)
 OTHERS: tuple[Rule, ...] = (
-    rotary_factor, complete_weights, finite_weights, text_repetition, no_mrope, null_prefix,
+    rotary_factor, same_backbone, complete_weights, finite_weights, text_repetition, no_mrope, null_prefix,
     no_unknown_tensors, tokeniser_length, token_ids, head_names, codec,
 )  # fmt: skip

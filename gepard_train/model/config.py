@@ -20,6 +20,11 @@ from gepard_train.text.sentences import LONGEST
 # Cutting finer than this would break up ordinary clauses.
 _LEAST_LONGEST_TEXT = 100
 _LIBRARY_ROTARY_FACTOR = 0.25
+# The backbone's keys that change its outputs, besides those of `rope_parameters`.
+_SHAPE_THE_OUTPUTS = (
+    "hidden_size", "intermediate_size", "vocab_size", "head_dim", "num_hidden_layers", "num_attention_heads",
+    "num_key_value_heads", "layer_types", "hidden_act", "rms_norm_eps", "attention_bias",
+)  # fmt: skip
 FORMAT_VERSION = 1
 BACKBONE_FILE, GEPARD_FILE = "config.json", "gepard_config.json"
 WEIGHTS_FILE, METADATA_FILE = "model.safetensors", "training_metadata.json"
@@ -116,6 +121,25 @@ def servable_backbone(backbone: dict[str, Any]) -> dict[str, Any]:
     return backbone
 
 
+def disagreement(backbone: dict[str, Any], raw: dict[str, Any]) -> str | None:
+    """Between `config.json`, which we and vLLM build the model from, and the copy that upstream's trainer takes."""
+    copied = raw.get("backbone_config")
+    if not isinstance(copied, dict):
+        return None
+    used = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "attention_bias": False, "rope_type": "default"} | backbone
+    used |= servable_backbone(backbone)["rope_parameters"]
+    stated = {key: copied[key] for key in _SHAPE_THE_OUTPUTS if key in copied}
+    stated["partial_rotary_factor"] = copied.get("partial_rotary_factor", raw.get("partial_rotary_factor"))
+    stated |= {key: v for key, v in (copied.get("rope_parameters") or {}).items() if not key.startswith("mrope_")}
+    differing = [f"{key} is {used.get(key)} and {v}" for key, v in stated.items() if v not in (None, used.get(key))]
+    if not differing:
+        return None
+    return (
+        f"{BACKBONE_FILE} and backbone_config in {GEPARD_FILE} describe different models: {some(differing, 3)}. "
+        "Write the values that it was trained with in both, or get the checkpoint again."
+    )
+
+
 def known_keys(kind: type[AnySettings], section: dict[str, Any], strict: bool = False) -> AnySettings:
     """With `strict`, "16" is not 16: vLLM converts nothing."""
     known = {key: value for key, value in section.items() if key in kind.model_fields}
@@ -132,6 +156,7 @@ def _parse(raw: dict[str, Any], backbone: dict[str, Any], path: Path) -> GepardC
         backbone.get("model_type") == "qwen3_5_text" and set(backbone["layer_types"]) == {"full_attention"},
         f"{path.with_name(BACKBONE_FILE)} must describe a qwen3_5_text model with full_attention in every layer.",
     )
+    require(not (fault := disagreement(backbone, raw)), f"{path.parent}: {fault}")
     if "partial_rotary_factor" not in backbone | (backbone.get("rope_parameters") or {}):
         _warn_of_missing_rotary_factor(path.parent)
     ours = files.check_version(raw.get("gepard_train", {"format_version": 1}), path, FORMAT_VERSION)
