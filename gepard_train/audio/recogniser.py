@@ -30,6 +30,7 @@ IMPLEMENTATION = "gepard_blocks"
 _BLOCK, _LONGEST_TEXT = 250, 448
 _RATE = 16_000
 _WHISPER_WINDOW = 30 * _RATE
+_BATCH = 8  # So many windows at most are heard at once, which bounds the memory.
 _SHORTEST = _RATE // 10  # A CTC model's convolutions fail on less.
 
 
@@ -100,7 +101,7 @@ class Recogniser:
             self._options = {"language": language, "task": "transcribe"}
 
     @torch.inference_mode()
-    def transcribe(self, clips: Sequence[np.ndarray], batch_size: int = 8) -> list[str]:
+    def transcribe(self, clips: Sequence[np.ndarray], batch_size: int = _BATCH) -> list[str]:
         """Clips at 22,050 Hz. Those over 30 s are heard in consecutive windows."""
         pieces = []
         for owner, clip in enumerate(clips):
@@ -123,10 +124,12 @@ class Recogniser:
         """The language that a multilingual Whisper hears in most of the clips. None from any other model."""
         if not self._is_multilingual_whisper():
             return None
-        audio = [soxr.resample(clip, SAMPLE_RATE, _RATE) for clip in clips]
-        features = self._processor(audio, sampling_rate=_RATE, return_tensors="pt").input_features
-        tokens = self._model.detect_language(features.to(self._model.device, self._model.dtype))
-        return self._processor.tokenizer.convert_ids_to_tokens(int(tokens.cpu().mode().values)).strip("<|>")
+        tokens = []
+        for start in range(0, len(clips), _BATCH):
+            audio = [soxr.resample(clip, SAMPLE_RATE, _RATE) for clip in clips[start : start + _BATCH]]
+            features = self._processor(audio, sampling_rate=_RATE, return_tensors="pt").input_features
+            tokens.append(self._model.detect_language(features.to(self._model.device, self._model.dtype)).cpu())
+        return self._processor.tokenizer.convert_ids_to_tokens(int(torch.cat(tokens).mode().values)).strip("<|>")
 
     def _whisper(self, batch: list[np.ndarray]) -> list[str]:
         inputs = self._processor(batch, sampling_rate=_RATE, return_tensors="pt", return_attention_mask=True)

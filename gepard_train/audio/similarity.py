@@ -1,6 +1,7 @@
 """Speaker embeddings, for telling whether two clips have the same voice."""
 
 import sys
+from collections.abc import Callable
 from types import ModuleType
 
 import numpy as np
@@ -18,6 +19,12 @@ from gepard_train.fsq import SAMPLE_RATE
 _RATE = 16_000
 # Attention's memory grows with the square of the length: WavLM takes 0.8 GiB for 30 s, and 27 for four minutes.
 _LONGEST_PASS = 30 * _RATE
+
+
+def _in_windows(embed: Callable[[np.ndarray], np.ndarray], audio: np.ndarray) -> np.ndarray:
+    """A unit vector, so that a dot product is a cosine. A clip is heard alone: padding would change its embedding."""
+    total = np.sum([embed(window) for window in np.array_split(audio, -(-len(audio) // _LONGEST_PASS) or 1)], 0)
+    return total / np.linalg.norm(total)
 
 
 class SpeakerEncoder:
@@ -40,15 +47,13 @@ class SpeakerEncoder:
 
     @torch.inference_mode()
     def embed(self, samples: np.ndarray) -> np.ndarray:
-        """A unit vector, so that a dot product is a cosine."""
         audio = soxr.resample(samples, SAMPLE_RATE, _RATE)
         audio = np.resize(audio, max(len(audio), _RATE // 2))  # Its convolutions need a third of a second.
-        windows = np.array_split(audio, -(-len(audio) // _LONGEST_PASS))
-        return F.normalize(torch.stack([self._of_window(one) for one in windows]).mean(0), dim=0).cpu().numpy()
+        return _in_windows(self._of_window, audio)
 
-    def _of_window(self, audio: np.ndarray) -> torch.Tensor:
+    def _of_window(self, audio: np.ndarray) -> np.ndarray:
         inputs = self._extractor(audio, sampling_rate=_RATE, return_tensors="pt").to(self._model.device)
-        return F.normalize(self._model(inputs["input_values"]).embeddings[0], dim=0)
+        return F.normalize(self._model(inputs["input_values"]).embeddings[0], dim=0).cpu().numpy()
 
 
 class Resemblyzer:
@@ -72,7 +77,7 @@ class Resemblyzer:
         return audio
 
     def embed(self, samples: np.ndarray) -> np.ndarray:
-        return self._model.embed_utterance(self._prepared(samples))
+        return _in_windows(self._model.embed_utterance, self._prepared(samples))
 
 
 def speaker_encoder(name: str, device: torch.device | str = "cpu") -> SpeakerEncoder | Resemblyzer:
