@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 import warnings
+from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,8 @@ from hypothesis import strategies as st
 import gepard_train
 from gepard_train import console, cores, devices
 from gepard_train.methods import supervised
+from gepard_train.model import attention
+from gepard_train.synthesis import graphs
 from gepard_train.synthesis.cache import PAGE, Cache
 from gepard_train.training import launch
 from gepard_train.training.config import TrainerConfig
@@ -29,6 +33,8 @@ KEYS = MICRO | {"trainer.steps": 4, "trainer.save_every": 2, "model.compressor.d
 @pytest.fixture
 def machine(monkeypatch):
     """Makes torch report cards of these capabilities."""
+
+    monkeypatch.setattr(devices, "_nvidia_smi", lambda *_: "")
 
     def install(*capabilities, starts=True):
         def is_available():
@@ -64,6 +70,83 @@ def test_a_large_model_does_not_train_on_the_cpu_unasked_beside_an_unusable_gpu(
     monkeypatch.setattr("gepard_train.devices._MOST_PARAMETERS_FOR_A_CPU", 1)
     said = refusal("pretrain", MICRO | {"trainer.steps": 1, "trainer.accelerator": "auto"}, corpus=corpus, out="run")
     assert "pip install" in said and "trainer.accelerator=cpu" in said
+
+
+@pytest.mark.parametrize(("command", "keys"), [("speak", {"text": "Yes."}), ("doctor", {}), ("serve", {"port": 0})])
+def test_nor_does_it_speak_there(machine, monkeypatch, command, keys):
+    machine((9, 0), starts=False)
+    monkeypatch.setattr("gepard_train.devices._MOST_PARAMETERS_FOR_A_CPU", 1)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
+    said = refusal(command, keys, checkpoint="builtin")
+    assert "pip install" in said and "add device=cpu" in said
+
+
+@pytest.mark.parametrize(
+    ("driver", "card", "advice"),
+    [
+        ("11.8", "7.5", "Update NVIDIA's driver"),
+        ("12.2", "7.5", "whl/cu126"),
+        ("12.8", "12.0", "whl/cu128"),
+        ("13.0", "9.0", "restart the machine"),
+    ],
+)
+def test_the_install_command_fits_the_driver_and_the_card(machine, monkeypatch, driver, card, advice):
+    banner = f"| NVIDIA-SMI 535.104.05    Driver Version: 535.104.05    CUDA Version: {driver}     |"
+    monkeypatch.setattr(devices, "_nvidia_smi", lambda *arguments: f"{card}\n" if arguments else banner)
+    monkeypatch.setattr("torch.version.cuda", "13.2")
+    machine((9, 0), starts=False)
+    assert advice in devices.gpus().fault and ("pip install" in devices.gpus().fault) == ("whl" in advice)
+
+
+def test_a_gpu_without_flash_attention_gets_keys_for_every_head(monkeypatch):
+    class OnAGpu(torch.Tensor):
+        is_cpu = False
+
+    def kernel(query, key, value, **options):
+        assert not options.get("enable_gqa") and key.shape == value.shape == query.shape
+        return plain(query, key, value, **options)
+
+    plain, inputs = torch.nn.functional.scaled_dot_product_attention, [torch.randn(1, n, 9, 4) for n in (8, 2, 2)]
+    expected = attention.one_by_one([4, 5], *inputs)
+    monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", kernel)
+    found = attention.one_by_one([4, 5], *(tensor.as_subclass(OnAGpu) for tensor in inputs))
+    torch.testing.assert_close(found.as_subclass(torch.Tensor), expected)
+
+
+def test_graphs_are_captured_on_one_stream_and_a_failure_leaves_it(monkeypatch):
+    """torch's own `graph` runs here, over stand-ins for the streams."""
+    current, captured_on = ["main"], []
+
+    class Switch:
+        def __init__(self, stream):
+            self.stream = stream
+
+        def __enter__(self):
+            self.earlier, current[0] = current[0], self.stream
+
+        def __exit__(self, *_):
+            current[0] = self.earlier
+
+    class Graph:
+        def capture_begin(self, *_, **__):
+            captured_on.append(current[0])
+
+        def capture_end(self):
+            if len(captured_on) == 3:
+                raise RuntimeError("operation failed due to a previous error during capture")
+
+    stand_ins = {"Stream": lambda *_: object(), "stream": Switch, "current_stream": lambda _: current[0]}
+    stand_ins |= {"CUDAGraph": Graph, "device": nullcontext, "synchronize": lambda: None, "empty_cache": lambda: None}
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr(torch._C, "_host_emptyCache", lambda: None, raising=False)
+    monkeypatch.setattr(graphs, "_capture_stream", cache(graphs._capture_stream.__wrapped__))
+    for _ in range(2):
+        graphs.capture(lambda: torch.zeros(1), torch.device("cuda", 0), None)
+    with pytest.raises(RuntimeError, match="during capture"):
+        graphs.capture(lambda: torch.zeros(1), torch.device("cuda", 0), None)
+    assert len(set(captured_on)) == 1 and "main" not in captured_on and current == ["main"]
 
 
 def test_each_card_gets_the_precision_that_it_has(machine):

@@ -87,7 +87,12 @@ def by_products(lengths: Sequence[int], query: Tensor, key: Tensor, value: Tenso
 
 
 def _by_kernel(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+    if query.is_cpu:
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+    # A GPU comes here when it has no flash attention, as a T4 or fp32 has not. Its other fused kernel cannot share
+    # keys among heads, so `enable_gqa` would select the plain one, which holds every score.
+    key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))
+    return F.scaled_dot_product_attention(query, key, value, is_causal=True)
 
 
 def one_by_one(lengths: Sequence[int], query: Tensor, key: Tensor, value: Tensor) -> Tensor:

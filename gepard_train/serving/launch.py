@@ -13,7 +13,7 @@ import uvicorn
 from threadpoolctl import threadpool_limits
 
 from gepard_train import console
-from gepard_train.devices import choose_device
+from gepard_train.devices import check_fast_enough, choose_device
 from gepard_train.model.config import read_metadata, trained_languages
 from gepard_train.model.loading import load_model
 from gepard_train.model.sources import Source
@@ -29,6 +29,7 @@ _SHUTDOWN_SECONDS = 10
 
 
 def load_service(config: ServerConfig, source: Source, folder: VoiceFolder) -> Service:
+    check_fast_enough(config.device, source.config.layer_parameters, "device=cpu")
     engine: Engine
     if config.engine == "vllm":
         from gepard_train.serving.on_vllm.engine import VllmEngine
