@@ -20,13 +20,16 @@ from gepard_train.synthesis.samples import Prompt, Sample
 from gepard_train.synthesis.voices import ReferenceVoice
 
 
-def narrow_wavlm(folder):
+def random_wavlm(folder, is_narrow=True):
+    """With the files of the published one, which has no safetensors."""
     from transformers import Wav2Vec2FeatureExtractor, WavLMConfig, WavLMForXVector
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-    config = WavLMConfig(**sizes, conv_dim=[8] * 7, tdnn_dim=[8] * 5, num_conv_pos_embedding_groups=2)
-    WavLMForXVector(config).save_pretrained(folder)
+    sizes |= {"conv_dim": [8] * 7, "tdnn_dim": [8] * 5, "num_conv_pos_embedding_groups": 2}
+    model = WavLMForXVector(WavLMConfig(**sizes if is_narrow else {}, use_weighted_layer_sum=True))
+    model.config.save_pretrained(folder)
+    torch.save(model.state_dict(), Path(folder, "pytorch_model.bin"))
     Wav2Vec2FeatureExtractor().save_pretrained(folder)
     return Path(folder)
 
@@ -34,7 +37,7 @@ def narrow_wavlm(folder):
 def test_a_clips_similarity_does_not_depend_on_its_batch_and_references_are_heard_one_by_one(monkeypatch):
     monkeypatch.setattr("gepard_train.scoring.panel.Recogniser", ToyRecogniser)
     codec, passes = load_codec(BUILTIN_ID), []
-    panel = Panel(Judges(speaker=str(narrow_wavlm("wavlm"))), "en", codec, CPU)
+    panel = Panel(Judges(speaker=str(random_wavlm("wavlm"))), "en", codec, CPU)
     panel._speakers._model.register_forward_pre_hook(lambda _, inputs: passes.append(inputs[0].numel() / 16_000))
     clips = [codec.encode(vowel(seed, seconds)) for seed, seconds in enumerate((0.6, 1.5, 0.9))]
     voice = ReferenceVoice("someone", clips[0], recordings=tuple(clips))

@@ -120,7 +120,17 @@ def test_a_small_update_to_a_bf16_model_is_kept_by_default(corpus, pretrained, m
     cli("merge", checkpoint="small/checkpoint-2", out="forced", dtype="bfloat16")
     said = capsys.readouterr().err
     assert "distorts" in said and "matches" not in said
-    if method == "full":  # Without its start, the update's size is not known.
+    for name, dtype in (("small", torch.float32), ("large", torch.bfloat16)):  # As DPO's rounds are exported.
+        cli("merge", checkpoint=f"{name}/checkpoint-2", out=f"{name}-whole", dtype="float32")
+        merge.merge(
+            find_checkpoint(f"{name}-whole"), Path(f"{name}-kept"), merge.Options(start=find_checkpoint("base"))
+        )
+        assert types(f"{name}-kept") == {dtype}
+    if method == "lora":
+        capsys.readouterr()
+        cli("merge", checkpoint="small/final", out="halved", dtype="bfloat16")
+        assert "the adapter moves its logits by" in capsys.readouterr().err
+    else:  # Without its start, the update's size is not known.
         Path("base").rename("moved")
         cli("merge", checkpoint="large/checkpoint-2", out="unmeasured")
         assert types("unmeasured") == {torch.float32}

@@ -33,7 +33,8 @@ _ROWS_AT_ONCE = 16_384
 @dataclass(frozen=True)
 class Options:
     base: str | None = None
-    start: Source | None = None  # What a full fine-tune began from. Unset: its run says.
+    # What the training began from, whose type is kept if it can hold the update. Unset: a step's run says.
+    start: Source | None = None
     dtype: str | None = None
     voice: DefaultVoice | None = None
     # Whether that is another default voice than the source speaks with.
@@ -73,7 +74,8 @@ def _distortion(model: Gepard, source: Source, start: Source | None, dtype: str)
     """The share of what training changed that saving in `dtype` would get wrong. None if that cannot be known."""
     if lora.attached_config(model):
         return lora.rounding_error(model, dtype)
-    if dtype == "float32" or source.is_merged or not read_metadata(source.folder).get("finetuned_from"):
+    is_fine_tuned_step = not source.is_merged and read_metadata(source.folder).get("finetuned_from")
+    if dtype == "float32" or not (start or is_fine_tuned_step):
         return 0.0
     start = start or _start_of(source)
     return _rounding_error(model, start, dtype) if start else None
@@ -91,7 +93,7 @@ def _write(source: Source, folder: Path, options: Options) -> tuple[list[Row], T
     lora.scale(model, options.strength)
     model.config = replace(model.config, codec_id=options.codec_id or model.config.codec_id)
     model.config = replace(model.config, lexicon=model.config.lexicon | options.lexicon)
-    dtype = options.dtype or model.config.dtype
+    dtype = options.dtype or (options.start or model).config.dtype
     if options.voice:
         if options.voice.enrolled:
             fitted_to = load_model(source, options.base, options.strength) if source.is_adapter else model
@@ -108,6 +110,8 @@ def _write(source: Source, folder: Path, options: Options) -> tuple[list[Row], T
         with lora.switched_off(model):
             record["adapter_effect"] = (logits - agreement.logits_on(model, rows)).abs().max().item()
         lora.fold_in(model)
+    elif source.is_merged and dtype != model.config.dtype:  # Its own export has measured the update.
+        record["adapter_effect"] = read_metadata(source.folder).get("export", {}).get("adapter_effect")
     write_checkpoint(model, folder, dtype)
     return rows, logits, record
 
