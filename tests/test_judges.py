@@ -47,6 +47,15 @@ def test_a_clips_similarity_does_not_depend_on_its_batch_and_references_are_hear
     assert len(set(together)) == 3 and max(passes) < 1.6
 
 
+def test_a_long_clip_is_heard_whole_in_windows_that_end_in_its_pauses():
+    clip = np.sin(np.arange(70 * 22_050, dtype=np.float32) / 20)
+    for second in (21, 47):
+        clip[second * 22_050 :][:11_025] = 0
+    ends = np.cumsum([len(window) for window in recogniser.windows(clip)]) / 16_000
+    assert ends == pytest.approx([21.25, 47.25, 70], abs=0.25)
+    assert [len(recogniser.windows(clip[:samples])) for samples in (0, 2_000, 30 * 22_050)] == [0, 0, 1]
+
+
 @pytest.mark.full
 def test_resemblyzer_and_dnsmos_hear_a_bounded_stretch():
     need("speechmos")
@@ -80,4 +89,4 @@ def test_whisper_hears_a_bounded_batch_however_many_clips_it_is_given(monkeypatc
     whisper._model.model.encoder.conv1.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
     assert whisper.detect_language([vowel(seed) for seed in range(3)]) and batches == [2, 1]
     whisper._whisper = lambda windows: [str(len(windows))] * len(windows)
-    assert whisper.transcribe([np.tile(vowel(0, 1), 70)], 2) == ["2 2 1"]
+    assert whisper.transcribe([vowel(seed) for seed in range(3)], 2) == ["2", "2", "1"]

@@ -18,6 +18,7 @@ from transformers import (
 )
 
 from gepard_train import console, hub
+from gepard_train.audio import levels
 from gepard_train.audio.judge_files import is_named_english_only
 from gepard_train.devices import announce, compute_dtype, keep_freed_memory, release_memory
 from gepard_train.errors import GepardError, first_line, require
@@ -31,6 +32,8 @@ _BLOCK, _LONGEST_TEXT = 250, 448
 _RATE = 16_000
 _WHISPER_WINDOW = 30 * _RATE
 _BATCH = 8  # So many windows at most are heard at once, which bounds the memory.
+# On a moment of silence, Whisper makes words up.
+_PAUSE, _SHORTEST_REST = _RATE // 5, 3 * _RATE
 _SHORTEST = _RATE // 10  # A CTC model's convolutions fail on less.
 
 
@@ -49,6 +52,17 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *
 
 AttentionInterface.register(IMPLEMENTATION, _attend)
 AttentionMaskInterface.register(IMPLEMENTATION, AttentionMaskInterface()["sdpa"])
+
+
+def windows(clip: np.ndarray) -> list[np.ndarray]:
+    """At 16 kHz, of at most 30 s each. They end in pauses, since Whisper leaves out a sentence that is cut in two."""
+    audio, found = soxr.resample(clip, SAMPLE_RATE, _RATE), []
+    while len(audio) > _WHISPER_WINDOW:
+        earliest, latest = _WHISPER_WINDOW // 2, min(_WHISPER_WINDOW, len(audio) - _SHORTEST_REST)
+        quietest = int(levels.window_levels(audio[earliest:latest], _PAUSE)[:-1].argmin())
+        first, audio = np.split(audio, [earliest + quietest * _PAUSE + _PAUSE // 2])
+        found.append(first)
+    return [*found, audio] if len(audio) >= _SHORTEST else found
 
 
 class Recogniser:
@@ -102,12 +116,8 @@ class Recogniser:
 
     @torch.inference_mode()
     def transcribe(self, clips: Sequence[np.ndarray], batch_size: int = _BATCH) -> list[str]:
-        """Clips at 22,050 Hz. Those over 30 s are heard in consecutive windows."""
-        pieces = []
-        for owner, clip in enumerate(clips):
-            audio = soxr.resample(clip, SAMPLE_RATE, _RATE)
-            starts = range(0, len(audio) - _SHORTEST + 1, _WHISPER_WINDOW)
-            pieces += [(owner, audio[start : start + _WHISPER_WINDOW]) for start in starts]
+        """Clips at 22,050 Hz. Those over 30 s are heard in several windows."""
+        pieces = [(owner, window) for owner, clip in enumerate(clips) for window in windows(clip)]
         heard: list[list[str]] = [[] for _ in clips]
         # Padding changes what a CTC model without an attention mask hears, so only equal lengths share a batch.
         listen = self._whisper if self._is_whisper else self._ctc

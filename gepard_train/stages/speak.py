@@ -167,8 +167,8 @@ def run(config: Config) -> Result:
 
     check_fast_enough(config.device, model.layer_parameters, "device=cpu")
     voice = load(config.checkpoint, config.device, strength=config.strength)
-    for part in parts.values():
-        voice.check_readable(part)
+    for path, part in parts.items():
+        voice.check_readable(part, tags[path])
     left = list(parts.items())[done:]
     utterances = [
         Utterance(spoken, planned[path].reference or config.reference, tags[path])
