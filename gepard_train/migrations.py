@@ -16,6 +16,7 @@ _IF_UNRECORDED: dict[str, Any] = {
     "normalise": False,
     "chosen_weight": 0.0,
     "same_speakers": False,
+    "audio": False,
 }
 # Keys that changed a run's updates and exist no more, each with the value at which it did nothing.
 _RETIRED = {"kl.cfg_scale": 1.0, "reward.likelihood": 0.0}

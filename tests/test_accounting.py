@@ -114,6 +114,14 @@ LISTS = {
     "transcripts' paths": lambda: (
         {"list.csv": each("wavs/{n}.wav,words/t{n}.txt")} | {f"words/t{n}.txt": TEXTS[n] for n in range(3)}
     ),
+    "their paths in json": lambda: (
+        {
+            "list.jsonl": json_lines(
+                {"audio_filepath": f"wavs/{n}.wav", "text_filepath": f"t/t{n}.txt"} for n in range(3)
+            )
+        }
+        | {f"t/t{n}.txt": TEXTS[n] for n in range(3)}
+    ),
     "their stale paths": lambda: (
         {"list.tsv": "audio\ttranscript_path\n" + each("{n}\tD:\\x\\txt\\{n}.lab")}
         | {f"txt/{n}.lab": TEXTS[n] for n in range(3)}

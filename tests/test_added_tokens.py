@@ -19,6 +19,10 @@ from gepard_train.methods.guidance import Guidance, Teachers
 from gepard_train.model.added_tokens import add_tokens
 from gepard_train.model.loading import load_model
 from gepard_train.model.sources import find_checkpoint
+from gepard_train.serving.config import ServerConfig
+from gepard_train.serving.voice_folder import VoiceFolder
+from gepard_train.serving.voices import VoiceRegistry
+from gepard_train.synthesis.inputs import Speaker
 from gepard_train.text.markup import sound_tags
 
 KEYS = {"trainer.steps": 4, "trainer.batch_size": 4, "trainer.previews": 0, "trainer.save_every": 2}
@@ -117,10 +121,15 @@ def test_a_tag_trains_resumes_and_exports_with_the_speakers(pretrained, method, 
         by_name = tuned.generate("yes.", voice=name, seed=0, max_frames=4).codes
         codes = gepard_train.fsq.from_digits(frames)
         assert torch.equal(by_name, tuned.generate("yes.", codes, seed=0, max_frames=4).codes)
-        assert torch.allclose(tuned.reference_prefix(None, name), tuned.prefix(codes), atol=1e-6)
+        assert torch.allclose(tuned.reference_prefix(Speaker(name)), tuned.prefix(codes), atol=1e-6)
     assert not Path("run/final/speakers.json").exists()
     with pytest.raises(GepardError, match=r"no speaker 'Ann'\. Its speakers are speaker 0"):
         tuned.generate("yes.", voice="Ann")
+
+    cli("speak", checkpoint="run", text="yes.", voice=name, seed=0, max_frames=4, out="named.wav")
+    assert (
+        Path("named.wav").read_bytes() == tuned.generate("yes.", codes, seed=0, max_frames=4).save("a.wav").read_bytes()
+    )
 
     shutil.copytree("run", "again", ignore=shutil.ignore_patterns("final", "adapter", "checkpoint-4"))
     cli("finetune", keys, out="again")
@@ -147,3 +156,11 @@ def test_the_base_has_no_say_in_what_it_cannot_say(pretrained):
     teacher = teachers.of(model, Guidance(2, 1, 20))
     chosen = [teacher.for_text(*case) for case in (("yes", None), ("<laugh>", None), ("ja", "de"))]
     assert chosen == [teacher, model, model]
+
+
+def test_the_server_speaks_as_a_carried_speaker(pretrained):
+    cli("finetune", KEYS, checkpoint=pretrained, corpus=make_corpus(Path("corpus"), tokenised_rows(12)), out="run")
+    model, config = gepard_train.load("run/final"), ServerConfig(checkpoint="run/final")
+    registry = VoiceRegistry(model, config, VoiceFolder({}, {}, {}))
+    assert [voice.name for voice in registry.all()] == ["default", *(f"speaker {n}" for n in range(4))]
+    assert torch.equal(registry.find("speaker 2").prefix, model.reference_prefix(Speaker("speaker 2")))

@@ -10,6 +10,7 @@ from helpers import (
     altered,
     cli,
     refusal,
+    vowel,
     with_noise,
     without_stopping,
     write_audio,
@@ -145,3 +146,21 @@ def test_speech_that_ends_early_is_worse_for_being_cut_short(keys, toy):
     _, found = evaluated(keys, checkpoint=hasty, short="none")
     cut = found["held-out text", "clips cut short"]
     assert cut["outcome"] == "worse" and cut["baseline"] < 0.2 and "<del" in Path("out/report.html").read_text()
+
+
+def test_a_benchmark_s_names_are_kept_and_its_audio_can_be_written(keys):
+    write_audio(Path("ref.wav"), vowel(0))
+    Path("list.lst").write_text("first|one|ref.wav|yes no.\nsecond|one|ref.wav|two three.\n")
+    results, _ = evaluated(keys, texts="list.lst", short="none", audio=True)
+    named = {clip["name"]: clip["text"] for clip in results["clips"] if clip["check"] == "held-out text"}
+    assert named == {"first": "yes no.", "second": "two three."}
+    written = sorted(str(path.relative_to("out/audio")) for path in Path("out/audio").rglob("*.wav"))
+    assert written == [f"{model}/{name}.wav" for model in ("baseline", "candidate") for name in named]
+
+
+def test_each_term_has_a_row_with_its_players(keys):
+    Path("terms.txt").write_text("order\nthanks\tthree\n")
+    results, _ = evaluated(keys, terms="terms.txt", short="none", goal="terms", players=1)
+    order, thanks = results["terms"]
+    assert order["recordings"] == [10, 10] and thanks["recordings"] == [0, 0] and order["candidate"][1] == 5
+    assert "the job's goal (terms)" in results["verdict"] and "right in 10 of 10" in Path("out/report.html").read_text()

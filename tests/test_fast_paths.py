@@ -20,7 +20,9 @@ from gepard_train.audio import recogniser
 from gepard_train.model import attention
 from gepard_train.model.attention import BLOCK
 from gepard_train.model.cpu_matrices import ArrangedLinear, arrange_frozen_matrices
+from gepard_train.model.loading import load_model
 from gepard_train.model.sequence import Row, pack
+from gepard_train.model.sources import find_checkpoint
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.decoding import DecodeLoop
 from gepard_train.synthesis.request import Request
@@ -280,3 +282,18 @@ def test_a_compiled_adapter_draws_the_plain_ones_masks_and_has_its_gradients():
         found.append(with_gradients(output, [inputs]))
     assert not torch.equal(*found[1][0].chunk(2, 1))
     assert all((a - b).norm() <= 0.01 * b.norm() for a, b in zip(*found, strict=True))
+
+
+def test_dropping_the_text_in_the_last_layer_changes_no_logit_or_gradient(pretrained):
+    model = load_model(find_checkpoint(pretrained))
+    rng = np.random.default_rng(0)
+    rows = [Row([5, 6, 7, 8], random_codes(rng, 9)), Row([9, 5], random_codes(rng, 4))]
+    packed, seen = pack(rows, model.config.slots, model.device), []
+    model.decoder.backbone.layers[-1].mlp.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].shape[1]))
+    found = []
+    for attend in (None, attention.within_sequences(packed.lengths)):
+        logits = model.decoder(packed, model.voice([None, None]).prefixes, attend)
+        loss = logits.codes.square().mean() + logits.stop.sum()
+        found.append([logits.codes, *torch.autograd.grad(loss, list(model.decoder.parameters()))])
+    assert seen == [15, len(packed.order)]
+    assert all(torch.allclose(fast, plain, atol=1e-5) for fast, plain in zip(*found, strict=True))

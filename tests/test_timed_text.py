@@ -279,7 +279,8 @@ def test_a_ctm_of_two_recordings_gives_each_its_own_words(name):
     ]
 
 
-def test_elan_gives_each_participants_words_and_no_translation():
+@pytest.mark.parametrize("name", ["talk.eaf", "The frog story.eaf"])
+def test_elan_gives_each_participants_words_and_no_translation(name):
     from pympi import Eaf
 
     document = Eaf()
@@ -292,5 +293,6 @@ def test_elan_gives_each_participants_words_and_no_translation():
             document.add_ref_annotation(
                 f"es@{person}", f"tx@{person}", int(start * 1_000) + 1, "Una frase mucho más larga."
             )
-    document.to_file("in/talk.eaf")
+    document.add_linked_file("file:///D:/field%20work/talk.wav")
+    document.to_file(f"in/{name}")
     assert turns() == [("Ann", CUES[0][2]), ("Ben", CUES[1][2]), "several speakers", "several speakers"]

@@ -26,7 +26,7 @@ from gepard_train.scoring.measures import is_short
 from gepard_train.scoring.terms import VERDICT, in_sentences
 from gepard_train.synthesis.inputs import MAX_CHARACTERS
 from gepard_train.synthesis.samples import Prompt, Sample
-from gepard_train.synthesis.texts import Item, read_items, read_prompts
+from gepard_train.synthesis.texts import Item, read_items, read_list, read_prompts
 from gepard_train.synthesis.voices import (
     ReferenceVoice,
     corpus_voices,
@@ -53,6 +53,7 @@ class Case(Prompt):
     """A prompt of an evaluation. Within a set, its seed tells it from the others."""
 
     real_speech: np.ndarray | Path | None = None  # A person saying it: codes, or a recording.
+    wav: Path | None = None  # What a benchmark's list calls its audio.
 
     @property
     def subject(self) -> str:
@@ -103,7 +104,7 @@ def _from_items(everything: list[Item], config: EvalConfig, voices: list[Referen
             voice = of_file(other, item.speaker) if other else None
         if item.recording:
             _check_recording(item.recording)
-        cases.append(Case(item.text, voice, real_speech=item.recording))
+        cases.append(Case(item.text, voice, real_speech=item.recording, wav=item.wav))
     return cases
 
 
@@ -159,7 +160,8 @@ def case_sets(config: EvalConfig, source: Source, corpus: Corpus | None, codec: 
     voices = read_voices(config.voices, source, lambda: codec, _MOST_VOICES, config.seed)
     if config.texts:
         from_corpus = corpus_voices(corpus, _MOST_VOICES, config.seed) if corpus and not voices else []
-        held_out = _from_items(read_items(config.texts, "texts"), config, voices or from_corpus, codec)
+        items = list(dict.fromkeys(read_list(config.texts, "texts") or read_items(config.texts, "texts")))
+        held_out = _from_items(items, config, voices or from_corpus, codec)
     else:
         held_out = _from_corpus(corpus, source, config, voices, language) if corpus else []
     voices = voices or list(dict.fromkeys(case.voice for case in held_out if case.voice))

@@ -14,6 +14,7 @@ FORMAT_VERSION = 1
 RESULTS_FILE = "results.json"
 TABLE_FILE = "samples.parquet"
 PAGE_FILE = "report.html"
+AUDIO_FOLDER = "audio"
 
 
 NONE = "none"
@@ -69,6 +70,8 @@ class EvalConfig(Settings):
     """Your own judges, each as FILE.py:NAME: a function from a clip to a number, where higher is better."""
     players: NonNegativeInt = 8
     """The worst texts of each check that get players on the page."""
+    audio: bool = False
+    """Also write each model's held-out texts as WAV files, under the names that texts= gives them."""
     fail_on_regression: bool = False
     """Exit with a non-zero status if the verdict is worse."""
     decides: bool = False

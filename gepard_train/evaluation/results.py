@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gepard_train.evaluation.cases import HELD_OUT, SHORT, TERMS
+from gepard_train.audio.writing import write_wav
+from gepard_train.evaluation.cases import HELD_OUT, SHORT, TERMS, case_of
 from gepard_train.evaluation.checks import CLONING, GOALS, VOICE, Evidence
 from gepard_train.evaluation.config import EvalConfig
 from gepard_train.evaluation.short_phrases import ONSET_FRAMES, failure_by_length, suggested_repetition
@@ -41,7 +43,17 @@ def _all_samples(checks: Sequence[Check]) -> Iterator[tuple[str, str, Scored]]:
 
 def table_rows(evidence: Evidence) -> Iterator[table.Row]:
     for check, system, one in _all_samples(evidence.checks):
-        yield {"check": check, "system": system} | table.scored_row(one)
+        wav = case_of(one.sample).wav
+        yield {"check": check, "system": system, "name": wav and wav.stem} | table.scored_row(one)
+
+
+def write_audio(evidence: Evidence, folder: Path) -> None:
+    """The first check's clips, in a folder for each model."""
+    check = evidence.checks[0]
+    for system, samples in {"candidate": check.candidate, "baseline": check.baseline or []}.items():
+        for number, one in enumerate(samples, 1):
+            wav = case_of(one.sample).wav or f"{number:04}.wav"
+            write_wav(folder / system / wav, evidence.codec.decode(one.sample.codes))
 
 
 def _ranking(evidence: Evidence) -> list[dict[str, Any]]:

@@ -21,6 +21,7 @@ from gepard_train.serving.config import ServerConfig
 from gepard_train.serving.refusals import Refusal
 from gepard_train.serving.voice_folder import DEFAULT, VoiceFolder, checked_reference
 from gepard_train.synthesis.api import Synthesiser
+from gepard_train.synthesis.inputs import Speaker
 from gepard_train.synthesis.reading import read_lexicon, reader_for
 from gepard_train.text.normalising import Reader
 
@@ -113,7 +114,7 @@ class VoiceRegistry:
         default = ServedVoice(DEFAULT, DEFAULT, synthesiser.prefix(None), model.config, reader)
         self._known = {DEFAULT: default}
         for name in sorted(model.config.speakers.keys() - {DEFAULT}):
-            self._known[name] = replace(default, id=name, name=name, prefix=synthesiser.reference_prefix(None, name))
+            self._known[name] = replace(default, id=name, name=name, prefix=synthesiser.reference_prefix(Speaker(name)))
         for name, samples in folder.recordings.items():
             prefix = synthesiser.prefix(synthesiser.codec.encode(samples))
             self._known[name] = replace(default, id=name, name=name, prefix=prefix)

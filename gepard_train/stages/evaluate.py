@@ -7,7 +7,7 @@ from gepard_train import console, files, migrations
 from gepard_train.corpus.spoken import spoken_language
 from gepard_train.corpus.store import CORPUS_FILE, Corpus
 from gepard_train.errors import import_extra, require, some
-from gepard_train.evaluation.config import FORMAT_VERSION, PAGE_FILE, RESULTS_FILE, TABLE_FILE, EvalConfig
+from gepard_train.evaluation.config import AUDIO_FOLDER, FORMAT_VERSION, PAGE_FILE, RESULTS_FILE, TABLE_FILE, EvalConfig
 from gepard_train.evaluation.models import Models, find_models
 from gepard_train.settings import CHANGE_NO_RESULT, differences, flattened
 from gepard_train.stages.fingerprints import by_content, fingerprint, named_inputs
@@ -74,7 +74,7 @@ def _evaluate(config: Config, models: Models, inputs: dict[str, Any], out: Path)
     from gepard_train.devices import memory_errors
     from gepard_train.evaluation.checks import gather, priced
     from gepard_train.evaluation.page import page
-    from gepard_train.evaluation.results import results, table_rows
+    from gepard_train.evaluation.results import results, table_rows, write_audio
     from gepard_train.evaluation.session import Journal
     from gepard_train.evaluation.verdict import compare_all
     from gepard_train.scoring import table
@@ -89,7 +89,9 @@ def _evaluate(config: Config, models: Models, inputs: dict[str, Any], out: Path)
         files.write_json(folder / RESULTS_FILE, found)
         table.write(table_rows(evidence), folder / TABLE_FILE)
         files.write_text(folder / PAGE_FILE, page(evidence, comparisons, found, config.players))
-        files.carry_over(out, folder, lambda name: name in (RESULTS_FILE, TABLE_FILE, PAGE_FILE))
+        if config.audio:
+            write_audio(evidence, folder / AUDIO_FOLDER)
+        files.carry_over(out, folder, lambda name: (folder / name).exists())
     journal.discard()
     return found
 

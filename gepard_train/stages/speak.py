@@ -7,7 +7,6 @@ from typing import Any
 from gepard_train import console, files
 from gepard_train.audio.codecs import check_available
 from gepard_train.errors import require
-from gepard_train.model.config import read_metadata, trained_languages
 from gepard_train.model.enrolled_voice import is_voice_file, read_voice
 from gepard_train.model.sources import find_checkpoint
 from gepard_train.prompt import primary_language
@@ -17,6 +16,7 @@ from gepard_train.stages.result import Result
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.inputs import (
     MAX_LONG_CHARACTERS,
+    Speaker,
     checked_script,
     checked_text,
     read_texts,
@@ -50,6 +50,8 @@ class Config(ReadingConfig, Sampling):
     """The WAV file to write, or the folder for texts. Unset: the first free name like runs/speech.wav."""
     reference: str | None = None
     """3 to 15 seconds of the voice to clone, or a file from `enrol`. Unset: the checkpoint's default voice."""
+    voice: str | None = None
+    """One of the speakers that the checkpoint carries, in place of a reference."""
     language: str | None = None
     """The tag to put before the text, or none. Unset: the checkpoint's."""
     split: bool = True
@@ -150,14 +152,17 @@ def run(config: Config) -> Result:
     model = source.config
     check_available(model.codec_id)
     require(model.slots or not clones, "This checkpoint was trained without cloning. Leave the reference out.")
+    require(not (config.voice and config.reference), "voice= and reference= each say who speaks. Give only one.")
+    if config.voice:
+        model.speaker(config.voice)
+    reference = Speaker(config.voice) if config.voice else config.reference
     language = "" if config.language == "none" else config.language
     reader = reader_for(model, config.normalise, respellings).in_language(language)
     if config.normalise and not (reader.keeps_language or language or model.language):
         check_normalising([item.text for item in planned.values() if not item.language])
     cuts: Cuts = "sentences" if config.split else "none"
     parts = {path: checked_script(item.text, reader.in_language(item.language), cuts) for path, item in planned.items()}
-    trained = trained_languages(model.language, read_metadata(source.folder))
-    tags = {path: _tag(item, language, trained) for path, item in planned.items()}
+    tags = {path: _tag(item, language, source.languages) for path, item in planned.items()}
 
     # 3. Speak those that are left.
     from gepard_train.devices import check_fast_enough
@@ -171,7 +176,7 @@ def run(config: Config) -> Result:
         voice.check_readable(part, tags[path])
     left = list(parts.items())[done:]
     utterances = [
-        Utterance(spoken, planned[path].reference or config.reference, tags[path])
+        Utterance(spoken, planned[path].reference or reference, tags[path])
         for path, part in left
         for spoken in utterances_of(part)
     ]
@@ -183,7 +188,7 @@ def run(config: Config) -> Result:
     if any(item.reference or item.language for item in planned.values()):
         finished = speak_in_voices(voice, utterances, config, seed)
     else:
-        finished = speak_in_order(voice, [one.spoken for one in utterances], config.reference, config, seed, language)
+        finished = speak_in_order(voice, [one.spoken for one in utterances], reference, config, seed, language)
     for number, (path, part) in enumerate(left, done):
         if job:
             files.write_json(out / _UNFINISHED_FILE, {"job": job, "written": number})

@@ -28,13 +28,13 @@ from gepard_train.prompt import prompt_ids, tagged
 from gepard_train.synthesis import joins
 from gepard_train.synthesis.config import MAX_FRAMES, Sampling
 from gepard_train.synthesis.decoding import DecodeLoop
-from gepard_train.synthesis.inputs import checked_script, checked_text, reference_audio
+from gepard_train.synthesis.inputs import Speaker, checked_script, checked_text, reference_audio
 from gepard_train.synthesis.reading import ReadingConfig, read_lexicon, reader_for
 from gepard_train.synthesis.request import Request
 from gepard_train.text.normalising import Reader
 from gepard_train.text.script import Line, utterances_of
 
-Reference = str | os.PathLike[str] | np.ndarray | Tensor | Sequence[Sequence[int]] | None
+Reference = str | os.PathLike[str] | Speaker | np.ndarray | Tensor | Sequence[Sequence[int]] | None
 BATCH_SIZE = 64
 
 
@@ -118,10 +118,9 @@ class Synthesiser:
         )
         return to_device(voice.prefix, self.model.device)
 
-    def reference_prefix(self, reference: Reference, voice: str | None = None) -> Tensor:
-        if voice is not None:
-            require(reference is None, "Both a reference and a voice were given. Keep one.")
-            return speakers.prefix_of(self.model, voice)
+    def reference_prefix(self, reference: Reference) -> Tensor:
+        if isinstance(reference, Speaker):
+            return speakers.prefix_of(self.model, reference.name)
         if isinstance(reference, str | os.PathLike) and is_voice_file(path := Path(reference).expanduser()):
             return self.enrolled_prefix(read_voice(path))
         return self.prefix(self.reference_codes(reference))
@@ -228,7 +227,8 @@ class Synthesiser:
         scripts = [checked_script(one, reader.in_language(language), "long") for one in texts]
         self.check_readable((line for lines in scripts for line in lines), language)
 
-        prefix = self.reference_prefix(reference, voice)
+        require(voice is None or reference is None, "Both a reference and a voice were given. Keep one.")
+        prefix = self.reference_prefix(reference if voice is None else Speaker(voice))
         requests: list[list[Request]] = []
         for number, lines in enumerate(scripts):
             # NumPy's seed (n, 0) is the seed n, so a text of one utterance has just its own.

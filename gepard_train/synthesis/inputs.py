@@ -4,6 +4,7 @@ import codecs
 import os
 import re
 import unicodedata
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,13 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1b]")
 # Read as lines, these would be spoken with their ids, quotes and markup.
 _NOT_PLAIN = (".csv", ".tsv", ".json", ".jsonl", ".xlsx", ".docx", ".pdf", ".rtf", ".html", ".srt", ".vtt")
+
+
+@dataclass(frozen=True)
+class Speaker:
+    """One that the checkpoint carries, in place of a reference."""
+
+    name: str
 
 
 def checked_text(text: object, most: int = MAX_CHARACTERS) -> str:

@@ -8,13 +8,14 @@ from typing import NamedTuple
 from gepard_train import console
 from gepard_train.synthesis.api import BATCH_SIZE, Synthesiser
 from gepard_train.synthesis.config import Sampling
+from gepard_train.synthesis.inputs import Speaker
 from gepard_train.synthesis.long_text import WINDOW
 from gepard_train.synthesis.request import Request
 
 
 class Utterance(NamedTuple):
     spoken: str
-    reference: str | Path | None
+    reference: str | Path | Speaker | None
     tag: str | None  # None is the model's own, and "" is no tag.
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from gepard_train import fsq
 from gepard_train.synthesis.api import BATCH_SIZE, Synthesiser
 from gepard_train.synthesis.config import Sampling
+from gepard_train.synthesis.inputs import Speaker
 from gepard_train.synthesis.request import Request
 from gepard_train.synthesis.voices import ReferenceVoice
 from gepard_train.text.sounds import Term
@@ -54,7 +55,7 @@ def prefix_for(model: Synthesiser, prompt: Prompt) -> Tensor:
     if voice and voice.enrolled and prompt.uses_enrolment:
         return model.enrolled_prefix(voice.enrolled)
     if voice and voice.is_carried and prompt.uses_enrolment:
-        return model.reference_prefix(None, voice.name)
+        return model.reference_prefix(Speaker(voice.name))
     return model.prefix(voice.codes if voice else None)
 
 

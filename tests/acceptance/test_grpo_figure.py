@@ -6,30 +6,17 @@ Its loss has no other term than the rewards', so with those broken it would gain
 import time
 from itertools import cycle
 
-import numpy as np
 import pytest
 import yaml
 from judging import Judge, references, spoken, verdict_texts
 
 import gepard_train
-from gepard_train.audio import vocoder
 from gepard_train.evaluation.cases import Case
 from gepard_train.evaluation.verdict import Check, compare
-from gepard_train.scoring.measures import QUALITY, RATE, SIMILARITY, WER, Measure
+from gepard_train.scoring.measures import PITCH_RANGE, QUALITY, RATE, SIMILARITY, WER
 from gepard_train.synthesis.voices import voice_of_file
 
 pytestmark = pytest.mark.acceptance
-
-
-def pitch_range(codec):
-    """In semitones, between the 5th and the 95th percentile of a clip's voiced steps."""
-
-    def of(one):
-        steps = codec.parameters(one.sample.codes)
-        pitches = steps[steps[:, vocoder.PERIODICITY] > 0.6, vocoder.LOG_PITCH] * 12 / np.log(2)
-        return (float(np.ptp(np.percentile(pitches, [5, 95]))), 1) if len(pitches) >= 10 else None
-
-    return Measure("pitch range", "number", of, 1, 0.5)
 
 
 @pytest.mark.parametrize("seed", [0, 1])
@@ -45,9 +32,9 @@ def test_grpo_cuts_the_errors_by_a_fifth(speech, out, seed):
     voices = cycle(voice_of_file(path, judge.codec) for path in references(speech, "test"))
     cases = [Case(text, next(voices)) for text in verdict_texts()]
     check = Check("", [], *(judge(spoken(gepard_train.load(name), cases)) for name in (run.out, "builtin")))
-    wer, rate, *kept = (compare(check, one) for one in (WER, RATE, SIMILARITY, QUALITY, pitch_range(judge.codec)))
+    wer, rate, *kept = (compare(check, one) for one in (WER, RATE, SIMILARITY, QUALITY, PITCH_RANGE))
     for one in (wer, rate, *kept):
         print(one, one.interval)
     assert len(cases) == 400 and wer.candidate <= 0.8 * wer.baseline and abs(rate.candidate / rate.baseline - 1) <= 0.1
     # "No worse" is a bound on the loss, which a wide interval fails.
-    assert all(one.interval[0] > -one.measure.notable for one in kept)
+    assert all(one.interval[0] > -loss for one, loss in zip(kept, (0.01, 0.1, 0.5), strict=True))

@@ -10,7 +10,8 @@ import psutil
 import pyarrow as pa
 import pytest
 import soundfile
-from helpers import COMMAND, arguments, peak_memory, report, vowel
+from helpers import COMMAND, arguments, column, peak_memory, report, vowel
+from judging import verdict_texts
 from pyarrow import parquet
 
 from gepard_train.corpus.store import LAYERS
@@ -84,3 +85,34 @@ for step in (0, 30_000):
     output, peak = peak_memory([sys.executable, "-c", script])
     print(output, f"{peak:.2f} GB")
     assert peak < 2
+
+
+# Each sentence is a tone of 3 s. The stand-in recogniser is given them in order, and says the next line of the text.
+_BOOK = """
+import itertools, pathlib, sys, time
+import gepard_train, gepard_train.audio.recogniser as recogniser
+lines = iter(pathlib.Path("in/book.txt").read_text().splitlines())
+class Hearing:
+    def __init__(self, *_): pass
+    def listen_for(self, language): pass
+    def detect_language(self, clips): return "en"
+    def transcribe(self, clips, *_): return list(itertools.islice(lines, len(clips)))
+recogniser.Recogniser = Hearing
+gepard_train.dataset("in", out="corpus", codec="builtin", workers=1, detect_speech=False, speaker="reader")
+print(time.process_time())
+"""
+
+
+@pytest.mark.parametrize("hours", [1, 10])
+def test_a_book_is_aligned_with_its_recording_in_under_2_gb(hours):
+    rng, sounds = np.random.default_rng(0), [vowel(seed, 3, 16_000) for seed in range(50)]
+    words = np.array(sorted(filter(str.isalpha, set(" ".join(verdict_texts()).lower().split()))))
+    lines = [" ".join(rng.choice(words, 9)) + "." for _ in range(hours * 800)]
+    Path("in").mkdir()
+    Path("in/book.txt").write_text("\n".join(lines))
+    with soundfile.SoundFile("in/book.wav", "w", 16_000, 1) as file:
+        for number in range(len(lines)):
+            file.write(np.pad(sounds[number % 50] * rng.uniform(0.5, 1), 12_000))
+    output, peak = peak_memory([sys.executable, "-c", _BOOK])
+    print(f"{hours} hours: {float(output.split()[-1]):.0f} core-seconds, {peak:.2f} GB")
+    assert column("corpus", "text") == lines and peak < 2

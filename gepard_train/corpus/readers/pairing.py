@@ -75,6 +75,9 @@ def transcripts_of(folder: Folder) -> dict[Path, list[Path]]:
         if ending := ending_of(path):
             key = _key(path)
             key = key if key in keys or ending in PLAIN_ENDINGS else _LANGUAGE_TAG.sub("", key)
+            if key not in keys and ending == ".eaf":
+                linked = (_key(Path(name)) for name in timed.elan_media(path))
+                key = next((one for one in linked if one in keys), key)
             if key in keys and _is_one_transcript(path):
                 texts[key][places_of[path.parent]].append(path)
     # A folder that holds recordings keeps its transcripts for them: ana/1.txt never goes to ben/1.wav.

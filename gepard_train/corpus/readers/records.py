@@ -23,7 +23,8 @@ USUAL_NAMES = {
     "audio": "audio_filepath audio_file file_name audio_path audio wav_filename wav_path wav path filename file "
     "file_path filepath id",
     "text": "normalized_text normalised_text normalized_transcription text_normalized text transcription transcript "
-    "sentence caption transcript_path transcript_file text_path text_file txt_path",
+    "sentence caption transcript_path transcript_file text_path text_file txt_path "
+    "text_filepath transcript_filepath",
     "speaker": "speaker speaker_name speaker_id client_id spk_id spk reader",
 }
 # The columns that say which part of a recording a row is.

@@ -9,6 +9,7 @@ from itertools import groupby, pairwise, zip_longest
 from pathlib import Path
 from statistics import median
 from typing import Any
+from urllib.parse import unquote
 
 from gepard_train.corpus.readers import labels
 from gepard_train.corpus.readers.clip import Clip, clean, joined_words
@@ -106,6 +107,17 @@ def _subtitles(lines: list[str], ending: str) -> Iterator[Cue]:
         voices = dict.fromkeys(_VOICE.findall(cue.text))
         speaker = labels.SEVERAL if len(voices) > 1 else next(iter(voices), cue.speaker)
         yield replace(cue, text="\n".join(rows[has_scrolled:]), speaker=speaker)
+
+
+def elan_media(path: Path) -> list[str]:
+    """The names of the recordings that it is linked to. Their folders are those of another machine, as a rule."""
+    from pympi import Eaf
+
+    try:
+        linked = Eaf(str(path), suppress_version_warning=True).get_linked_files()
+    except Exception:  # Reading its annotations reports the damage.
+        return []
+    return [unquote(re.split(r"[\\/]", one.get("MEDIA_URL") or "")[-1]) for one in linked]
 
 
 def _elan(path: Path) -> Iterator[Cue]:
