@@ -12,13 +12,14 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import GOLDEN, ROOT, enrolled_voice, missing, vowel, write_audio
+from helpers import GOLDEN, ROOT, cli, enrolled_voice, make_corpus, missing, tokenised_rows, vowel, write_audio
 from packaging.requirements import Requirement
 from safetensors.torch import load_file, save_file
 from servers import eventually, floats, is_same, served_by_the_command, spoken_whole
 
 import gepard_train
 from gepard_train.serving.on_vllm.tokens import HandlePool
+from gepard_train.synthesis.inputs import Speaker
 
 ON_THE_CPU = {
     "dtype": "float32",
@@ -103,6 +104,19 @@ def test_frames_equal_ours_through_chunked_prefill_preemption_and_reused_handles
     assert sampled["different"] == 0 and sampled["cancelled"] and report["repeats"] == [True, False]
     assert "not numbers" in report["fault"] and report["after the fault"]["different"] == 0
     assert greedy["free handles"] == sampled["free handles"] == report["after the fault"]["free handles"] == handles
+
+
+@pytest.mark.full
+def test_added_tokens_give_our_frames(python, environment):
+    rows = [row | {"text": f"<laugh> groß {row['text']}"} for row in tokenised_rows(8, speakers=2)]
+    keys = {"trainer.steps": 2, "trainer.previews": 0, "pronunciations": "letters"}
+    cli("finetune", keys, checkpoint="builtin", corpus=make_corpus(Path("corpus"), rows, language="de"), out="run")
+    voice, text = gepard_train.load("run/final", "cpu"), "Groß <laugh> one."
+    assert sum(token >= 186 for token in voice.prompt(text)) >= 3
+    keys = {"checkpoint": "run/final", "engine": "vllm", "trim_silence": False, "vllm_args": json.dumps(ON_THE_CPU)}
+    with served_by_the_command([python, "-m", "gepard_train"], environment, **keys) as server:
+        answer = server.speak(text, voice="speaker 1", seed=0)
+    assert is_same(floats(answer.content), spoken_whole(voice, text, Speaker("speaker 1"), seed=0))
 
 
 def is_alive(process):

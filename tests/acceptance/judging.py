@@ -1,9 +1,12 @@
-"""What the figures of DPO, GRPO and enrolment share: AN4's voices, and a judge whose work outlasts an interruption."""
+"""What the figures share: AN4's voices, a model with faults to mend, and a judge that remembers its work."""
 
 import hashlib
 import json
 from dataclasses import asdict, replace
 
+from helpers import kathleen
+
+import gepard_train
 from gepard_train import files
 from gepard_train.audio.codecs import BUILTIN_ID, load_codec
 from gepard_train.devices import choose_device
@@ -27,6 +30,15 @@ def references(speech, split):
 
 def verdict_texts():
     return read_prompts(shipped("data", "eval", "general.txt"), "general")
+
+
+def plain_fine_tune(speech, out):
+    """Half an hour of Kathleen, with no distillation. It is hard to understand, and its short phrases fail."""
+    if not (final := out / "undistilled/final").exists():
+        source = kathleen(speech, out / "30-minutes.csv", 30)
+        corpus = gepard_train.dataset(source, codec_of="builtin", out=out / "30-minutes", overwrite=True).out
+        gepard_train.finetune(corpus, checkpoint="builtin", listen=False, out=final.parent)
+    return final
 
 
 def spoken(model, cases, sampling=Sampling()):

@@ -1,150 +1,74 @@
-"""Do DPO and GRPO make short prompts reliable in a single pass? No setting was chosen on the test fragments."""
+"""DPO, GRPO and distillation at equal cost, on a model whose short phrases fail. No setting was chosen on these."""
 
 import time
-from collections import Counter
 from functools import cache
-from itertools import cycle
 
 import pytest
-from helpers import cli
-from judging import Judge, references, spoken
+from judging import Judge, plain_fine_tune, spoken, verdict_texts
 
 import gepard_train
 from gepard_train import files
-from gepard_train.demo import phrases
-from gepard_train.demo.piper import VOICES, PiperSpeaker
-from gepard_train.demo.recordings import dpo_prompts
 from gepard_train.evaluation.cases import Case
 from gepard_train.evaluation.verdict import Check, compare
-from gepard_train.scoring.measures import FAILURES, WER, total
-from gepard_train.synthesis.config import Sampling
-from gepard_train.synthesis.samples import Sample
-from gepard_train.synthesis.voices import voice_of_file
+from gepard_train.files import shipped
+from gepard_train.scoring.measures import FAILURES, WER, is_short
+from gepard_train.synthesis.texts import read_prompts
 
 pytestmark = pytest.mark.acceptance
-PROMPTS = 200
-DPO = {
-    "rounds": 6,
-    "judges.recogniser": "facebook/wav2vec2-base-960h",
-    "judges.speaker": "null",
-    "listen.judges.recogniser": "facebook/wav2vec2-base-960h",
-    "listen.judges.speaker": "null",
-    "validation.voice_share": 0,
-    "validation.repeats": 2,
-    "validation.hold_out": False,
-    "sample.voices_per_text": 2,
-    "sample.rollouts": 6,
-    "sample.temperature": 0.6,
-    "sample.min_cap": 60,
-    "pairs.per_group": 4,
-    "pairs.min_gap": 0.4,
-    "chosen_weight": 0.2,
-    "lora.targets": "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj",
-    "trainer.batch_size": 8,
-    "trainer.epochs": 3,
-    "trainer.learning_rate": 2e-4,
-    "trainer.rates.stop_head": 1,
-    "trainer.warmup_steps": 10,
-    "trainer.previews": 0,
-}
-GRPO = {key: DPO[key] for key in ("judges.recogniser", "lora.targets", "trainer.previews")} | {
-    "reward.similarity": 0,
-    "reward.quality": 0,
-    "sample.rollouts": 6,
-    "kl.weight": 0.1,
-    "listen.enabled": False,
-    "trainer.batch_size": 8,
-    "trainer.steps": 235,
-    "trainer.learning_rate": 1e-3,
-    "trainer.save_every": 20,
-}
+METHODS = ["dpo", "grpo", "distil"]
 
 
-def trained_voices(demo_run, speech):
-    return sorted((demo_run / "recordings/references").iterdir()) + references(speech, "train")[::9]
+def train(method, start, out, **keys):
+    """All three practise the same prompts: the short ones that ship, and a few of the others."""
+    prompts = read_prompts(shipped("data", "dpo_prompts.txt"), "prompts")
+    (out / "practised.txt").write_text(
+        "\n".join(text for n, text in enumerate(prompts) if is_short(text) or n % 4 == 0)
+    )
+    own = {"dpo": {"rounds": 2, "sample.limit": 400}, "distil": {"goal": "short-phrases"}}.get(method, {})
+    return getattr(gepard_train, method)(
+        start, prompts=out / "practised.txt", out=out / f"equal-{method}", **own, **keys
+    )
 
 
-def trained_prompts():
-    return [text for text in dpo_prompts(PROMPTS) if len(text.split()) <= 2]
-
-
-def improved(command, demo_run, speech):
-    """The model after `dpo` or `grpo`, and the core-minutes that it took."""
-    folder = demo_run / "short-phrases"
-    folder.mkdir(exist_ok=True)
-    (folder / "prompts.txt").write_text("\n".join(dpo_prompts(PROMPTS)))
-    validation = phrases.fragments("development") + phrases.held_out_development()[:10] + dpo_prompts(PROMPTS)[:170:3]
-    (folder / "validation.txt").write_text("\n".join(validation))
-    keys = GRPO if command == "grpo" else DPO | {"validation.prompts": folder / "validation.txt"}
-    keys = keys | {
-        "prompts": folder / "prompts.txt",
-        "voices": f"[{','.join(map(str, trained_voices(demo_run, speech)))}]",
-    }
-    if not (cost := folder / f"{command}.json").is_file():
+def core_minutes(method, start, out):
+    """DPO's two rounds set the cost. A dry run says how many steps the others can take in that time."""
+    if not (record := out / f"equal-{method}.json").is_file():
+        keys = {}
+        if method != "dpo":
+            trial = train(method, start, out, dry_run=True).figures
+            spare_seconds = 60 * core_minutes("dpo", start, out) - trial["seconds"]
+            keys["trainer.steps"] = round(trial["steps"] + spare_seconds / trial["seconds_a_step"])
         started = time.process_time()
-        cli(command, keys, checkpoint=demo_run / "finetune/final", out=folder / command)
-        files.write_json(cost, {"core_minutes": (time.process_time() - started) / 60})
-    return folder / command / "final", files.read_json(cost)["core_minutes"]
+        train(method, start, out, **keys)
+        files.write_json(record, {"core_minutes": (time.process_time() - started) / 60})
+    return files.read_json(record)["core_minutes"]
 
 
-@pytest.fixture(scope="module")
-def heard(demo_run, speech):
-    """A function from a system's name, and "short" or "sentences", to its scored clips."""
-    judge = Judge(demo_run)
-    seen, unseen = (
-        [voice_of_file(path, judge.codec) for path in paths]
-        for paths in (trained_voices(demo_run, speech), references(speech, "test"))
-    )
-    turns = (cycle(seen), cycle(unseen))
-    prompts = trained_prompts() + phrases.fragments("test")
-    cases = {"short": [Case(text, next(voices)) for text in prompts for voices in turns]}
-    cases["sentences"] = [Case(text, next(turns[n % 2])) for n, text in enumerate(phrases.held_out_test())]
-    assert len(cases["short"]) == 440
-
-    @cache
-    def takes(system, kind):
-        path = improved(system, demo_run, speech)[0] if system in ("dpo", "grpo") else demo_run / "finetune/final"
-        sampling = Sampling(cfg_scale=3 if system == "two-pass" else 1)
-        found = judge(spoken(gepard_train.load(path), cases[kind], sampling))
-        if kind == "short":
-            new = [one for one in found if one.text in phrases.fragments("test")]
-            parts = {"all": found, "unseen prompts": new, "unseen voices": found[1::2], "both": new[1::2]}
-            clean = {name: f"{1 - total(FAILURES, part):.1%}" for name, part in parts.items()}
-            print(f"Clean, {system}:", clean, Counter(one.outcome for one in found), flush=True)
-        return found
-
-    return takes
-
-
-def compared(heard, system, rival, kind):
-    found = compare(
-        Check(f"{rival} to {system}", [], heard(system, kind), heard(rival, kind)),
-        WER if kind == "sentences" else FAILURES,
-    )
-    print(found, found.interval, flush=True)
+@cache
+def changes(method, speech, out):
+    """In the failures of short phrases, and in the WER of sentences."""
+    start, judge = plain_fine_tune(speech, out), Judge(out)
+    print(f"{method}: {core_minutes(method, start, out):.0f} core-minutes")
+    models = [gepard_train.load(path) for path in (out / f"equal-{method}", start)]
+    found = []
+    for texts, measure in (
+        (read_prompts(shipped("data", "eval", "short.txt"), "short") * 8, FAILURES),
+        (verdict_texts()[::4], WER),
+    ):
+        sides = (judge(spoken(model, [Case(text) for text in texts])) for model in models)
+        found.append(compare(Check(method, [], *sides), measure))
+        print(found[-1], found[-1].interval, flush=True)
     return found
 
 
-def test_at_equal_cost_one_of_them_halves_the_failures(heard, demo_run, speech):
-    minutes = {command: improved(command, demo_run, speech)[1] for command in ("dpo", "grpo")}
-    print("Core-minutes:", minutes)
-    found = [compared(heard, command, "lora", "short") for command in minutes]
-    compared(heard, "grpo", "dpo", "short")
-    assert minutes["grpo"] == pytest.approx(minutes["dpo"], rel=0.15)
-    assert any(one.candidate <= one.baseline / 2 for one in found)
+def test_at_equal_cost_one_of_them_halves_the_failures(speech, out):
+    failures = [changes(method, speech, out)[0] for method in METHODS]
+    minutes = [core_minutes(method, plain_fine_tune(speech, out), out) for method in METHODS]
+    assert minutes == pytest.approx(minutes[:1] * 3, rel=0.15)
+    assert any(one.candidate <= one.baseline / 2 for one in failures)
 
 
-@pytest.mark.parametrize("command", ["dpo", "grpo"])
-def test_sentences_are_no_worse_and_one_pass_matches_guidance(heard, command):
+@pytest.mark.parametrize("method", METHODS)
+def test_sentences_are_no_worse(speech, out, method):
     # "No worse" is an upper bound on the change, which a wide interval fails.
-    assert compared(heard, command, "lora", "sentences").interval[1] < 0.05
-    assert compared(heard, command, "two-pass", "short").interval[1] < 0.02
-
-
-@pytest.mark.parametrize("name", VOICES)
-def test_the_codec_and_the_judge_leave_room_for_that(name, demo_run):
-    """The voices that the model learnt from, through the codec: what fails here is not the model's fault."""
-    judge, speaker = Judge(demo_run), PiperSpeaker(name)
-    scored = judge([Sample(Case(text), judge.codec.encode(speaker.say(text))) for text in trained_prompts()[::3]])
-    print(f"Clean, Piper's {name} through the codec: {1 - total(FAILURES, scored):.1%}")
-    assert total(FAILURES, scored) < 0.17
+    assert changes(method, speech, out)[1].interval[1] < 0.05
