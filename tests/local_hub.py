@@ -7,6 +7,7 @@ import re
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -44,10 +45,15 @@ class Fault:
     headers: dict = field(default_factory=dict)
 
 
+@cache  # A full-size model's take seconds, and every request needs them.
+def digests(content):
+    """As Git, and then Git LFS, name it."""
+    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest(), hashlib.sha256(content).hexdigest()
+
+
 def entry(name, content):
-    described = {"type": "file", "path": name, "size": len(content)}
-    described["oid"] = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
-    pointer = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
+    described = {"type": "file", "path": name, "size": len(content), "oid": digests(content)[0]}
+    pointer = {"oid": digests(content)[1], "size": len(content), "pointerSize": 130}
     return described | {"lfs": pointer} if name.endswith(LARGE) else described
 
 
@@ -129,7 +135,7 @@ class Handler(BaseHTTPRequestHandler):
         if content is None:
             return self.answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
-        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X_Repo_Commit": commit}
+        headers = {"ETag": f'"{digests(content)[1]}"', "X_Repo_Commit": commit}
         start, stop = (int(span[1]), min(int(span[2] or len(content)) + 1, len(content))) if span else (0, len(content))
         if self.command == "GET":
             self.server.fetched.add(name.rpartition("/")[2])
@@ -204,3 +210,4 @@ def local_hub(repos, monkeypatch, home):
             yield server
         finally:
             server.shutdown()
+            digests.cache_clear()
