@@ -95,3 +95,30 @@ def test_voices_are_told_apart_renamed_and_removed_and_stop_ends_a_replay(browse
     press("Speak")
     says("The server cannot be reached.")
     page.close()
+
+
+def test_an_older_tab_resets_no_name_and_speaks_in_no_voice_that_was_removed(browser, pretrained):  # noqa: F811
+    page = browser.new_page()
+    recording = write_audio(Path("Ann.wav"), vowel(0, 2))
+
+    def says(words):
+        page.get_by_role("status").filter(has_text=words).wait_for()
+
+    with serving(pretrained, max_frames=9) as server:
+        page.goto(server.url)
+        page.locator("option").wait_for(state="attached")
+        described = {"name": "Bea", "description": "Calm.", "language": "de"}
+        voice = server.http.post("/voices/clone", data=described, files={"clip": recording.read_bytes()}).json()
+        page.set_input_files("#clip", recording)
+        says("already the voice Bea.")
+        assert server.http.get(f"/voices/{voice['id']}").json() == voice
+        page.get_by_label("This voice's name").fill("Cy")
+        page.keyboard.press("Enter")
+        says("Renamed the voice to Cy.")
+        server.http.delete(f"/voices/{voice['id']}")
+        page.get_by_label("Text").press("Enter")
+        says("The voice Cy has been removed.")
+        assert page.locator("option").all_inner_texts() == ["default"] and page.locator("#editing").is_hidden()
+        page.get_by_label("Text").press("Enter")
+        says("s of speech")
+    page.close()

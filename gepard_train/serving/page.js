@@ -38,11 +38,21 @@ function showChosen() {
   element("name").value = chosenVoice()?.name ?? "";
 }
 
-async function listVoices(chosen = "default") {
+async function listVoices(chosen) {
   ({data: voices} = await (await call("voices")).json());
-  element("voice").replaceChildren(...voices.map(voice => new Option(describe(voice), voice.id, false, voice.id === chosen)));
-  showChosen();
-  show("");
+  const wanted = chosen ?? element("voice").value;
+  element("voice").replaceChildren(...voices.map(voice => new Option(describe(voice), voice.id, false, voice.id === wanted)));
+  if (chosen || element("voice").value !== wanted) showChosen();
+}
+
+// Another tab or a client may have changed the voices. Nothing is said or done in a voice that the user did not choose.
+async function catchUp() {
+  const before = chosenVoice(), isUntouched = element("name").value === before?.name;
+  await listVoices();
+  if (before && !voices.some(voice => voice.id === before.id)) {
+    throw new Error(`The voice ${before.name} has been removed. The default voice is chosen now.`);
+  }
+  if (isUntouched && element("name").value === before.name) showChosen();
 }
 
 function unusedName(wanted) {
@@ -54,21 +64,23 @@ function unusedName(wanted) {
 async function clone() {
   const [file] = element("clip").files, form = new FormData();
   if (!file) return;
+  element("clip").value = "";
+  await listVoices();
   const name = unusedName(file.name.replace(/\.\w+$/, "") || "voice");
   form.append("clip", file);
   form.append("name", name);
-  element("clip").value = "";
+  form.append("keep_existing", "true");
   show("Listening to the recording…");
   const voice = await (await call("voices/clone", {method: "POST", body: form})).json();
-  // The same recording is the same voice, which keeps the name that it had.
-  const earlier = voices.find(known => known.id === voice.id);
-  if (earlier) await call(pathOf(voice), {method: "PATCH", body: JSON.stringify({name: earlier.name})});
+  const isKnown = voices.some(known => known.id === voice.id);
   await listVoices(voice.id);
-  show(earlier ? `That recording is already the voice ${earlier.name}.` : `Added the voice ${name}.`);
+  show(isKnown ? `That recording is already the voice ${voice.name}.` : `Added the voice ${name}.`);
 }
 
 async function rename() {
-  const voice = chosenVoice(), name = element("name").value.trim();
+  const name = element("name").value.trim();
+  await catchUp();
+  const voice = chosenVoice();
   if (!name) throw new Error("Type a name for the voice.");
   if (voices.some(other => other !== voice && other.name === name)) throw new Error(`Another voice is named ${name}.`);
   await call(pathOf(voice), {method: "PATCH", body: JSON.stringify({name})});
@@ -77,10 +89,11 @@ async function rename() {
 }
 
 async function remove() {
+  await catchUp();
   const voice = chosenVoice();
   if (!confirm(`Remove the voice ${voice.name}? Only uploading its recording again brings it back.`)) return;
   await call(pathOf(voice), {method: "DELETE"});
-  await listVoices();
+  await listVoices("default");
   show(`Removed the voice ${voice.name}.`);
 }
 
@@ -123,8 +136,10 @@ function stop() {
 async function speak() {
   stop();
   const speech = current = {request: new AbortController(), audio: new AudioContext({sampleRate: RATE}), next: 0};
-  const replay = element("replay"), parts = [], began = performance.now();
+  const replay = element("replay"), parts = [];
+  await catchUp();
   const output_format = {container: "raw", encoding: "pcm_s16le", sample_rate: RATE};
+  const began = performance.now();
   const body = JSON.stringify({transcript: element("text").value, voice: element("voice").value || "default", output_format});
   let firstAudio, last;
   replay.hidden = true;
@@ -156,11 +171,23 @@ const reporting = action => () => action().catch(error => {
 });
 element("speak").onclick = reporting(speak);
 element("stop").onclick = () => { stop(); show("Stopped."); };
-element("replay").onplay = () => { element("stop").disabled = false; };
+element("replay").onplay = () => {
+  // The stream may still be playing, and the two would talk over each other.
+  current?.audio.close();
+  current = null;
+  element("stop").disabled = false;
+};
 element("replay").onended = () => { element("stop").disabled = true; };
 element("voice").onchange = showChosen;
 element("rename").onclick = reporting(rename);
 element("remove").onclick = reporting(remove);
 element("clip").onchange = reporting(clone);
-element("key").onchange = reporting(() => listVoices());
-reporting(() => listVoices())();
+element("name").onkeydown = event => { if (event.key === "Enter" && !event.isComposing) element("rename").click(); };
+element("text").onkeydown = event => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  element("speak").click();
+};
+element("key").onchange = reporting(async () => { await listVoices(); show(""); });
+window.onfocus = reporting(catchUp);
+reporting(listVoices)();

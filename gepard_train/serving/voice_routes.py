@@ -23,6 +23,8 @@ class CartesiaUpload(Body):
     name: Name
     language: Language | None = None
     description: Annotated[str, Field(max_length=2_000)] = ""
+    # Our page's own: a recording that is a voice already keeps its name, description and language.
+    keep_existing: bool = False
 
 
 class OpenAIUpload(Body):
@@ -108,9 +110,14 @@ def router(service: Service) -> APIRouter:
     @routes.post("/voices/clone")
     async def clone(request: Request) -> dict[str, Any]:
         form, audio = await _read_upload(request, CartesiaUpload, "clip")
-        return _for_cartesia(
-            await service.change_voices(partial(voices.upload, audio, form.name, form.description, form.language))
-        )
+
+        def upload() -> ServedVoice:
+            known = {voice.id: voice.upload for voice in voices.all()}
+            voice = voices.upload(audio, form.name, form.description, form.language)
+            earlier = known.get(voice.id) if form.keep_existing else None
+            return voices.upload(audio, earlier.name, earlier.description, earlier.language) if earlier else voice
+
+        return _for_cartesia(await service.change_voices(upload))
 
     @routes.get("/voices/{name}")
     async def one(name: str) -> dict[str, Any]:
