@@ -35,6 +35,10 @@ class Studio:
     def printed(self):
         return (self.home / "studio.out").read_text()
 
+    @property
+    def has_voices(self):
+        return any(self.workspace.glob("*/.command.json"))
+
     def stop(self):
         self._process.terminate()
         assert self._process.wait(60) == 130 and "Traceback" not in self.printed, self.printed
@@ -59,11 +63,33 @@ class Tab:
         self.requested = []
         self.page.on("request", lambda request: self.requested.append(request.url))
 
-    def open(self, screen="Data"):
-        self.page.goto(self._studio.url)
-        # Either is there only once the page has asked the studio for its voices.
-        self.page.locator("#welcome p, #data-summary h3").first.wait_for()
+    def open(self, screen="Data", voice=""):
+        self.page.goto(f"{self._studio.url}/?voice={voice}")
+        if self._studio.has_voices:
+            self._expect(self.field("Base model")).not_to_have_value("", timeout=PATIENCE_MS)
+        else:
+            self.says("Welcome", "#welcome")
         self.go_to(screen)
+
+    def pick(self, label, option):
+        self.page.get_by_role("combobox", name=label, exact=True).click()
+        self.page.get_by_role("option", name=option, exact=True).click()
+
+    def switch_to(self, voice):
+        with self.page.expect_navigation(url=f"**voice={voice}**"):
+            self.pick("Voice", voice)
+        self.is_on(voice)
+
+    def is_on(self, voice):
+        picker = self.page.get_by_role("combobox", name="Voice", exact=True)
+        self._expect(picker).to_have_value(voice, timeout=PATIENCE_MS)
+
+    def ticked(self):
+        return self.page.locator("#models label:has(:checked)").all_inner_texts()
+
+    def advanced(self):
+        self.page.get_by_role("button", name="Advanced").click()
+        return self.field("Further keys")
 
     def go_to(self, name):
         self.page.get_by_role("tab", name=name, exact=True).click()

@@ -14,12 +14,15 @@ from starlette.testclient import TestClient
 from test_architecture import imports
 
 from gepard_train import GepardError, files
+from gepard_train.corpus.building import named_sources
+from gepard_train.pipeline.recipes import read_recipe
 from gepard_train.pipeline.records import read_command, write_command
 from gepard_train.studio import calls, intake, jobs
 from gepard_train.studio.config import PASSWORD_VARIABLE
-from gepard_train.studio.contenders import Contender, contenders, tally
-from gepard_train.studio.recipe_call import PUBLISHED, RecipeCall, recipe_names
+from gepard_train.studio.contenders import Contender, add_vote, contenders, leader, stored_rounds, tally
+from gepard_train.studio.recipe_call import PUBLISHED, PURPOSES, RecipeCall
 from gepard_train.studio.server import Guard
+from gepard_train.studio.wording import reworded
 from gepard_train.studio.workspace import Workspace
 
 
@@ -94,7 +97,7 @@ def test_a_command_from_a_shell_is_taken_up_and_shown_as_a_shell_reads_it(worksp
         replace(call, recipe="short-phrases").arguments()
     with pytest.raises(GepardError, match="sets out= itself"):
         call.with_typed("builtin", "out=elsewhere")
-    assert recipe_names()[0] == "voice" and "pretrain" not in recipe_names()
+    assert call.with_typed("builtin", "recipe=full-finetune").arguments()[1] == "recipe=full-finetune"
 
 
 def test_a_recipe_of_the_users_own_and_skipped_stages_are_taken_up(workspace):
@@ -172,5 +175,87 @@ def test_the_stored_formats_open(workspace, stored):
     clips = {one.listed.id: one for one in stored.proofreading().clips}
     assert (clips["0"].text, clips["0"].listed.audio, clips["1"].is_dropped) == ("Won.", "uploads/0.wav", True)
     assert RecipeCall.last_of(stored).base == "builtin" and jobs.last_job(stored.folder).state == jobs.FINISHED
-    (standing,) = tally(workspace.folder, [Contender(name, "builtin", stored) for name in ("Base", "Same")])
-    assert (standing.wins, standing.rounds) == (1, 1)
+    # Its one round was of a model against itself, which counts for nothing.
+    assert stored_rounds(workspace.folder)[0]["winner"] == Contender("Base", "builtin", stored).identity
+    assert tally(workspace.folder, "Ann", contenders(workspace, stored)) == []
+
+
+def model_in(folder, weights, **metadata):
+    files.write_text(Path(folder, "model.safetensors"), weights)
+    files.write_json(Path(folder, "training_metadata.json"), {"schema_version": 1, **metadata})
+    return Contender(folder, folder)
+
+
+def test_the_tally_is_of_one_voice_shows_ties_and_has_no_leader_in_a_draw(workspace):
+    first, second = models = [model_in(name, name) for name in ("first", "second")]
+    for voice, winner in (("Ann", first), ("Ann", None), ("Ann", second), ("Ben", second)):
+        add_vote(workspace.folder, voice, "Yes.", models, winner)
+    ann, ben = (tally(workspace.folder, voice, models) for voice in ("Ann", "Ben"))
+    assert [(one.wins, one.ties, one.rounds) for one in ann] == [(1, 1, 3)] * 2
+    assert (leader(ann), leader(ben)) == (None, second)
+
+
+def test_a_step_and_its_export_are_one_model_unless_the_export_changed_it():
+    step = {"saved_at": "noon", "stage": "sft", "global_step": 9}
+    adapter = model_in("adapter", "a", **step)
+    whole = model_in("whole", "b", **step, voice="Ann", export={"strength": 1})
+    assert whole.is_a_copy_of(adapter) and not model_in("later", "c", **step | {"global_step": 10}).is_a_copy_of(whole)
+    assert not model_in("weaker", "d", **step, voice="Ann", export={"strength": 0.5}).is_a_copy_of(whole)
+    assert not model_in("revoiced", "e", **step, voice="Ben", export={"strength": 1}).is_a_copy_of(whole)
+
+
+@pytest.mark.parametrize("recipe", PURPOSES)
+def test_every_job_takes_folders_of_one_name_and_its_own_field_and_gives_them_back(workspace, recipe):
+    voice = workspace.voice(workspace.create("Ann"))
+    folders = ["a/wavs", "b/wavs", "c/uploads"]
+    for folder in (*folders, voice.uploads):
+        write_audio(Path(folder, "1.wav"), vowel(0))
+    typed = {"prompts": "Got it.", "terms": "Siobhan = shiv awn", "language": "de"}.get(PURPOSES[recipe].input_key, "")
+    call = replace(RecipeCall.last_of(voice), recipe=recipe, base="builtin", folders=folders).with_input(typed)
+    (corpus,) = [stage.config for stage in call.stages() if stage.name == "corpus"]
+    sources = named_sources(corpus)
+    own = [one for name, one in sources.items() if name != "replay"]
+    assert sorted(one.path for one in own) == [*folders, "runs/Ann/uploads"]
+    assert {(one.speaker, one.language) for one in own} == {("Ann", "de" if typed == "de" else None)}
+    assert "replay" not in sources or sources["replay"].speaker is None
+    write_command(voice.folder, recipe, calls.keys_of(call.arguments()[2:]))
+    assert RecipeCall.last_of(voice) == call and call.typed_input == typed
+
+
+def test_a_bad_term_is_refused_by_its_line(workspace):
+    call = replace(RecipeCall.last_of(workspace.voice(workspace.create("Ann"))), recipe="vocabulary")
+    with pytest.raises(GepardError, match=r"^The list, line 2: this is not a term"):
+        call.with_input("Kubernetes\n???")
+
+
+@pytest.mark.parametrize(
+    ("stage", "message", "shown"),
+    [
+        (
+            "finetune",
+            "a/b holds another run: trainer.seed was 0 and is now 1. Restore that to resume, or choose another out=.",
+            'a/b holds another run: finetune.trainer.seed was 0 and is now 1. Restore that to resume, or press "Start '
+            'again". Starting again keeps the present run. Keys go under Advanced.',
+        ),
+        (
+            "corpus",
+            "Another process is writing to a/b. Wait for it, or choose another out=.",
+            "Another process is writing to a/b. Wait for it.",
+        ),
+        (
+            "corpus",
+            "Bring them back, or add shrink=true (in a recipe, corpus.shrink=true).",
+            "Bring them back, or add corpus.shrink=true. Keys go under Advanced.",
+        ),
+        ("corpus", "If they are one person, add speaker=NAME.", 'If they are one person, tick "It is all one person".'),
+        (None, "corpus.source=my.zip does not exist. Correct the path.", "my.zip does not exist. Correct the path."),
+        (
+            "corpus",
+            "take_1.wav reads 'x=1 or keep_voice=2'. Add check=true. Or give checkpoint= again.",
+            "take_1.wav reads 'x=1 or keep_voice=2'. Add corpus.check=true. Keys go under Advanced.",
+        ),
+    ],
+)
+def test_a_message_names_only_what_the_studio_lets_one_set(stage, message, shown):
+    assert reworded(message, read_recipe("voice"), stage) == shown
+    assert "=" not in reworded(message).replace("'x=1 or keep_voice=2'", "")

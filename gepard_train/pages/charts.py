@@ -57,6 +57,7 @@ def lines(
             axes.plot(*zip(*points, strict=True), label=name, linewidth=1.1, marker="." if len(points) < 30 else "")
         for name, level in (marks or {}).items():
             if level is not None:
+                axes.margins(y=0.12)  # Room for its name.
                 axes.axhline(level, color="grey", linestyle="--", linewidth=0.8)
                 axes.text(0.01, level, name, color="grey", va="bottom", transform=axes.get_yaxis_transform())
         if len(curves) > 1:

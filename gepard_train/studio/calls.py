@@ -1,13 +1,18 @@
 """Each action is one of the command line's commands. This is how it is shown, checked and run."""
 
+import io
 import shlex
+import sys
 import threading
 from collections.abc import Mapping
+from contextlib import redirect_stderr
 
+from gepard_train.errors import GepardError
 from gepard_train.pipeline import composing
 from gepard_train.pipeline.records import Keys
 from gepard_train.pipeline.registry import find_stage
 from gepard_train.stages.result import Result
+from gepard_train.studio.wording import reworded
 
 # Hydra keeps its state in a global, and each request has a thread of its own.
 COMPOSING = threading.Lock()
@@ -37,6 +42,20 @@ def shown(arguments: list[str]) -> str:
 def call(arguments: list[str]) -> Result:
     """In this process. It suits what takes seconds; the rest are jobs."""
     stage = find_stage(arguments[0])
-    with COMPOSING:
-        config = composing.from_arguments(stage.name, stage.config_class, arguments[1:])
-    return stage.run(config)
+    try:
+        with COMPOSING:
+            config = composing.from_arguments(stage.name, stage.config_class, arguments[1:])
+        return stage.run(config)
+    except GepardError as error:
+        raise GepardError(reworded(str(error))) from error
+
+
+def printed_by(arguments: list[str]) -> str:
+    """Runs it, and returns its remarks. The terminal gets them too."""
+    remarks = io.StringIO()
+    try:
+        with redirect_stderr(remarks):
+            call(arguments)
+    finally:
+        sys.stderr.write(remarks.getvalue())
+    return remarks.getvalue()

@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from gepard_train.training.history import read_history
 _REFERENCES_FOLDER = "references"
 _VOTES_FILE = "votes.json"
 FORMAT_VERSION = 1
+_MARKS_OF_A_STEP = ("saved_at", "stage", "global_step")
 
 
 @lru_cache(maxsize=256)
@@ -35,6 +36,7 @@ class Contender:
     # The base model speaks in a voice only by cloning it, or from a file that `enrol` has fitted.
     clones: Voice | None = None
     enrolled: Path | None = None
+    is_own: bool = True  # Whether it belongs to the voice that is open.
 
     @property
     def identity(self) -> str:
@@ -45,6 +47,18 @@ class Contender:
         if self.enrolled:
             return files.digest([self.enrolled])
         return _fingerprint(folder, folder.stat().st_mtime_ns)
+
+    def is_a_copy_of(self, other: "Contender") -> bool:
+        """A step and its exports have other files, but speak alike unless the export changed the strength or voice."""
+        if self.identity == other.identity:
+            return True
+        if any(one.clones or one.enrolled for one in (self, other)):
+            return False
+        ours, theirs = both = [read_metadata(Path(one.checkpoint)) for one in (self, other)]
+        is_one_step = ours.get("saved_at") and all(ours.get(key) == theirs.get(key) for key in _MARKS_OF_A_STEP)
+        is_whole = all(one.get("export", {}).get("strength", 1) == 1 for one in both)
+        voices = [one.get("voice") for one in both if "export" in one]
+        return bool(is_one_step and is_whole and voices[:1] == voices[-1:])
 
     def _reference(self, key: str) -> list[str]:
         if self.clones is None:
@@ -66,32 +80,43 @@ class Contender:
 
 def _of_run(workspace: Workspace, run: Path) -> list[Contender]:
     """Its result, and its other saved steps, newest first."""
-    heard = {one.step: f": {one}" for one in read_history(run).steps}
-    name = workspace.label(run)
+    history, name = read_history(run), workspace.label(run)
+    # A guided step's figures are not of the one pass in which it speaks here.
+    heard = {} if history.is_guided else {one.step: f": {one}" for one in history.steps}
+    unheard = ", before distillation" if history.is_guided else ""
     chosen = read_metadata(run / "final").get("global_step") if (run / "final").is_dir() else None
-    found = (
-        [Contender(f"{name}, step {chosen} (its choice){heard.get(chosen, '')}", str(run / "final"))] if chosen else []
-    )
-    others = [folder for folder in reversed(saved_steps(run)) if step_of(folder) != chosen]
-    return found + [Contender(f"{name}, step {step_of(one)}{heard.get(step_of(one), '')}", str(one)) for one in others]
+    found = []
+    if chosen:
+        which = "its choice" if history.is_guided else f"step {chosen} (its choice){heard.get(chosen, '')}"
+        found.append(Contender(f"{name}, {which}", str(run / "final")))
+    others = [folder for folder in reversed(saved_steps(run)) if history.is_guided or step_of(folder) != chosen]
+    return found + [
+        Contender(f"{name}, step {step_of(one)}{heard.get(step_of(one), unheard)}", str(one)) for one in others
+    ]
 
 
-def contenders(workspace: Workspace, voice: Voice | None) -> list[Contender]:
+def downloads(voice: Voice) -> list[Path]:
+    """Newest first."""
+    return sorted(voice.downloads.glob("[!.]*.zip"), key=lambda path: -path.stat().st_mtime_ns)
+
+
+def contenders(workspace: Workspace, voice: Voice) -> list[Contender]:
     """The base, the recipe's result, the voice's other models, and then the rest of the workspace's."""
-    result = voice.handed_over() if voice else None
+    result = voice.handed_over()
     found = [one for run in workspace.runs() for one in _of_run(workspace, run)]
     exports = [folder for folder in workspace.checkpoints() if not (folder.parent / RUN_FILE).is_file()]
     exports = [folder for folder in exports if not (result and folder == result.folder)]
-    found += [Contender(f"{workspace.label(folder)}, exported", str(folder)) for folder in exports]
-    if voice is None:
-        return found
-    present = {str(run) for run in voice.runs()}
-    found.sort(
-        key=lambda one: (
-            not Path(one.checkpoint).is_relative_to(voice.folder),
-            str(Path(one.checkpoint).parent) not in present,
-        )
-    )
+    for folder in exports:
+        is_anothers = folder.name == "final" and not folder.is_relative_to(voice.folder)
+        what = "another voice's result" if is_anothers else "exported"
+        found.append(Contender(f"{workspace.label(folder)}, {what}", str(folder)))
+    homes = [voice.folder, *(workspace.folder / EXPORTS_FOLDER / path.stem for path in downloads(voice))]
+    found = [
+        one if any(map(Path(one.checkpoint).is_relative_to, homes)) else replace(one, is_own=False) for one in found
+    ]
+    newest_first = [str(run) for run in reversed(voice.runs())]
+    places = {run: place for place, run in enumerate(newest_first)}
+    found.sort(key=lambda one: (not one.is_own, places.get(str(Path(one.checkpoint).parent), len(places))))
     base = RecipeCall.last_of(voice).base
     first = [Contender(f"Base model ({base}), cloning with no training", base, voice)] if voice.has_corpus else []
     if result:
@@ -103,51 +128,62 @@ def contenders(workspace: Workspace, voice: Voice | None) -> list[Contender]:
 
 @dataclass(frozen=True)
 class Export:
-    folder: Path
-    archive: Path
     verdict: str
     commands: list[str]
 
 
-def export(workspace: Workspace, winner: Contender, name: str) -> Export:
+def export(workspace: Workspace, voice: Voice, winner: Contender, name: str) -> Export:
+    """The model goes to the workspace's exports, and its ZIP to the voice's downloads."""
     wanted = workspace.folder / EXPORTS_FOLDER / checked_name(name).replace(".", "-")
     out = files.unused_path(wanted)
     commands = [winner.merging(out), ["verify", f"checkpoint={out}"]]
     _, verified = map(calls.call, commands)
     archive = shutil.make_archive(str(workspace.scratch / out.name), "zip", out.parent, out.name)
-    return Export(out, Path(archive), verified.summary, list(map(calls.shown, commands)))
+    with files.atomic_file(files.unused_path(voice.downloads / Path(archive).name)) as scratch:
+        shutil.move(archive, scratch)
+    return Export(verified.summary, list(map(calls.shown, commands)))
 
 
 @dataclass(frozen=True)
 class Standing:
     contender: Contender
     wins: int
+    ties: int  # Rounds in which the listener could not tell.
     rounds: int
 
 
-def _rounds(workspace: Path) -> list[dict[str, Any]]:
+def stored_rounds(workspace: Path) -> list[dict[str, Any]]:
     path = workspace / _VOTES_FILE
     return files.read_stamped(path, FORMAT_VERSION)["rounds"] if path.is_file() else []
 
 
-def add_vote(workspace: Path, text: str, heard: list[Contender], winner: Contender | None) -> None:
+def add_vote(workspace: Path, voice: str, text: str, heard: list[Contender], winner: Contender | None) -> None:
     """No winner means that the listener could not tell."""
     labels = {one.identity: one.label for one in heard}
-    vote = {"text": text, "heard": labels, "winner": winner and winner.identity}
+    vote = {"voice": voice, "text": text, "heard": labels, "winner": winner and winner.identity}
     with FileLock(files.beside(workspace / _VOTES_FILE, "lock")):
-        rounds = [*_rounds(workspace), vote]
+        rounds = [*stored_rounds(workspace), vote]
         files.write_json(workspace / _VOTES_FILE, {"format_version": FORMAT_VERSION, "rounds": rounds})
 
 
-def tally(workspace: Path, contenders: list[Contender]) -> list[Standing]:
-    """Of those that have been in a round, the one that won the largest share first."""
-    rounds = _rounds(workspace)
-    standings = []
+def tally(workspace: Path, voice: str, contenders: list[Contender]) -> list[Standing]:
+    """Of the voice's own rounds. The model that won the largest share comes first."""
+    # A model that met only its own copy has beaten nothing.
+    rounds = [vote for vote in stored_rounds(workspace) if vote.get("voice", voice) == voice and len(vote["heard"]) > 1]
     # A recipe's result is also a step of its run. It gets one row, under its first name.
     distinct: dict[str, Contender] = {}
     for one in contenders if rounds else ():
         distinct.setdefault(one.identity, one)
+    own = {identity for identity, one in distinct.items() if one.is_own}
+    rounds = [vote for vote in rounds if "voice" in vote or own >= vote["heard"].keys()]
+    standings = []
     for identity, one in distinct.items():
-        if own := [vote for vote in rounds if identity in vote["heard"]]:
-            standings.append(Standing(one, sum(vote["winner"] == identity for vote in own), len(own)))
+        if winners := [vote["winner"] for vote in rounds if identity in vote["heard"]]:
+            standings.append(Standing(one, winners.count(identity), winners.count(None), len(winners)))
     return sorted(standings, key=lambda standing: (-standing.wins / standing.rounds, -standing.rounds))
+
+
+def leader(standings: list[Standing]) -> Contender | None:
+    """None if no model has won a larger share than every other."""
+    shares = [one.wins / one.rounds for one in standings]
+    return standings[0].contender if shares and shares[0] > max(shares[1:], default=0) else None

@@ -63,6 +63,7 @@ def uploaded_names(voice: Voice) -> list[str]:
 
 def remove_uploads(voice: Voice, names: list[str]) -> None:
     for name in set(names) & set(uploaded_names(voice)):
+        voice.removal_mark.touch()
         (voice.uploads / name).unlink()
 
 

@@ -58,14 +58,14 @@ class Job:
         return found.groupdict() if found else None
 
     def steps_of(self, stage: str) -> int | None:
-        """From the plan that it printed. A recipe may train in several stages."""
-        current = None
+        """From the last plan that it printed. A recipe may train in several stages, and a stage in several phases."""
+        current = steps = None
         for line in self.log:
             if begun := _STAGE.match(line):
                 current = begun["name"]
             elif current == stage and (plan := re.match(r"Steps: +([\d,]+),", line)):
-                return int(plan[1].replace(",", ""))
-        return None
+                steps = int(plan[1].replace(",", ""))
+        return steps
 
     @property
     def activity(self) -> str | None:

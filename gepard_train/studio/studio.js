@@ -1,17 +1,35 @@
-// Proofreading from the keyboard, the waveform's cursor, and a microphone that the browser leaves alone.
+// The page's address, proofreading from the keyboard, the waveform's cursor, and a microphone that is left alone.
 (() => {
   const find = (selector) => document.querySelector(selector);
   const player = () => find("#player audio");
   // A browser refuses to play before the user has touched the page. The player's own button then still works.
   const play = () => player()?.play().catch(() => {});
 
+  // As the page was opened. Gradio selects the first screen while it draws, and that changes the address.
+  const opened = new URLSearchParams(location.search);
+
+  function addressWith(keys) {
+    const address = new URL(location);
+    for (const [key, value] of Object.entries(keys)) if (value) address.searchParams.set(key, value);
+    return address;
+  }
+
   window.studio = {
+    asked: (key) => opened.get(key) ?? "",
+    note: (key, value) => history.replaceState(null, "", addressWith({ [key]: value })),
+    open(voice, screen) {
+      if (voice && voice !== new URLSearchParams(location.search).get("voice")) location.assign(addressWith({ voice, screen }));
+    },
+    show(screen) {
+      studio.note("screen", screen);
+      for (const audio of document.querySelectorAll("audio")) audio.pause();
+    },
     // After each move to a clip. The page is drawn a moment after the event that brings it.
-    begin: () => setTimeout(() => {
-      // If a search has begun meanwhile, its Enter must not approve this clip.
-      const isSearching = document.activeElement?.closest("#search");
-      if (matchMedia("(hover: hover)").matches && !isSearching) find("#transcript textarea")?.focus({ preventScroll: true });
-      play();
+    begin: (plays = true) => setTimeout(() => {
+      // If the user has gone to another field meanwhile, its Enter must not approve this clip.
+      const isElsewhere = document.activeElement?.closest("#search, #voices");
+      if (matchMedia("(hover: hover)").matches && !isElsewhere) find("#transcript textarea")?.focus({ preventScroll: true });
+      if (plays && player()?.offsetParent) play();
     }, 100),
   };
 

@@ -1,5 +1,6 @@
 """What is where in the workspace. A voice is the ordinary `out=` folder of a recipe."""
 
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from gepard_train.corpus.clip_list import built_at
-from gepard_train.corpus.proofreading import Proofreading
+from gepard_train.corpus.proofreading import Proofreading, Totals, totals_of
 from gepard_train.corpus.store import CORPUS_FILE
 from gepard_train.errors import require
 from gepard_train.model.config import GEPARD_FILE
@@ -47,6 +48,10 @@ def _folders_with(marks: tuple[str, ...], folder: Path, depth: int = _DEEPEST) -
         yield from _folders_with(marks, folder / name, depth - 1)
 
 
+def _changed_at(path: Path) -> int:
+    return path.stat().st_mtime_ns if path.exists() else 0
+
+
 @lru_cache(maxsize=4)
 def _proofreading(corpus: Path, built: tuple[int, ...]) -> Proofreading:
     return Proofreading(corpus)
@@ -56,7 +61,7 @@ def _proofreading(corpus: Path, built: tuple[int, ...]) -> Proofreading:
 class HandedOver:
     folder: Path
     what: str
-    remarks: list[str]  # Why, and what to do about it.
+    remarks: list[str]  # Why it is not the trained model, and what to do about that.
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,31 @@ class Voice:
         return self.folder / "recorded"
 
     @property
+    def lists(self) -> Path:
+        """The terms and phrases that were typed."""
+        return self.folder / "lists"
+
+    @property
+    def downloads(self) -> Path:
+        """A ZIP of each export."""
+        return self.folder / "downloads"
+
+    @property
+    def removal_mark(self) -> Path:
+        """It is touched when the user removes uploads."""
+        return self.folder / ".removed"
+
+    @property
+    def has_lost_uploads(self) -> bool:
+        """Whether the corpus may hold clips that the user has removed since."""
+        return _changed_at(self.removal_mark) > max(built_at(self.corpus), default=math.inf)
+
+    @property
+    def has_unprepared_changes(self) -> bool:
+        """Whether uploads or takes have come or gone since a job last began."""
+        return max(map(_changed_at, (self.uploads, self.recorded))) > _changed_at(self.folder / COMMAND_FILE)
+
+    @property
     def enrolled(self) -> Path:
         return self.folder / "enrolled.voice"
 
@@ -88,8 +118,9 @@ class Voice:
         """The recipe's result. It need not be the model that was trained."""
         if (result := stored_result(self.folder / "final")) is None:
             return None
-        what = _HANDED_OVER.get(result.figures.get("handed_over", ""), "the trained model")
-        return HandedOver(self.folder / "final", what, result.closing.splitlines())
+        kind = result.figures.get("handed_over", "")
+        remarks = [] if kind == "fine-tune" else result.closing.splitlines()
+        return HandedOver(self.folder / "final", _HANDED_OVER.get(kind, "the trained model"), remarks)
 
     @property
     def has_corpus(self) -> bool:
@@ -98,6 +129,21 @@ class Voice:
     def proofreading(self) -> Proofreading:
         require(self.has_corpus, "This voice has no clips yet. Add recordings under Data, and prepare them.")
         return _proofreading(self.corpus, built_at(self.corpus))
+
+    def totals(self) -> Totals:
+        """Without the speech that a recipe mixes in by its share."""
+        proofreading = self.proofreading()
+        own = {source["name"] for source in proofreading.corpus.sources if not source["share"]}
+        return totals_of([one for one in proofreading.clips if one.listed.source in own or not own])
+
+    def stage_of(self, run: Path) -> Path:
+        """The folder of the stage that a run belongs to. A stage may have several phases or rounds."""
+        return self.folder.joinpath(*run.relative_to(self.folder).parts[:1])
+
+    @property
+    def has_an_unfinished_run(self) -> bool:
+        """Only the newest counts. An older one may be of a job that the user has turned away from."""
+        return any(not (self.stage_of(run) / "final").is_dir() for run in self.runs()[-1:])
 
     def runs(self) -> list[Path]:
         """Its present runs, oldest first, without those that the recipe has set aside."""

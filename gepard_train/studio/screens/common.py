@@ -12,11 +12,11 @@ import gradio as gr
 
 from gepard_train import console
 from gepard_train.errors import GepardError, first_line, os_errors
-from gepard_train.model.sources import BUILTIN
 from gepard_train.pages.render import environment
 from gepard_train.studio import calls
-from gepard_train.studio.recipe_call import PUBLISHED
-from gepard_train.studio.workspace import Workspace
+from gepard_train.studio.jobs import FAILED, Job
+from gepard_train.studio.recipe_call import RecipeCall
+from gepard_train.studio.workspace import Voice
 
 _TEMPLATES = Path(__file__).parent.with_name("templates")
 _SECONDS_TO_READ = 20
@@ -36,6 +36,12 @@ def view(template: str, **context: Any) -> str:
 
 def notice(text: str, tone: str = "") -> str:
     return view("notice.html", text=text, tone=tone)
+
+
+def job_view(voice: Voice, job: Job) -> str:
+    stage = job.stage["name"] if job.stage else None
+    error = RecipeCall.last_of(voice).reworded(job.error, stage) if job.state == FAILED else None
+    return view("job.html", job=job, error=error)
 
 
 def _message(error: Exception) -> str:
@@ -76,6 +82,11 @@ def wire(
     return gr.on(list(triggers), guarded, list(inputs), list(outputs), **options)
 
 
+def in_browser(trigger: Any, script: str, inputs: Sequence[Any] = (), outputs: Sequence[Any] = ()) -> None:
+    """`script` is a function in JavaScript. The studio is not asked."""
+    trigger(None, list(inputs), list(outputs), js=script, trigger_mode="always_last", show_progress="hidden")
+
+
 def panel(name: str) -> gr.HTML:
     return gr.HTML(elem_id=name, elem_classes="panel", apply_default_css=False, js_on_load=None)
 
@@ -87,20 +98,3 @@ def signal() -> gr.Textbox:
 
 def fresh() -> str:
     return uuid.uuid4().hex
-
-
-def base_picker(info: str) -> gr.Dropdown:
-    """It is blank until a voice's settings have arrived."""
-    return gr.Dropdown(
-        [BUILTIN, PUBLISHED], value=None, label="Base model", info=info, allow_custom_value=True, min_width=240
-    )
-
-
-def base_choices(workspace: Workspace, own: Path) -> list[str]:
-    """A voice's own models are replaced when it is trained again, so they cannot be its base."""
-    return [BUILTIN, PUBLISHED, *(str(path) for path in workspace.checkpoints() if not path.is_relative_to(own))]
-
-
-def further_keys(example: str) -> gr.Textbox:
-    with gr.Accordion("Advanced", open=False):
-        return gr.Textbox(label="Further keys", info="Keys of the recipe, as in a shell.", placeholder=example)

@@ -9,7 +9,7 @@ import gradio as gr
 import numpy as np
 
 from gepard_train.audio.writing import wav_bytes
-from gepard_train.corpus.proofreading import Proofreading, totals_of
+from gepard_train.corpus.proofreading import Proofreading, place_of_text, totals_of
 from gepard_train.corpus.readers.clip import clean
 from gepard_train.errors import GepardError
 from gepard_train.pages.render import data_url
@@ -43,7 +43,8 @@ def _heading(proofreading: Proofreading, place: int) -> str:
 def _heard(proofreading: Proofreading, place: int) -> str:
     clip = proofreading.clips[place]
     heard = clip.listed.heard
-    return view("heard.html", clip=clip, words=heard and marked_words(clip.text, heard, proofreading.language))
+    words = heard and marked_words(clip.text, heard, proofreading.language)
+    return view("heard.html", clip=clip, words=words, place=place_of_text(proofreading.corpus, clip.listed))
 
 
 @dataclass(frozen=True)
@@ -51,20 +52,35 @@ class _Position:
     name: str  # Of the voice.
     proofreading: Proofreading
     place: int
+    seen: tuple[str, str] = ("", "")  # The text and the speaker that the tab was given.
 
     def moved(self, by: int) -> "_Position":
         return replace(self, place=min(max(self.place + by, 0), len(self.proofreading.clips) - 1))
 
-    def differs_from(self, text: str, speaker: str) -> bool:
+    @property
+    def saved(self) -> tuple[str, str]:
         clip = self.proofreading.clips[self.place]
-        return (clean(text), clean(speaker)) != (clip.text, clip.speaker or "")
+        return clip.text, clip.speaker or ""
+
+    def wanted(self, *typed: str) -> tuple[str, ...]:
+        """A field that the user has left alone must not undo what another tab has saved since."""
+        fields = zip(map(clean, typed), self.seen, self.saved, strict=True)
+        return tuple(saved if value == seen else value for value, seen, saved in fields)
+
+    def differs_from(self, text: str, speaker: str) -> bool:
+        return self.wanted(text, speaker) != self.saved
+
+    def keep(self, text: str, speaker: str) -> None:
+        self.proofreading.keep(self.place, *self.wanted(text, speaker))
+
+    def address(self, seen: tuple[str, str]) -> str:
+        listed = self.proofreading.clips[self.place].listed
+        return json.dumps([self.name, seen, listed.source, listed.id, self.place])
 
     def shown(self) -> tuple[Any, ...]:
         """The values of the screen's `outputs`."""
-        clip = self.proofreading.clips[self.place]
-        address = json.dumps([self.name, clip.listed.source, clip.listed.id, self.place])
         panels = (draw(self.proofreading, self.place) for draw in (_heading, _player, _heard))
-        return address, *panels, clip.text, clip.speaker or ""
+        return self.address(self.saved), *panels, *self.saved
 
 
 class ProofreadScreen:
@@ -104,12 +120,12 @@ class ProofreadScreen:
         ):
             wire([trigger], handler, inputs, self.outputs, **_IN_ORDER).then(None, js="() => studio.begin()")
         wire([search.submit], self._find, [shown, search], self.outputs, **_IN_ORDER)
-        wire([text.blur, speaker.blur], self._leave_field, fields, [heading, heard], **_IN_ORDER)
+        wire([text.blur, speaker.blur], self._leave_field, fields, [shown, heading, heard], **_IN_ORDER)
 
     def _at(self, shown: str) -> _Position:
-        name, *clip = json.loads(shown)
+        name, seen, *clip = json.loads(shown)
         proofreading = self._workspace.voice(name).proofreading()
-        return _Position(name, proofreading, proofreading.place_of(*clip))
+        return _Position(name, proofreading, proofreading.place_of(*clip), tuple(seen))
 
     def load(self, name: str) -> tuple[Any, ...]:
         """At the first clip that no one has looked at."""
@@ -124,7 +140,7 @@ class ProofreadScreen:
     def _save_changes(self, shown: str, text: str, speaker: str) -> _Position:
         at = self._at(shown)
         if at.differs_from(text, speaker):
-            at.proofreading.keep(at.place, text, speaker)
+            at.keep(text, speaker)
         return at
 
     def _leave_field(self, shown: str, text: str, speaker: str) -> Any:
@@ -133,15 +149,19 @@ class ProofreadScreen:
         # Saving would also bring back a clip that has just been dropped.
         if not at.differs_from(text, speaker) or at.proofreading.clips[at.place].is_dropped:
             return gr.skip()
-        at.proofreading.keep(at.place, text, speaker)
-        return _heading(at.proofreading, at.place), _heard(at.proofreading, at.place)
+        at.keep(text, speaker)
+        return (
+            at.address((clean(text), clean(speaker))),
+            _heading(at.proofreading, at.place),
+            _heard(at.proofreading, at.place),
+        )
 
     def _move(self, by: int, shown: str, text: str, speaker: str) -> tuple[Any, ...]:
         return self._save_changes(shown, text, speaker).moved(by).shown()
 
     def _keep(self, shown: str, text: str, speaker: str) -> tuple[Any, ...]:
         at = self._at(shown)
-        at.proofreading.keep(at.place, text, speaker)
+        at.keep(text, speaker)
         return at.moved(1).shown()
 
     def _drop(self, shown: str) -> tuple[Any, ...]:

@@ -1,8 +1,9 @@
-"""Train: a recipe and a base go in, and the screen follows the run's own files."""
+"""Train: a job and a base go in, and the screen follows the run's own files."""
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -10,27 +11,17 @@ from typing import Any
 import gradio as gr
 
 from gepard_train import files
-from gepard_train.corpus.proofreading import totals_of
 from gepard_train.corpus.store import Corpus
 from gepard_train.evaluation.config import FORMAT_VERSION, PAGE_FILE, RESULTS_FILE
 from gepard_train.methods.config import FinetuneConfig
-from gepard_train.model.sources import RUN_FILE
+from gepard_train.model.sources import DISTIL_FOLDER, RUN_FILE
 from gepard_train.studio import jobs
-from gepard_train.studio.recipe_call import RecipeCall, recipe_names
-from gepard_train.studio.screens.common import (
-    base_choices,
-    base_picker,
-    fresh,
-    further_keys,
-    or_notice,
-    panel,
-    signal,
-    view,
-    wire,
-)
+from gepard_train.studio.recipe_call import PURPOSES, RecipeCall
+from gepard_train.studio.screens.common import fresh, job_view, or_notice, panel, view, wire
+from gepard_train.studio.screens.form import RecipeForm
 from gepard_train.studio.workspace import Workspace
 from gepard_train.training.history import read_history
-from gepard_train.training.metrics import read_metrics
+from gepard_train.training.metrics import METRICS_FILE, read_metrics
 from gepard_train.training.page import summary_of
 from gepard_train.training.validation import saved_previews
 
@@ -65,22 +56,27 @@ def estimate(config: FinetuneConfig, corpus: Corpus, earlier_runs: Iterable[Path
     return Estimate(steps, trainer.batch_size, frames / rate if rate else None)
 
 
+def _first_phase(run: Path) -> Path | None:
+    """The fine-tune that `run` distils, if it is a second phase."""
+    return run.parent if run.name == DISTIL_FOLDER and (run.parent / RUN_FILE).is_file() else None
+
+
 class TrainScreen:
-    def __init__(self, workspace: Workspace, name: gr.Textbox) -> None:
+    def __init__(self, workspace: Workspace, name: gr.Textbox, form: RecipeForm, changed: gr.Textbox) -> None:
         self._workspace = workspace
+        self._form = form
+        shared = form.of_train
+        shared.render_purpose()
         with gr.Row():
-            recipe = gr.Dropdown(
-                recipe_names(), label="Recipe", info="voice is the usual job.", allow_custom_value=True
-            )
-            base = base_picker("The model to start from.")
-            is_quick = gr.Checkbox(label="Quick evaluation", info="60 texts, not 400. It sees only large changes.")
-            polishes = gr.Checkbox(label="Polish", info="For fewer wrong words. It takes several times as long.")
-        further = further_keys("finetune.trainer.steps=500 finetune.trainer.tensorboard=true")
+            for field in (shared.base, form.is_quick, form.polishes):
+                field.render()
+        shared.render_advanced()
         self.plan = panel("plan")
         with gr.Row():
-            self.start = gr.Button("Start", variant="primary", scale=3)
-            self.time = gr.Button("Time it first", scale=1)
-            self.stop = gr.Button("Stop", scale=1, interactive=False)
+            self.start = gr.Button("Start", variant="primary", scale=3, min_width=280)
+            self.start_again = gr.Button("Start again", scale=1, min_width=130, visible=False)
+            self.time = gr.Button("Time it first", scale=1, min_width=130)
+            self.stop = gr.Button("Stop", scale=1, min_width=100, interactive=False)
         self.panels = {
             panel("train-job"): self._job,
             panel("result"): self._result,
@@ -89,30 +85,19 @@ class TrainScreen:
         }
         with gr.Accordion("What the job printed", open=False):
             self.panels[panel("log")] = self._log
-        self.settings = [recipe, base, is_quick, polishes, further]
+        self.inputs = form.inputs(shared)
+        # What makes the plan out of date.
+        self.edits = [field.change for field in (shared.recipe, shared.base, form.is_quick, form.polishes)]
+        self.edits += [field.blur for field in (shared.prompts, shared.terms, shared.language, shared.further)]
+        self.edits += [shared.language.submit, shared.further.submit]
 
-        changes = [recipe.change, base.change, is_quick.change, polishes.change, further.blur, further.submit]
-        wire(changes, self.draw_plan, [name, *self.settings], [self.plan], trigger_mode="always_last")
-        self.started = signal()
-        wire([self.start.click], self._start, [name, *self.settings], [self.started])
-        wire([self.time.click], lambda *values: self._call(*values).time(), [name, *self.settings], [])
+        wire([self.start.click], self._start, self.inputs, [changed])
+        wire([self.start_again.click], partial(self._start, again=True), self.inputs, [changed])
+        wire([self.time.click], lambda *values: form.call(*values).time(), self.inputs, [])
         wire([self.stop.click], self._stop, [name], [])
 
-    def load_settings(self, name: str) -> tuple[Any, ...]:
-        last = RecipeCall.last_of(self._workspace.voice(name))
-        base = gr.Dropdown(value=last.base, choices=base_choices(self._workspace, last.voice.folder))
-        return last.recipe, base, last.is_quick, last.polishes, last.further_text
-
-    def _call(
-        self, name: str, recipe: str | None, base: str | None, is_quick: bool, polishes: bool, further: str
-    ) -> RecipeCall:
-        last = RecipeCall.last_of(self._workspace.voice(name))
-        return replace(
-            last.with_typed(base, further), recipe=recipe or last.recipe, is_quick=is_quick, polishes=polishes
-        )
-
-    def _start(self, *values: Any) -> str:
-        self._call(*values).start()
+    def _start(self, *values: Any, again: bool = False) -> str:
+        self._form.call(*values).start(again=again)
         return fresh()
 
     def _stop(self, name: str) -> None:
@@ -123,17 +108,19 @@ class TrainScreen:
         return or_notice(self._plan, *values)
 
     def _plan(self, *values: Any) -> str:
-        call = self._call(*values)
+        call = self._form.call(*values)
         stages = call.stages()
         tuning = next((stage for stage in stages if stage.kind.name == "finetune"), None)
+        description = call.definition.description().partition("\n")[0].replace("$out", str(call.voice.folder))
         expected = totals = None
         if call.voice.has_corpus:
-            totals = totals_of(call.voice.proofreading().clips)
+            totals = call.voice.totals()
         if call.voice.has_corpus and tuning:
             expected = estimate(tuning.config, Corpus(call.voice.corpus), self._workspace.runs())
         return view(
             "plan.html",
-            description=call.definition.description().partition("\n")[0].replace("$out", str(call.voice.folder)),
+            description=None if call.recipe in PURPOSES else description,
+            is_for_a_voice=call.recipe == "voice",
             stages=[stage.name for stage in stages],
             totals=totals,
             estimate=expected,
@@ -142,14 +129,18 @@ class TrainScreen:
         )
 
     def _job(self, name: str) -> str:
-        job = jobs.last_job(self._workspace.voice(name).folder)
-        return view("job.html", job=job) if job and (job.is_running or not job.only_prepares) else ""
+        voice = self._workspace.voice(name)
+        job = jobs.last_job(voice.folder)
+        return job_view(voice, job) if job and (job.is_running or not job.only_prepares) else ""
 
     def _result(self, name: str) -> str:
         voice = self._workspace.voice(name)
         job = jobs.last_job(voice.folder)
-        # While a job is at work, what is there is the result of the one before it.
-        return view("result.html", result=None if job and job.is_running else voice.handed_over())
+        # Until a job has finished, what is there is the result of the one before it.
+        if (job and job.is_running) or voice.has_an_unfinished_run or not (result := voice.handed_over()):
+            return ""
+        remarks = [RecipeCall.last_of(voice).reworded(line, None) for line in result.remarks]
+        return view("result.html", result=result, remarks=remarks)
 
     def _log(self, name: str) -> str:
         job = jobs.last_job(self._workspace.voice(name).folder)
@@ -164,26 +155,29 @@ class TrainScreen:
     def _progress(self, name: str) -> str:
         if (run := self._newest_run(name)) is None:
             return ""
-        folder = self._workspace.voice(name).folder
+        voice = self._workspace.voice(name)
         records = read_metrics(run)
-        job = jobs.last_job(folder)
-        results = folder / "eval" / RESULTS_FILE
+        job = jobs.last_job(voice.folder)
+        # The choice among both phases' steps is recorded with the first.
+        first_phase = _first_phase(run)
+        decided = first_phase if first_phase and read_history(first_phase).verdict else run
+        results = voice.folder / "eval" / RESULTS_FILE
         # An evaluation that is older than the run's last step is of the run before it.
-        is_evaluated = results.is_file() and all(
-            path.stat().st_mtime <= results.stat().st_mtime for path in run.glob("final")
-        )
+        is_evaluated = records and results.is_file() and (run / METRICS_FILE).stat().st_mtime <= results.stat().st_mtime
+        phase = summary_of(run, records)
         return view(
             "progress.html",
-            run=self._workspace.label(run),
+            stage=voice.stage_of(run).name,
+            is_second_phase=bool(first_phase),
+            is_guided=read_history(run).is_guided,
             last=next((record for record in reversed(records) if "epoch" in record), None),
-            steps=job and job.steps_of(run.name),
-            heard=read_history(run).steps,
-            account=summary_of(run, records),
-            page=self._link(run / "report.html"),
-            evaluation=files.read_stamped(results, FORMAT_VERSION)
-            if is_evaluated and (run / "final").is_dir()
-            else None,
-            evaluation_page=self._link(folder / "eval" / PAGE_FILE),
+            steps=job and job.steps_of(voice.stage_of(run).name),
+            is_running=bool(job and job.is_running),
+            phase=phase,
+            account=phase if decided == run else summary_of(decided, []),
+            page=self._link(decided / "report.html"),
+            evaluation=files.read_stamped(results, FORMAT_VERSION) if is_evaluated else None,
+            evaluation_page=self._link(voice.folder / "eval" / PAGE_FILE),
         )
 
     def _samples(self, name: str) -> str:
@@ -191,9 +185,6 @@ class TrainScreen:
             return ""
         spoken = saved_previews(run)
         steps = sorted({*list(spoken)[-_SHOWN_STEPS:], *({0} & spoken.keys())}, reverse=True)
-        account = summary_of(run, [])
-        rows = [
-            (step, account.standing(step), [(text, self._workspace.url(path)) for text, path in spoken[step]])
-            for step in steps
-        ]
-        return view("samples.html", rows=rows)
+        url = self._workspace.url
+        players = {step: [(text, path.name, url(path)) for text, path in spoken[step]] for step in steps}
+        return view("heard_steps.html", spoken=players, summary=summary_of(run, read_metrics(run)))
