@@ -101,8 +101,9 @@ def _written_words(text: str, tokens: list[str], language: str) -> tuple[list[st
     # Normalising joins some words, as in "twenty one", so each word's own tokens only roughly add up to `tokens`.
     alone = [(token, place) for place, word in enumerate(written) for token in words(word, language)] or [("", 0)]
     places = []
-    for tag, start, _, first, last in Levenshtein.opcodes([token for token, _ in alone], tokens).as_list():
-        places += [alone[max(start - 1, 0) if tag == "insert" else start + n][1] for n in range(last - first)]
+    for block in Levenshtein.opcodes([token for token, _ in alone], tokens):
+        start, count = block.src_start, block.dest_end - block.dest_start
+        places += [alone[max(start - 1, 0) if block.tag == "insert" else start + n][1] for n in range(count)]
     return written, places
 
 
