@@ -99,7 +99,7 @@ def test_a_goal_that_was_reached_hides_no_harm_and_one_that_was_not_measured_say
 def test_any_measure_is_worded_from_its_own_name_unit_and_mark():
     pitch = Measure("pitch range", "semitones", RATE.of, 0, 0.1)
     assert verdict([change("delivery", pitch, 3.0, 5.5, 0.5, ceiling=6.0)])[1].startswith(
-        "Better: pitch range rose from 3.00 to 5.50 semitones, against the speaker's 6.00 (delivery)."
+        "Better: pitch range rose from 3.0 to 5.5 semitones, against the speaker's 6.0 (delivery)."
     )
 
 

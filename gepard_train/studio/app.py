@@ -3,7 +3,7 @@
 A page is of one voice, which its address names. Choosing another loads the page anew, so nothing is carried over.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any
@@ -74,7 +74,7 @@ def _follow_the_files(
     workspace: Workspace,
     triggers: list[Any],
     name: gr.Textbox,
-    panels: dict[gr.HTML, Callable[[str], str]],
+    panels: Mapping[gr.HTML, Callable[[str], str]],
     controls: list[Any],
 ) -> None:
     """Jobs, shells and other tabs write files, and the page looks. It sends only what changed, so no player restarts.

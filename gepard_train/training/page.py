@@ -94,7 +94,7 @@ class Summary:
 
 
 def _shown(name: str, heard: Heard | None) -> str | None:
-    value = heard and getattr(heard, name)
+    value = getattr(heard, name) if heard else None
     return None if value is None else choice._MEASURES[name].shown(value)
 
 

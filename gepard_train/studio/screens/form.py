@@ -11,36 +11,30 @@ from gepard_train.studio.screens.common import in_browser, view
 from gepard_train.studio.workspace import Workspace
 
 
+def _field_of(recipe: str, label: str, info: str, example: str) -> gr.Textbox:
+    """It takes several lines if its example has them."""
+    lines, most = (3, 8) if "\n" in example else (1, 1)
+    classes = ["only", f"for-{recipe}"]
+    return gr.Textbox(
+        label=label, info=info, placeholder=example, lines=lines, max_lines=most, elem_classes=classes, render=False
+    )
+
+
 class SharedFields:
     """Those that both Data and Train show. Each has its own copy, since a field can stand in only one place."""
 
     def __init__(self) -> None:
         self.recipe = gr.Radio(_choices("voice"), label="What to teach the model", render=False)
-        self.prompts = gr.Textbox(
-            label="Phrases to practise",
-            info="One on each line. You may leave it empty.",
-            placeholder="Got it.\nOne moment.",
-            lines=3,
-            max_lines=8,
-            elem_classes=["only", "for-short-phrases"],
-            render=False,
+        self.prompts = _field_of(
+            "short-phrases", "Phrases to practise", "One on each line. You may leave it empty.", "Got it.\nOne moment."
         )
-        self.terms = gr.Textbox(
-            label="Terms",
-            info="One on each line, spelt as in the transcripts. A respelling may follow, after = or a tab.",
-            placeholder="Kubernetes\nSiobhan = shiv awn",
-            lines=3,
-            max_lines=8,
-            elem_classes=["only", "for-vocabulary"],
-            render=False,
+        self.terms = _field_of(
+            "vocabulary",
+            "Terms",
+            "One on each line, spelt as in the transcripts. A respelling may follow, after = or a tab.",
+            "Kubernetes\nSiobhan = shiv awn",
         )
-        self.language = gr.Textbox(
-            label="Language",
-            info="Its tag, such as de for German.",
-            max_lines=1,
-            elem_classes=["only", "for-new-language"],
-            render=False,
-        )
+        self.language = _field_of("new-language", "Language", "Its tag, such as de for German.", "")
         # It is blank until the voice's settings have arrived.
         self.base = gr.Dropdown(
             [BUILTIN, PUBLISHED],
