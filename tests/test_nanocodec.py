@@ -14,6 +14,8 @@ from servers import floats, serving
 
 import gepard_train
 from gepard_train import fsq
+from gepard_train.audio import nano_batches
+from gepard_train.audio.nanocodec import NanoCodec
 from gepard_train.corpus.store import Corpus
 
 pytestmark = pytest.mark.full
@@ -68,6 +70,28 @@ def test_our_codes_equal_nemos_one_by_one(archive, nemo, workers):
         with torch.no_grad():
             tokens = nemo.encode(audio=audio[None], audio_len=torch.tensor([len(audio)]))[0][0]
         assert np.array_equal(Corpus("corpus").tokens(number), tokens) and len(tokens.unique()) > 30
+
+
+def test_batches_give_the_codes_of_one_clip_at_a_time(archive, nemo, monkeypatch):
+    # They end as loud as they are, so that wrong padding shows. One has a single frame, and one whole frames.
+    lengths = (700, 20 * 1_024, 9_001, 30_500, 5_000, 14_321)
+    clips = [vowel(number, 2)[2_000 : 2_000 + length] for number, length in enumerate(lengths)]
+    with torch.no_grad():
+        inputs = [{"audio": torch.from_numpy(clip)[None], "audio_len": torch.tensor([len(clip)])} for clip in clips]
+        alone = [nemo.encode(**one)[0][0].numpy() for one in inputs]
+        padded = torch.nn.utils.rnn.pad_sequence([one["audio"][0] for one in inputs[1:3]], batch_first=True)
+        theirs = nemo.encode(audio=padded, audio_len=torch.tensor(lengths[1:3]))[0][1, :, : alone[2].shape[1]]
+    assert not np.array_equal(theirs, alone[2])
+
+    monkeypatch.setattr(nano_batches, "_MOST_FRAMES", 64)
+    monkeypatch.setattr(nano_batches, "_FRAME_STEP", 8)
+    codec, singly = NanoCodec(archive), []
+    monkeypatch.setattr(codec, "encode", lambda clip, own=codec.encode: singly.append(1) or own(clip))
+    assert all(map(np.array_equal, map(fsq.pack, codec.encode_together(clips)), alone)) and len(singly) <= 1
+    # A latent near the boundary of two codes has its clip encoded alone.
+    monkeypatch.setattr(nano_batches, "NEAR", 0.2)
+    singly.clear()
+    assert all(map(np.array_equal, map(fsq.pack, codec.encode_together(clips[::4])), alone[::4])) and len(singly) == 2
 
 
 def test_the_published_layout_speaks_through_nemo(archive, nemo, monkeypatch):

@@ -1,5 +1,6 @@
 """The built-in codec: a small fixed autoencoder over the vocoder's parameters, with NanoCodec's geometry."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +38,9 @@ class BuiltinCodec:
 
     def encode(self, audio: np.ndarray) -> np.ndarray:
         return self.quantise(vocoder.analyse(audio))
+
+    def encode_together(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return list(map(self.encode, clips))
 
     def quantise(self, parameters: np.ndarray) -> np.ndarray:
         """The vocoder's parameters [4 * T, 42] to codes [T, 32]."""

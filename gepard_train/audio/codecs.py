@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -33,6 +34,9 @@ class CodecStream(Protocol):
 class Codec(Protocol):
     def encode(self, audio: np.ndarray) -> np.ndarray:
         """Mono float32 at 22,050 Hz to codes [ceil(samples / 1024), 32]."""
+
+    def encode_together(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """What `encode` gives for each, in fewer passes where that is faster."""
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
         """Codes [T, 32] to 1024 * T samples."""

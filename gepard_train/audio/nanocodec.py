@@ -5,6 +5,7 @@ import pickle
 import tarfile
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gepard_train import fsq
+from gepard_train.audio.nano_batches import BatchEncoder, can_batch
 from gepard_train.devices import to_device
 from gepard_train.errors import GepardError, first_line, import_extra, require, some
 
@@ -118,8 +120,13 @@ def _read_archive(path: Path) -> tuple[Any, dict[str, torch.Tensor]]:
         raise GepardError(f"{path} is not a readable .nemo file ({first_line(error)}). Download it again.") from error
 
 
+def in_full_precision() -> AbstractContextManager[None]:
+    """cuDNN's convolutions default to TF32, which has no more precision than half floats."""
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+
+
 class NanoCodec:
-    """One clip at a time and in fp32: padding changes a clip's last four frames, and bf16 3% of its tokens."""
+    """It encodes in fp32, since bf16 changes 3% of the tokens."""
 
     def __init__(self, path: Path, device: str = "cpu") -> None:
         config, weights = _read_archive(path)
@@ -146,10 +153,19 @@ class NanoCodec:
     @torch.inference_mode()
     def encode(self, audio: np.ndarray) -> np.ndarray:
         samples = torch.tensor(audio, dtype=torch.float32, device=self._device)[None]
-        # cuDNN's convolutions default to TF32, which has no more precision than half floats.
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with in_full_precision():
             tokens, _ = self._model.encode(audio=samples, audio_len=torch.tensor([len(audio)], device=self._device))
         return fsq.unfold(tokens[0].cpu().numpy())
+
+    @cached_property
+    def batches(self) -> BatchEncoder | None:
+        return BatchEncoder(self._model, torch.device(self._device)) if can_batch(self._model) else None
+
+    @torch.inference_mode()
+    def encode_together(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
+        with in_full_precision():
+            found = list(self.batches.tokens(clips)) if self.batches and len(clips) > 1 else [None] * len(clips)
+        return [self.encode(clip) if one is None else fsq.unfold(one) for clip, one in zip(clips, found, strict=True)]
 
     @torch.inference_mode()
     def decode(self, codes: np.ndarray) -> np.ndarray:
