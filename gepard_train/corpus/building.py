@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -13,14 +13,18 @@ from gepard_train import console, files
 from gepard_train.audio import codecs
 from gepard_train.corpus import store, voices
 from gepard_train.corpus.clip_list import ClipLister
+from gepard_train.corpus.cluster import connected
 from gepard_train.corpus.config import CorpusConfig, ReaderConfig, SourceConfig
 from gepard_train.corpus.edits import Edits, read_edits, storable
-from gepard_train.corpus.encoding import Encoder
+from gepard_train.corpus.encoding import Encoding
+from gepard_train.corpus.finished import Shards
+from gepard_train.corpus.machine import Machine
+from gepard_train.corpus.readers import archives, manifests, remote
 from gepard_train.corpus.readers.clip import Clip, Reading
 from gepard_train.corpus.readers.detect import read_source
 from gepard_train.corpus.report import Report, flaws
-from gepard_train.corpus.screening import EncodedBefore, Outcome, Screening
-from gepard_train.corpus.selection import TranscriptChecker, filtered, held, unless_shifted
+from gepard_train.corpus.screening import Outcome
+from gepard_train.corpus.selection import TranscriptChecker, filtered, good_enough, unless_shifted
 from gepard_train.corpus.spoken import given_language, is_english
 from gepard_train.corpus.store import Corpus, CorpusWriter, Entry
 from gepard_train.corpus.transcribing import clips_folder, with_heard_clips, with_long_clips_to_align
@@ -33,7 +37,7 @@ MAX_ROWS = 100_000_000
 _ROWS_SHOWN = 3
 # A source's language is told from so many of its first rows.
 _SAMPLED = 2_000
-# A larger source with no speakers is hardly one person's, and comparing its voices would take hours.
+# A larger source is hardly one person's, and comparing its voices would take hours.
 _MOST_COMPARED_UNASKED = 20_000
 _UNREACHABLE = ("missing audio", "unreadable", "empty file", "no transcript")
 # Losing more of a corpus than this looks like a disk that is not mounted, and not like tidying up.
@@ -72,8 +76,12 @@ def named_sources(config: CorpusConfig) -> dict[str, SourceConfig]:
     named = {name: SourceConfig(**shared | own.model_dump(exclude_unset=True)) for name, own in config.sources.items()}
     unnamed: dict[str, SourceConfig] = {}
     for path in config.source:
-        place = Path(os.path.abspath(Path(path).expanduser()))
-        is_manifest = place.is_file() and place.suffix != ".parquet"
+        if remote.is_url(path):
+            place = remote.path_in(path)
+            is_manifest = place.suffix.lower() in (*manifests.SUFFIXES, *archives.ENDINGS)
+        else:
+            place = Path(os.path.abspath(Path(path).expanduser()))
+            is_manifest = place.is_file() and place.suffix != ".parquet"
         name = place.parent.name if is_manifest else place.name.removesuffix(".parquet")
         if is_manifest and name in unnamed:
             name = f"{name}-{place.stem}"
@@ -137,7 +145,8 @@ def _source(config: CorpusConfig, name: str, own: SourceConfig, found: Reading, 
     is_small = (reading.count or MAX_ROWS) <= _MOST_COMPARED_UNASKED
     is_unlabelled = is_small and any(clip.speaker is None and isinstance(clip.audio, Path) for clip in head)
     is_cut = bool(found.unaligned or found.untranscribed) or any(clip.is_cut for clip in head)
-    compares_voices = is_cut or is_unlabelled or config.check.enabled or bool(config.keep_voice or config.keep_speaker)
+    is_asked = (config.check.enabled and is_small) or bool(config.keep_voice or config.keep_speaker)
+    compares_voices = is_cut or is_unlabelled or is_asked
     if not spoken and not found.unaligned and not found.untranscribed and are_plainly_english(texts):
         spoken = "en"
     return _Source(name, own, replace(reading, clips=chain(head, rest)), compares_voices, spoken)
@@ -175,13 +184,16 @@ def _entries(
         report.keep(clip, encoded, held_out)
         speaker = clip.speaker and storable(prefix + clip.speaker)
         side = "validation" if held_out else "train"
-        yield Entry(storable(clip.id), clip.text, speaker, source.name, source.config.language, side, encoded)
+        yield Entry(
+            storable(clip.id), clip.text, speaker, source.name, source.config.language, side, encoded, clip.disagreement
+        )
 
 
 def _write(
     config: CorpusConfig,
     sources: list[_Source],
-    screening: Screening,
+    engine: Machine | Shards,
+    workers: Workers,
     edits: Edits,
     codec_id: str,
     out: Path,
@@ -192,23 +204,25 @@ def _write(
     checker = TranscriptChecker(config.check, codec_id, out) if config.check.enabled else None
 
     report = Report()
-    speakers = voices.Speakers(report.notes)
+    speakers = voices.Speakers(report.notes, workers)
 
     def outcomes(source: _Source) -> Iterable[Outcome]:
         report.notes += source.reading.notes
-        found: Iterable[Outcome] = screening.outcomes(edits.applied(source.name, source.reading.clips))
+        is_heard = bool(checker or source.compares_voices)
+        found: Iterable[Outcome] = engine.outcomes(source.name, source.config, source.reading, edits, is_heard)
         if not checker:
             found = unless_shifted(found)
+        if config.min_quality is not None:
+            found = good_enough(found, config.min_quality, engine.set_aside)
         if config.filter:
             found = filtered(found, config.filter)
-        if checker or source.compares_voices:
-            found = held(found)
-            screening.rest()
         if checker:
-            found = list(found)
-            hearing = checker.hearing(config, source.name, source.spoken, found[:_SAMPLED], Workers())
+            rest = iter(found)
+            sample = list(islice(rest, _SAMPLED))
+            hearing = checker.hearing(config, source.name, source.spoken, sample, workers)
             source.spoken = hearing.language
-            found = checker.judged(checker.heard(found, hearing), hearing.recogniser, hearing.language)
+            found = engine.heard(chain(sample, rest), checker, hearing)
+            found = checker.judged(found, hearing.recogniser, hearing.language)
         if source.compares_voices:
             found = speakers.told_apart(found, config.keep_voice, source.name)
         return found
@@ -240,7 +254,7 @@ def _write(
             files.write_json(path, report.as_json(0))
             raise NothingKept(f"Every row was rejected: {report.rejections()}. {path} lists them all.", report)
         _check_little_is_lost(report, expected, out)
-        if repaired := screening.repaired:
+        if repaired := engine.screening.repaired:
             places = (f"{clip.file}, line {clip.line}" if clip.line else clip.file for clip in repaired)
             report.notes.append(
                 f"Repaired {len(repaired):,} texts that an earlier program had garbled: {some(places, 10)}. The first "
@@ -254,7 +268,7 @@ def _write(
         report.notes += [f"Warning: {flaw}" for flaw in flaws(report.as_json(0))]
         writer.sources = [source.description() for source in sources]  # The check may have told their languages.
         writer.finish()
-        files.write_json(folder / store.REPORT_FILE, report.as_json(screening.newly_encoded))
+        files.write_json(folder / store.REPORT_FILE, report.as_json(engine.newly_encoded))
         files.carry_over(out, folder, lambda name: store.owns(name) or name == "rejected.json")
     lister.write()
     return report
@@ -271,32 +285,36 @@ def build_corpus(config: CorpusConfig, out: Path, overwrite: bool = False) -> Re
     if config.keep_voice:
         voices.check_available()
     edits = Edits(read_edits(config.edits) if config.edits else [], len(named) > 1)
-    with files.exclusive(out):
+    with files.exclusive(out), ExitStack() as stack:
         previous = _previous_corpus(out, named, overwrite)
         readings = {name: read_source(source, clips_folder(out) / ".unpacked" / name) for name, source in named.items()}
-        readings = {name: with_long_clips_to_align(one, config.audio.max_seconds) for name, one in readings.items()}
         codec_id = _codec_of(readings, config.codec)
         if previous and not overwrite:
             require(
                 previous.codec_id == codec_id,
                 f"{out} holds a corpus made with {previous.codec_id}. Choose another out=, or add overwrite=true.",
             )
+        workers = stack.enter_context(connected(config.ray, out, config.workers)) if config.ray else Workers()
+        longest = config.audio.max_seconds
+        readings = {name: with_long_clips_to_align(one, longest, workers) for name, one in readings.items()}
         if any(reading.unaligned or reading.untranscribed for reading in readings.values()):
             codecs.check_available(codec_id)
-        sources = [_source(config, name, named[name], reading, out, Workers()) for name, reading in readings.items()]
+        sources = [_source(config, name, named[name], reading, out, workers) for name, reading in readings.items()]
         is_same = previous and {one["place"] for one in previous.sources} <= set(map(_place, named.values()))
-        may_shrink = config.shrink or any(source.limit or source.split or source.subset for source in named.values())
-        expected = len(previous) if previous and is_same and not may_shrink else 0
+        is_whole = not any(source.limit or source.split or source.subset for source in named.values())
+        expected = len(previous) if previous and is_same and is_whole and not config.shrink else 0
         counts = [source.reading.count for source in sources]
         rows = None if None in counts else sum(filter(None, counts))
         require(
             (rows or 0) <= MAX_ROWS, f"The sources have {rows or 0:,} rows, over the limit of {MAX_ROWS:,}. Use limit=."
         )
-        with (
-            closing(EncodedBefore(out, previous)) as before,
-            closing(Encoder(codec_id, config.audio, config.workers, rows)) as encoder,
-        ):
-            screening = Screening(codec_id, config.audio, encoder, before)
-            report = _write(config, sources, screening, edits, codec_id, out, rows, expected)
-            before.discard()
+        encoding = Encoding(codec_id, config.audio, rates=config.min_quality is not None)
+        engine: Machine | Shards
+        if config.ray:
+            engine = Shards(encoding, out, workers, is_whole)
+        else:
+            engine = Machine(encoding, out, previous, config.workers, rows)
+        with closing(engine):
+            report = _write(config, sources, engine, workers, edits, codec_id, out, rows, expected)
+            engine.tidy()
     return report

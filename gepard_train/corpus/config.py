@@ -1,14 +1,17 @@
 """Settings for making a corpus and for drawing examples from one."""
 
 import re
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from gepard_train.errors import missing_extra
 from gepard_train.settings import LANGUAGE_TAG, Normalise, Settings, Share
 from gepard_train.user_functions import Function
 
+LOCAL = "local"
 Layout = Literal["auto", "manifest", "sidecar", "librispeech", "vctk", "kaldi", "an4", "huggingface", "untranscribed"]
 
 
@@ -111,7 +114,7 @@ class TranscriptCheck(Settings):
 
 class CorpusConfig(ReaderConfig):
     source: list[str] = Field(default_factory=list)
-    """A folder, a manifest, a recording, or a Hub dataset's name. Repeat the key for several."""
+    """A folder, a manifest, a recording, a Hub dataset's name, or a URL such as s3://. Repeat the key for several."""
     sources: dict[str, SourceConfig] = Field(default_factory=dict)
     """Named sources with keys of their own: sources.NAME.path=, sources.NAME.share=, sources.NAME.language=."""
     same_speakers: bool = False
@@ -132,12 +135,32 @@ class CorpusConfig(ReaderConfig):
     keep_speaker: str | None = None
     """Keep one person's clips: a speaker's name, or main for whoever has two thirds of the speech."""
     check: TranscriptCheck = TranscriptCheck()
+    min_quality: float | None = Field(default=None, ge=0, le=5)
+    """Set aside clips that DNSMOS rates lower than this, such as 3, on its scale of 1 to 5. 0 only stores scores."""
     filter: Function | None = None
     """Your own function, as FILE.py:NAME, that is given each clip and returns whether to keep it."""
     shrink: bool = False
     """Bring the corpus up to date even if many of its recordings can no longer be found."""
     workers: PositiveInt | None = None
     """Encoding processes. Unset: one for each core, or two for each GPU."""
+    ray: str | None = None
+    """Do the work on a Ray cluster: its head's HOST:PORT, auto for the one that this node is in, or local."""
+
+    def check_offline(self, prefix: str = "") -> None:
+        super().check_offline(prefix)
+        if self.ray and not find_spec("ray"):
+            raise missing_extra("ray", f"{prefix}ray= runs on Ray")
+        if self.min_quality is not None and not find_spec("speechmos"):
+            raise missing_extra("eval", f"{prefix}min_quality= rates clips with DNSMOS")
+
+    @field_validator("ray")
+    @classmethod
+    def _is_an_address(cls, address: str | None) -> str | None:
+        if address not in (None, LOCAL, "auto") and not re.fullmatch(
+            r"([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}", address or ""
+        ):
+            raise ValueError("it must be local, auto, or the head's HOST:PORT, such as head:6379")
+        return address
 
     @model_validator(mode="after")
     def _has_sources(self) -> "CorpusConfig":

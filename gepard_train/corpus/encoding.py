@@ -1,39 +1,39 @@
-"""Checking and encoding audio, on every core or GPU."""
+"""The work on a clip's audio: decoding, checking, encoding and rating it. One machine and a cluster share this."""
 
 import hashlib
-import os
-import signal
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
-from threadpoolctl import threadpool_limits
+import numpy as np
 
 from gepard_train import fsq
 from gepard_train.audio import levels
-from gepard_train.audio.codecs import BUILTIN_ID, Codec, check_available, load_codec
+from gepard_train.audio.codecs import Codec, load_codec
 from gepard_train.audio.reading import BadAudio, Recording, read_recording
-from gepard_train.cores import usable_cores
 from gepard_train.corpus.config import AudioConfig
+from gepard_train.corpus.readers.clip import Clip
 from gepard_train.corpus.store import Encoded
-from gepard_train.processes import Spawning, exit_with_parent
 
-# NeMo takes over a gigabyte in each process.
-_MOST_NEMO_WORKERS_ON_CPU = 8
-# Under this many clips, starting workers takes longer than encoding.
-_FEWEST_FOR_WORKERS = 40
-_device = "cpu"
+if TYPE_CHECKING:
+    from gepard_train.audio.quality import Dnsmos
+
+# While a GPU encodes so many clips, these threads decode as many more.
+GPU_BATCH, _DECODING_THREADS = 64, 4
+_NO_TOKENS = np.zeros((fsq.GROUPS, 0), np.uint16)
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(NamedTuple):
     key: str
     audio: Path | bytes
     start: float
     end: float | None
     channel: int | None
+    earlier: Encoded | None = None  # Its codes, if it only has to be rated.
 
 
 def content_digest(audio: Path | bytes) -> bytes:
@@ -46,6 +46,19 @@ def content_digest(audio: Path | bytes) -> bytes:
 @cache
 def _codec(identity: str, device: str) -> Codec:
     return load_codec(identity, device)
+
+
+@cache
+def _judge() -> "Dnsmos":
+    from gepard_train.audio.quality import Dnsmos
+
+    return Dnsmos()
+
+
+def release_models() -> None:
+    """The codec may be on the GPU, which a later stage needs."""
+    _codec.cache_clear()
+    _judge.cache_clear()
 
 
 def checked_recording(
@@ -71,15 +84,6 @@ def checked_recording(
     return replace(recording, samples=samples)
 
 
-def _check_and_encode(task: Task, codec_id: str, config: AudioConfig, device: str) -> Encoded:
-    recording = checked_recording(task.audio, task.start, task.end, config, task.channel)
-    samples = recording.samples
-    tokens = fsq.pack(_codec(codec_id, device).encode(samples))
-    speech_db, noise_db = levels.speech_level(samples), levels.noise_level(samples)
-    flaws = levels.is_narrowband(samples), levels.ends_abruptly(samples)
-    return Encoded(tokens, task.key, recording.original_rate, speech_db, noise_db, *flaws)
-
-
 def duration_problem(seconds: float, config: AudioConfig) -> tuple[str, str] | None:
     if seconds < config.min_seconds or not seconds:
         return "too short", f"{seconds:.2f} s, under audio.min_seconds={config.min_seconds:g}"
@@ -88,71 +92,81 @@ def duration_problem(seconds: float, config: AudioConfig) -> tuple[str, str] | N
     return None
 
 
-def _encode(task: Task, codec_id: str, config: AudioConfig, device: str | None = None) -> Encoded | BadAudio:
-    try:
-        return _check_and_encode(task, codec_id, config, device or _device)
-    except BadAudio as problem:
-        return problem
+class _Prepared(NamedTuple):
+    result: Encoded | BadAudio
+    samples: np.ndarray | None = None  # If the result still lacks its tokens.
 
 
-def _start_worker(devices: Any) -> None:
-    global _device
-    _device = devices.get()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to answer.
-    exit_with_parent()
-    os.environ["OMP_NUM_THREADS"] = "1"
-    threadpool_limits(1)
-
-
-def _worker_devices(codec_id: str, workers: int | None) -> list[str]:
-    if codec_id == BUILTIN_ID:
-        return ["cpu"] * (workers or usable_cores())
-    import torch
-
-    from gepard_train.devices import announce, choose_device, gpus
-
-    announce("The codec", choose_device(), torch.float32)
-    if usable := gpus().usable:  # Two each, so that one reads audio while the other computes.
-        return [str(usable[number % len(usable)]) for number in range(workers or 2 * len(usable))]
-    return ["cpu"] * (workers or min(usable_cores(), _MOST_NEMO_WORKERS_ON_CPU))
-
-
-class Encoder:
-    """Starts nothing until the first task, so that tokenised sources need no codec."""
-
-    def __init__(self, codec_id: str, config: AudioConfig, workers: int | None, expected: int | None) -> None:
-        self._codec_id, self._config = codec_id, config
-        self._workers = 1 if workers is None and expected is not None and expected < _FEWEST_FOR_WORKERS else workers
-        self._devices: list[str] = []
-        self._pool: ProcessPoolExecutor | None = None
+@dataclass(frozen=True)
+class Encoding:
+    codec_id: str
+    config: AudioConfig
+    rates: bool = False  # Whether each clip gets a score for its quality.
 
     @property
-    def backlog(self) -> int:
-        """How many tasks to keep under way."""
-        return 16 * len(self._devices)
+    def recipe(self) -> str:
+        """All that a clip's codes depend on, but for its audio."""
+        return repr((self.codec_id, sorted(self.config.model_dump().items())))
 
-    def _start(self) -> None:
-        check_available(self._codec_id)
-        self._devices = _worker_devices(self._codec_id, self._workers)
-        if len(self._devices) > 1:
-            context = Spawning()
-            queue = context.SimpleQueue()
-            for device in self._devices:
-                queue.put(device)
-            self._pool = ProcessPoolExecutor(len(self._devices), context, _start_worker, (queue,))
+    def _prepared(self, task: Task | BadAudio) -> _Prepared:
+        """All that a CPU does for a clip."""
+        if isinstance(task, BadAudio):
+            return _Prepared(task)
+        try:
+            recording = checked_recording(task.audio, task.start, task.end, self.config, task.channel)
+        except BadAudio as problem:
+            return _Prepared(problem.with_traceback(None))  # The traceback would hold on to the audio.
+        samples = recording.samples
+        # As a corpus stores it, so that a stored score and a new one fall on the same side of a threshold.
+        dnsmos = float(np.float32(_judge().rate(samples))) if self.rates else None
+        if task.earlier:
+            return _Prepared(replace(task.earlier, dnsmos=dnsmos))
+        speech_db, noise_db = levels.speech_level(samples), levels.noise_level(samples)
+        flaws = levels.is_narrowband(samples), levels.ends_abruptly(samples)
+        measured = Encoded(_NO_TOKENS, task.key, recording.original_rate, speech_db, noise_db, *flaws, dnsmos)
+        return _Prepared(measured, samples)
 
-    def submit(self, task: Task) -> "Future[Encoded | BadAudio]":
-        if not self._devices:
-            self._start()
-        if self._pool:
-            return self._pool.submit(_encode, task, self._codec_id, self._config)
-        done: Future[Encoded | BadAudio] = Future()
-        done.set_result(_encode(task, self._codec_id, self._config, self._devices[0]))
-        return done
+    def _encoded(self, batch: list[_Prepared], device: str) -> Iterator[Encoded | BadAudio]:
+        clips = [one.samples for one in batch if one.samples is not None]
+        codes: Iterator[np.ndarray] = iter(())
+        if clips:
+            codec = _codec(self.codec_id, device)
+            codes = map(codec.encode, clips) if device == "cpu" else iter(codec.encode_together(clips))
+        for result, samples in batch:
+            if samples is not None and isinstance(result, Encoded):
+                result = replace(result, tokens=fsq.pack(next(codes)))
+            yield result
 
-    def close(self) -> None:
-        """A later task starts the workers again."""
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
-        self._pool, self._devices = None, []
-        _codec.cache_clear()  # It may be on the GPU, which a later stage needs.
+    def results(self, tasks: Iterable[Task | BadAudio], device: str = "cpu") -> Iterator[Encoded | BadAudio]:
+        """In the order of the tasks. A CPU gains nothing from batches, and has no core to spare for decoding."""
+        if device == "cpu":
+            for task in tasks:
+                yield from self._encoded([self._prepared(task)], device)
+            return
+        with ThreadPoolExecutor(_DECODING_THREADS) as threads:
+            ahead: deque[Future[_Prepared]] = deque()
+            for task in tasks:
+                ahead.append(threads.submit(self._prepared, task))
+                if len(ahead) == 2 * GPU_BATCH:
+                    yield from self._encoded([ahead.popleft().result() for _ in range(GPU_BATCH)], device)
+            while ahead:
+                # Halves, so that the device starts before the last clip is decoded.
+                count = max(len(ahead) // 2, min(len(ahead), GPU_BATCH // 2))
+                yield from self._encoded([ahead.popleft().result() for _ in range(count)], device)
+
+
+class Tasks:
+    """Gives each clip the key by which its codes are known, whatever its file is called."""
+
+    def __init__(self, encoding: Encoding) -> None:
+        self._recipe = encoding.recipe.encode()
+        self._digest = lru_cache(maxsize=4)(content_digest)  # Segments of one recording come together.
+
+    def of(self, clip: Clip) -> Task | BadAudio:
+        assert clip.audio is not None
+        try:
+            content = self._digest(clip.audio)
+        except OSError as error:
+            return BadAudio("unreadable", f"{error.strerror}; check the file")
+        part = (clip.start, clip.end, clip.channel)
+        return Task(hashlib.sha256(content + self._recipe + repr(part).encode()).hexdigest()[:24], clip.audio, *part)

@@ -1,7 +1,7 @@
-"""What is done to clips that could be encoded: a user's filter, and listening for wrong transcripts."""
+"""What is done to clips that could be encoded: their quality, a user's filter, and listening for wrong transcripts."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice
@@ -15,6 +15,7 @@ from gepard_train.audio.codecs import Codec, load_codec
 from gepard_train.corpus.config import CorpusConfig, TranscriptCheck
 from gepard_train.corpus.screening import Outcome
 from gepard_train.corpus.spoken import DETECTING, checking_recogniser, detected_language, heard_languages
+from gepard_train.corpus.store import Encoded
 from gepard_train.corpus.workers import Step, Tick, Workers
 from gepard_train.errors import GepardError, require
 from gepard_train.text.languages import are_plainly_english
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from gepard_train.audio.recogniser import Recogniser
 
 FORMAT_VERSION = 1
-WRONG_TRANSCRIPT = "wrong transcript"
+WRONG_TRANSCRIPT, LOW_QUALITY = "wrong transcript", "low quality"
 _BATCH = 8
 _BETWEEN_SAVES = 512
 CHECKING = Step("checking transcripts", "clips", uses_gpu=True)
@@ -56,6 +57,22 @@ def filtered(outcomes: Iterable[Outcome], keeps: UserFunction) -> Iterator[Outco
             ):
                 yield clip.rejected("filtered out", f"{keeps.label} did not keep it"), None
                 continue
+        yield clip, encoded
+
+
+def good_enough(outcomes: Iterable[Outcome], least: float, set_aside: Callable[[Encoded], None]) -> Iterator[Outcome]:
+    for clip, encoded in outcomes:
+        if encoded and encoded.dnsmos is None:
+            raise GepardError(
+                f"min_quality= rates audio, and {clip.file} has codes with no score in a column dnsmos. Make the "
+                "corpus from the recordings, or leave the key out."
+            )
+        if encoded and (score := encoded.dnsmos or 0.0) < least:
+            set_aside(encoded)
+            clip, encoded = (
+                clip.rejected(LOW_QUALITY, f"DNSMOS rates it {score:.3f}, under min_quality={least:g}"),
+                None,
+            )
         yield clip, encoded
 
 
@@ -144,7 +161,7 @@ class TranscriptChecker:
 
     def heard(self, rows: list[Outcome], hearing: Hearing) -> Iterator[Outcome]:
         """The rows, each with what was heard in it, in this process."""
-        keys = [encoded and _key(hearing, encoded.tokens) for _, encoded in rows]
+        keys = [_key(hearing, encoded.tokens) if encoded else None for _, encoded in rows]
         clips = {key: encoded.tokens for key, (_, encoded) in zip(keys, rows, strict=True) if key and encoded}
         unheard = [key for key in clips if key not in self._heard]
         groups = [unheard[start : start + _BETWEEN_SAVES] for start in range(0, len(unheard), _BETWEEN_SAVES)]

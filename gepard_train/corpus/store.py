@@ -30,6 +30,7 @@ _SCHEMA = pa.schema(
     [(name, pa.string()) for name in ("id", "text", "speaker", "source", "language", "split", "audio_key")]
     + [("sample_rate", pa.int32()), ("speech_db", pa.float32()), ("noise_db", pa.float32())]
     + [("is_narrowband", pa.bool_()), ("ends_abruptly", pa.bool_())]
+    + [("dnsmos", pa.float32()), ("disagreement", pa.float32())]
     + [("encoded_len", pa.int32()), *((layer, pa.list_(pa.uint16())) for layer in LAYERS)]
 )
 # What sampling needs of every row, so that it never scans the table.
@@ -67,6 +68,7 @@ class Encoded:
     noise_db: float | None = None
     is_narrowband: bool | None = None
     ends_abruptly: bool | None = None
+    dnsmos: float | None = None
 
 
 @dataclass(frozen=True)
@@ -78,9 +80,10 @@ class Entry:
     language: str | None
     split: str
     encoded: Encoded
+    disagreement: float | None = None  # Between its text and what the transcript check heard.
 
 
-_TEXT_COLUMNS = [field.name for field in fields(Entry)][:-1]
+_OWN_COLUMNS = [field.name for field in fields(Entry) if field.name != "encoded"]
 _MEASURED_COLUMNS = [field.name for field in fields(Encoded)][1:]
 
 
@@ -121,7 +124,7 @@ class CorpusWriter:
         tokens = np.concatenate([entry.encoded.tokens for entry in entries], axis=1).astype("<u2")
         lengths = [entry.encoded.tokens.shape[1] for entry in entries]
         offsets = pa.array(np.cumsum([0, *lengths]), pa.int32())
-        columns = {name: [getattr(entry, name) for entry in entries] for name in _TEXT_COLUMNS}
+        columns = {name: [getattr(entry, name) for entry in entries] for name in _OWN_COLUMNS}
         columns |= {name: [getattr(entry.encoded, name) for entry in entries] for name in _MEASURED_COLUMNS}
         columns |= {layer: pa.ListArray.from_arrays(offsets, row) for layer, row in zip(LAYERS, tokens, strict=True)}
         if self._batches % _SHARD_BATCHES == 0:

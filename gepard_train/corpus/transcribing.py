@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import chain, islice, pairwise
+from itertools import chain, compress, islice, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -45,6 +45,8 @@ _DROPPED_FILE = ".dropped.json"
 _HEARD_FOLDER, _ALIGNED_FOLDER = ".heard", ".aligned"
 _BATCH, _PHRASES_BETWEEN_SAVES, _PHRASES_FOR_THE_LANGUAGE = 8, 256, 3
 _LEAST_LONG_SHARE = 0.2
+# Fewer are read sooner than a cluster's workers start.
+_HEADERS_IN_A_JOB = 5_000
 NOT_IN_THE_TEXT, NOT_IN_THE_AUDIO = "not in the text", "not in the audio"
 _SILENT = ("silent", "no speech was found in it")
 _CLIP_FILE = re.compile(r"wavs/([^|]*)-\d{8}\.wav")
@@ -356,18 +358,36 @@ def _all_aligned(
     return list(chain.from_iterable(workers.in_order(step, partial(_align, transcriber, clips), jobs)))
 
 
-def _is_too_long(clip: Clip, max_seconds: float) -> bool:
-    if clip.problem or clip.is_cut or clip.start or clip.end or not clip.text or not isinstance(clip.audio, Path):
+def _may_be_too_long(clip: Clip, max_seconds: float) -> bool:
+    if clip.problem or clip.is_cut or clip.start or clip.end or not isinstance(clip.audio, Path):
         return False
     # Opening every clip would be slow, and no one says under two letters a second.
-    return len(clip.text.encode()) > 2 * max_seconds and (seconds_of(clip.audio) or 0) > max_seconds
+    return len(clip.text.encode()) > 2 * max_seconds
 
 
-def with_long_clips_to_align(reading: Reading, max_seconds: float) -> Reading:
+def _durations(paths: Sequence[str], tick: Tick) -> list[float]:
+    found = [seconds_of(Path(path)) or 0 for path in paths]
+    tick(len(paths))
+    return found
+
+
+def _too_long(clips: list[Clip], max_seconds: float, workers: Workers) -> list[bool]:
+    doubtful = [_may_be_too_long(clip, max_seconds) for clip in clips]
+    paths = [str(clip.audio) for clip in compress(clips, doubtful)]
+    jobs = [paths[start : start + _HEADERS_IN_A_JOB] for start in range(0, len(paths), _HEADERS_IN_A_JOB)]
+    if len(jobs) > 1:
+        seconds = chain.from_iterable(workers.in_order(Step("measuring", "clips", len(paths)), _durations, jobs))
+    else:
+        seconds = chain(_durations(paths, lambda _: None))
+    return [is_doubtful and next(seconds) > max_seconds for is_doubtful in doubtful]
+
+
+def with_long_clips_to_align(reading: Reading, max_seconds: float, workers: Workers) -> Reading:
     """A recording that is too long for a clip is aligned with its text."""
     if reading.layout in ("huggingface", "webdataset"):  # They are streamed.
         return reading
-    rows = [(clip, _is_too_long(clip, max_seconds)) for clip in reading.clips]
+    every = list(reading.clips)
+    rows = list(zip(every, _too_long(every, max_seconds, workers), strict=True))
     # A few long rows in a list of clips are not worth a recogniser's download. They are rejected as too long.
     are_many = sum(len(clip.text) * (is_long - _LEAST_LONG_SHARE) for clip, is_long in rows) > 0
     clips, unaligned = [], list(reading.unaligned)

@@ -4,15 +4,22 @@ import importlib.util
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
+from itertools import chain
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gepard_train import console, fsq
+from gepard_train import fsq
 from gepard_train.audio.reading import read_recording
 from gepard_train.corpus.readers.clip import Clip
 from gepard_train.corpus.screening import Outcome
 from gepard_train.corpus.selection import held
+from gepard_train.corpus.workers import Step, Tick, Workers
 from gepard_train.errors import GepardError, missing_extra, require, some
+
+if TYPE_CHECKING:
+    from gepard_train.audio.similarity import Resemblyzer
 
 # Groups of clips whose mean cosine by Resemblyzer is lower are different people. docs/results.md has the measurements.
 _SAME_VOICE = 0.68
@@ -26,6 +33,7 @@ _MOST_CLUSTERED = 2_000
 _LEAST_SHARE_OF_ONE_VOICE = 0.9
 # The centres of two groups of one person's clips have a higher cosine than this, and those of two people a lower one.
 _SAME_CENTRE = 0.86
+_JOB = 256  # Clips that a worker is given at a time.
 MAIN, _MAIN_SHARE = "main", 2 / 3
 ANOTHER_VOICE = "another voice"
 
@@ -88,24 +96,35 @@ def _account(speaker: str | None, rows: list[Outcome], voices: np.ndarray, secon
     )
 
 
+class _Embedder:
+    @cached_property
+    def _encoder(self) -> "Resemblyzer":
+        from gepard_train.audio.similarity import Resemblyzer
+
+        return Resemblyzer()
+
+    def __call__(self, clips: list[Clip], tick: Tick) -> list[np.ndarray]:
+        embeddings = []
+        for clip in clips:
+            assert clip.audio is not None
+            recording = read_recording(clip.audio, clip.start, clip.end, channel=clip.channel)
+            embeddings.append(self._encoder.embed(recording.samples))
+            tick(1)
+        return embeddings
+
+
 class Speakers:
-    def __init__(self, notes: list[str]) -> None:
-        self._notes = notes
+    def __init__(self, notes: list[str], workers: Workers) -> None:
+        self._notes, self._workers = notes, workers
         self._embeddings: dict[str | None, np.ndarray] = {}  # By the key of a clip's audio.
         self._voices: dict[str | None, int] = {}  # Likewise: the voice among those of its label.
 
     def _embedded(self, rows: list[Outcome], places: Iterable[int]) -> np.ndarray:
-        from gepard_train.audio.similarity import Resemblyzer
-
         clips = {codes.audio_key: rows[place][0] for place in places if (codes := rows[place][1])}
-        if new := {key: clip for key, clip in clips.items() if key not in self._embeddings}:
-            encoder = Resemblyzer()
-            with console.progress("comparing voices", len(new), "clips") as bar:
-                for key, clip in new.items():
-                    assert clip.audio is not None
-                    recording = read_recording(clip.audio, clip.start, clip.end, channel=clip.channel)
-                    self._embeddings[key] = encoder.embed(recording.samples)
-                    bar.update()
+        new = [key for key in clips if key not in self._embeddings]
+        jobs = [[clips[key] for key in new[start : start + _JOB]] for start in range(0, len(new), _JOB)]
+        found = self._workers.in_order(Step("comparing voices", "clips", len(new), has_model=True), _Embedder(), jobs)
+        self._embeddings |= zip(new, chain.from_iterable(found), strict=True)
         return np.stack([self._embeddings[key] for key in clips])
 
     def told_apart(self, outcomes: Iterable[Outcome], keep: int | None, source: str) -> list[Outcome]:

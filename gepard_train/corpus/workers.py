@@ -5,6 +5,8 @@ from typing import NamedTuple, TypeVar
 
 from gepard_train import console
 
+# On one machine. NeMo and Whisper take over a gigabyte in each process.
+MOST_MODELS_ON_CPUS = 8
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 # A job calls it with each amount of work that it has done.
@@ -17,7 +19,8 @@ class Step(NamedTuple):
     name: str
     unit: str
     total: int | None = None
-    uses_gpu: bool = False
+    uses_gpu: bool = False  # If there is one.
+    has_model: bool = False  # One that runs only on CPUs.
 
 
 class Workers:

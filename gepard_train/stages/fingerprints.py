@@ -7,7 +7,7 @@ from typing import Any
 
 from gepard_train import files
 from gepard_train.corpus.config import ReaderConfig
-from gepard_train.corpus.readers import documents, manifests
+from gepard_train.corpus.readers import documents, manifests, remote
 from gepard_train.corpus.readers.folder import Folder
 from gepard_train.corpus.store import CORPUS_FILE, Corpus
 from gepard_train.errors import GepardError
@@ -30,12 +30,22 @@ def _names_in(value: Any) -> list[str]:
     return [name for name in (value if isinstance(value, list) else [value]) if isinstance(name, str)]
 
 
-def named_inputs(keys: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
-    """Of a flattened config, the keys that name files, folders or Hub repos."""
+def _inputs(keys: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
     for key, value in keys.items():
         names = [name for name in _names_in(value) if name.lower() not in _NOT_PATHS]
         if key.rpartition(".")[2] in _PATH_KEYS and names:
             yield key, names
+
+
+def _is_remote(key: str, name: str | Path) -> bool:
+    return key.rpartition(".")[2] in ("source", "path") and remote.is_url(str(name))
+
+
+def named_inputs(keys: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
+    """Of a flattened config, the keys that name files, folders or Hub repos."""
+    for key, names in _inputs(keys):
+        if local := [name for name in names if not _is_remote(key, name)]:
+            yield key, local
 
 
 def _audio_named_in(path: Path, key: str) -> list[Path]:
@@ -60,6 +70,8 @@ def _marks(paths: Sequence[Path]) -> list[str]:
 
 
 def fingerprint(key: str, name: str | Path) -> str:
+    if _is_remote(key, name):
+        return hashlib.sha256(ascii(remote.listing(str(name)).stamps).encode()).hexdigest()[:32]
     names_a_model = key in ("checkpoint", "baseline", "base", "fallback", "compare")
     path = locate(name, key, ()) if name == BUILTIN and names_a_model else Path(name).expanduser()
     if not path.exists():
@@ -79,4 +91,4 @@ def fingerprint(key: str, name: str | Path) -> str:
 
 
 def by_content(keys: dict[str, Any]) -> dict[str, str]:
-    return {key: " ".join(fingerprint(key, name) for name in _names_in(keys[key])) for key, _ in named_inputs(keys)}
+    return {key: " ".join(fingerprint(key, name) for name in _names_in(keys[key])) for key, _ in _inputs(keys)}

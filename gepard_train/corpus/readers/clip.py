@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -38,6 +38,7 @@ class Clip:
     channel: int | None = None  # From 0. None takes them all.
     is_speaker_guessed: bool = False  # From a folder's name, which may be that of a session and not of a person.
     tokens: np.ndarray | None = None  # [8, T], for a row that comes tokenised
+    dnsmos: float | None = None  # The score that such a row brings with it.
     problem: tuple[str, str] | None = None  # A reason to count by, and this row's details.
     passages: tuple[Passage, ...] = ()  # Its text as its own transcript file has it.
     is_cut: bool = False  # By us, out of a longer recording, which may hold other voices.
@@ -62,6 +63,14 @@ class Unaligned:
     passages: list[Passage]
 
 
+@dataclass(frozen=True)
+class Part:
+    """Some rows of a source, which another machine can read by itself."""
+
+    identity: str  # It changes when the rows may have.
+    read: Callable[[], Iterable[Clip]]
+
+
 @dataclass
 class Reading:
     layout: str
@@ -73,6 +82,8 @@ class Reading:
     unaligned: list[Unaligned] = field(default_factory=list)
     untranscribed: list[Clip] = field(default_factory=list)
     unused: dict[str, str] = field(default_factory=dict)  # Each file that gave no row, with the reason.
+    # The same rows, where the source is in shards. They lack the labels that the user gave.
+    parts: Callable[[], list[Part]] | None = None
 
 
 def joined_words(first: str, second: str) -> str:

@@ -1,7 +1,8 @@
 """Telling what kind of thing a source is, and reading it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -17,12 +18,14 @@ from gepard_train.corpus.readers import (
     manifests,
     mending,
     pairing,
+    remote,
     sidecars,
     timed,
     webdataset,
 )
-from gepard_train.corpus.readers.clip import Clip, Reading, Unaligned
+from gepard_train.corpus.readers.clip import Clip, Part, Reading, Unaligned
 from gepard_train.corpus.readers.folder import Folder, is_audio
+from gepard_train.corpus.readers.shards import on_disk
 from gepard_train.corpus.readers.text_files import suffix_of
 from gepard_train.errors import require, some
 
@@ -49,13 +52,11 @@ def _read_shards(folder: Folder, config: SourceConfig, notes: list[str]) -> Read
     packed = [folder.relative(path) for path in folder.files if archives.is_archive(path)]
     if not all(name.lower().endswith(webdataset.ENDINGS) for name in packed):
         return None
-    if not webdataset.is_webdataset(webdataset.on_disk(folder.root / packed[0])):
+    if not webdataset.is_webdataset(on_disk(folder.root / packed[0])):
         return None
     chosen = hub_datasets.chosen_files(packed, config, config.path, notes)
     folder.used.update(folder.root / name for name in chosen)
-    return Reading(
-        "webdataset", webdataset.read_shards([webdataset.on_disk(folder.root / n) for n in chosen], config), None
-    )
+    return webdataset.reading_of([on_disk(folder.root / name) for name in chosen], config)
 
 
 def _with_unused_files(reading: Reading, folder: Folder, reason: str) -> Reading:
@@ -126,6 +127,12 @@ def _read_local(path: Path, folder: Folder, config: SourceConfig, workspace: Pat
 
 
 def _read(config: SourceConfig, workspace: Path, notes: list[str]) -> Reading:
+    if remote.is_url(config.path):
+        copy = remote.fetch(config.path, config, workspace, notes)
+        if isinstance(copy, Reading):
+            return copy
+        path = copy.root / remote.path_in(config.path).name
+        return _read_local(path if path.is_file() else copy.root, copy, config, workspace / ".archives", notes)
     path = Path(config.path).expanduser()
     if config.path and path.exists():
         return _read_local(path, Folder(path if path.is_dir() else path.parent), config, workspace, notes)
@@ -143,9 +150,19 @@ def _read(config: SourceConfig, workspace: Path, notes: list[str]) -> Reading:
     )
 
 
-def _with_given_labels(clip: Clip, config: SourceConfig) -> Clip:
+def with_given_labels(clip: Clip, config: SourceConfig) -> Clip:
     clip = sidecars.labelled(clip, config.pattern) if config.pattern else clip
     return replace(clip, speaker=config.speaker, is_speaker_guessed=False) if config.speaker else clip
+
+
+def _first_rows(parts: list[Part], count: int) -> Iterator[Clip]:
+    return islice((clip for part in parts for clip in part.read()), count)
+
+
+def _as_one_part(parts: Callable[[], list[Part]], count: int) -> list[Part]:
+    """Which shards hold the first rows is known only by reading them in turn."""
+    every = parts()
+    return [Part(repr(([part.identity for part in every], count)), partial(_first_rows, every, count))]
 
 
 def read_source(config: SourceConfig, workspace: Path = Path("runs/unpacked")) -> Reading:
@@ -157,13 +174,14 @@ def read_source(config: SourceConfig, workspace: Path = Path("runs/unpacked")) -
         clips = mending.without_source_times(clips, notes)
 
     def labelled(recordings: list[Clip]) -> list[Clip]:
-        return [_with_given_labels(one, config) for one in recordings[: config.limit]]
+        return [with_given_labels(one, config) for one in recordings[: config.limit]]
 
     return replace(
         reading,
-        clips=(_with_given_labels(clip, config) for clip in clips),
+        clips=(with_given_labels(clip, config) for clip in clips),
         count=min(filter(None, (reading.count, config.limit)), default=reading.count) if reading.count != 0 else 0,
         notes=[*reading.notes, *notes],
         unaligned=[replace(one, recordings=labelled(one.recordings)) for one in reading.unaligned[: config.limit]],
         untranscribed=labelled(reading.untranscribed),
+        parts=partial(_as_one_part, reading.parts, config.limit) if reading.parts and config.limit else reading.parts,
     )

@@ -3,8 +3,9 @@
 import glob
 import re
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
+from urllib.parse import quote
 
 import pyarrow as pa
 
@@ -14,6 +15,7 @@ from gepard_train.corpus.readers import huggingface, webdataset
 from gepard_train.corpus.readers.archives import is_archive
 from gepard_train.corpus.readers.clip import Clip, Reading
 from gepard_train.corpus.readers.folder import Folder, is_audio
+from gepard_train.corpus.readers.shards import Shard, in_file_system
 from gepard_train.corpus.store import CORPUS_FILE
 from gepard_train.errors import GepardError, first_line, require, some
 
@@ -77,9 +79,14 @@ def _streamed_table(name: str, config: ReaderConfig) -> Reading:
     return Reading("huggingface", clips, (stated and stated.num_examples) or None)
 
 
-def _streamed_shards(name: str, shards: list[webdataset.Shard], config: ReaderConfig) -> Iterator[Clip]:
-    with hub.download_errors(name):
-        yield from webdataset.read_shards(shards, config)
+def _streamed_shards(name: str, shards: list[Shard], config: ReaderConfig) -> Reading:
+    reading = webdataset.reading_of(shards, config)
+
+    def clips() -> Iterator[Clip]:
+        with hub.download_errors(name):
+            yield from reading.clips
+
+    return replace(reading, clips=clips())
 
 
 def fetch(name: str, config: ReaderConfig, notes: list[str]) -> Reading | Folder:
@@ -97,10 +104,10 @@ def fetch(name: str, config: ReaderConfig, notes: list[str]) -> Reading | Folder
             return _streamed_table(name, config)
         chosen = chosen_files(recordings, config, name, notes)
         if all(one.endswith(webdataset.ENDINGS) for one in chosen):
-            opener = partial(HfFileSystem().open, mode="rb", revision=revision)
-            shards = [webdataset.Shard(f"{name}/{one}", partial(opener, f"datasets/{repo}/{one}")) for one in chosen]
+            system, top = HfFileSystem(), f"datasets/{repo}" + (f"@{quote(revision, safe='')}" if revision else "")
+            shards = [in_file_system(f"{name}/{one}", system, f"{top}/{one}") for one in chosen]
             if webdataset.is_webdataset(shards[0]):
-                return Reading("webdataset", _streamed_shards(name, shards, config), None)
+                return _streamed_shards(name, shards, config)
         # The manifests that may be this split's are in its recordings' folders, or above them.
         folders = {parent for one in chosen for parent in Path(one).parents}
         others = set(names) - set(recordings)

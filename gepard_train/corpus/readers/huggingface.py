@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,15 +14,17 @@ from pyarrow import parquet
 
 from gepard_train import files
 from gepard_train.corpus.config import ReaderConfig
-from gepard_train.corpus.readers.clip import Clip, Reading
+from gepard_train.corpus.readers.clip import Clip, Part, Reading
 from gepard_train.corpus.readers.folder import Folder
-from gepard_train.corpus.readers.records import CHANNELS, TIMES, choose_columns, clip_of
+from gepard_train.corpus.readers.records import CHANNELS, SCORE, TIMES, choose_columns, clip_of
+from gepard_train.corpus.readers.shards import Shard, on_disk
 from gepard_train.corpus.store import CORPUS_FILE, LAYERS
 from gepard_train.errors import GepardError, first_line, require, some
 
 # In a Parquet file's metadata, the codec that made its tokens.
 CODEC_KEY = b"gepard_codec_id"
 BATCH_ROWS = 256
+_ROWS_IN_A_PART = 1_000
 
 
 def _values(column: pa.Array, is_layer: bool) -> list[Any]:
@@ -31,38 +36,86 @@ def _values(column: pa.Array, is_layer: bool) -> list[Any]:
     return np.split(column.values.to_numpy(), column.offsets.to_numpy())[1:-1]
 
 
-def clips_in(batches: Iterable[pa.RecordBatch], origin: str, folder: Folder, config: ReaderConfig) -> Iterator[Clip]:
-    number = 0
+def clips_in(
+    batches: Iterable[pa.RecordBatch], origin: str, folder: Folder, config: ReaderConfig, rows_before: int = 0
+) -> Iterator[Clip]:
+    number = rows_before
     # An audiofolder's metadata.parquet names the recordings from its own folder.
     beside = Path(origin).parent if Path(origin).stem == "metadata" else folder.root
     for batch in batches:
         names = batch.schema.names
         columns = choose_columns(names, config, origin)
-        wanted = {columns.text, columns.audio, columns.speaker, "id", "encoded_len", *LAYERS, *TIMES, *CHANNELS}
+        wanted = {columns.text, columns.audio, columns.speaker, "id", "encoded_len", SCORE, *LAYERS, *TIMES, *CHANNELS}
         values = {name: _values(batch.column(name), name in LAYERS) for name in names if name in wanted}
         for row in zip(*values.values(), strict=True):
             number += 1
             yield clip_of(dict(zip(values, row, strict=True)), columns, origin, number, folder, beside)
 
 
-def _batches(path: Path) -> Iterator[pa.RecordBatch]:
+@contextmanager
+def _table_errors(name: str) -> Iterator[None]:
     try:
-        if path.suffix == ".parquet":
-            yield from parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20).iter_batches(BATCH_ROWS)
-            return
-        for batch in pa.ipc.open_stream(pa.memory_map(str(path))):
-            yield from (batch.slice(start, BATCH_ROWS) for start in range(0, len(batch), BATCH_ROWS))
+        yield
     except (pa.ArrowException, OSError) as error:
-        raise GepardError(f"{path} is damaged or cut off ({first_line(error)}). Copy or download it again.") from error
+        raise GepardError(f"{name} is damaged or cut off ({first_line(error)}). Copy or download it again.") from error
 
 
-def _measure(path: Path) -> tuple[int, str | None]:
-    """Its rows, and its codec if it says."""
-    if path.suffix != ".parquet":
-        return sum(map(len, _batches(path))), None
-    next(_batches(path), None)
-    metadata = parquet.read_metadata(path)
-    return metadata.num_rows, (metadata.metadata or {}).get(CODEC_KEY, b"").decode() or None
+class _Rows(NamedTuple):
+    """An Arrow file, or some row groups of a Parquet file."""
+
+    shard: Shard
+    groups: list[int] | None
+    before: int  # How many rows of the file come earlier.
+    length: int
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        with _table_errors(self.shard.name):
+            if self.groups is None:
+                for batch in pa.ipc.open_stream(pa.memory_map(self.shard.name)):
+                    yield from (batch.slice(start, BATCH_ROWS) for start in range(0, len(batch), BATCH_ROWS))
+                return
+            with self.shard.open() as file:
+                table = parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
+                # Arrow's threads can outlive a Python file, and then end the process.
+                yield from table.iter_batches(BATCH_ROWS, self.groups, use_threads=False)
+
+    def clips(self, folder: Folder, config: ReaderConfig) -> Iterator[Clip]:
+        return clips_in(self.batches(), self.shard.name, folder, config, self.before)
+
+
+def _measure(shard: Shard) -> tuple[list[_Rows], str | None]:
+    """Its rows, and its codec if it says. Of a Parquet file only the footer is read."""
+    if not shard.name.endswith(".parquet"):
+        whole = _Rows(shard, None, 0, 0)
+        return [whole._replace(length=sum(map(len, whole.batches())))], None
+    with _table_errors(shard.name), shard.open() as file:
+        metadata = parquet.read_metadata(file)
+    found: list[_Rows] = []
+    groups: list[int] = []
+    before = length = 0
+    for group in range(metadata.num_row_groups):
+        groups.append(group)
+        length += metadata.row_group(group).num_rows
+        if length >= _ROWS_IN_A_PART or group == metadata.num_row_groups - 1:
+            found.append(_Rows(shard, groups, before, length))
+            groups, before, length = [], before + length, 0
+    return found, (metadata.metadata or {}).get(CODEC_KEY, b"").decode() or None
+
+
+def read_tables(shards: list[Shard], folder: Folder, config: ReaderConfig, codec_id: str | None = None) -> Reading:
+    measured = list(map(_measure, shards))
+    codecs = {codec_id, *(stamp for _, stamp in measured)} - {None}
+    require(len(codecs) <= 1, f"{folder.root} mixes the codecs {some(codecs)}. Keep one codec's files.")
+    every = [rows for own, _ in measured for rows in own]
+
+    def parts() -> list[Part]:
+        bare = Folder(folder.root)  # Without its list of files, which every part would carry.
+        return [
+            Part(f"{rows.shard.identity(config)} {rows.groups}", partial(rows.clips, bare, config)) for rows in every
+        ]
+
+    clips = (clip for rows in every for clip in rows.clips(folder, config))
+    return Reading("huggingface", clips, sum(rows.length for rows in every), [], next(iter(codecs), None), parts=parts)
 
 
 def is_saved_dataset(root: Path) -> bool:
@@ -101,11 +154,6 @@ def read_local(path: Path, folder: Folder, config: ReaderConfig) -> Reading:
     else:
         paths = _saved_files(path, config, notes) if is_saved_dataset(path) else _parquet_files(folder, config, notes)
     require(paths, f"{path} holds no Parquet files and no saved dataset. Check the path, or leave layout= out.")
-    counts, stamps = zip(*map(_measure, paths), strict=True)
-    codecs = set(stamps) - {None}
-    if (path / CORPUS_FILE).is_file():
-        codecs.add(files.read_json(path / CORPUS_FILE).get("codec_id"))
-    require(len(codecs) <= 1, f"{path} mixes the codecs {some(codecs)}. Keep one codec's files.")
+    codec_id = files.read_json(path / CORPUS_FILE).get("codec_id") if (path / CORPUS_FILE).is_file() else None
     folder.used.update(paths)
-    clips = (clip for table in paths for clip in clips_in(_batches(table), str(table), folder, config))
-    return Reading("huggingface", clips, sum(counts), notes, next(iter(codecs), None))
+    return replace(read_tables(list(map(on_disk, paths)), folder, config, codec_id), notes=notes)

@@ -30,6 +30,7 @@ USUAL_NAMES = {
 # The columns that say which part of a recording a row is.
 TIMES = ("offset", "duration", "start", "start_time", "end", "end_time", "stop")
 CHANNELS = ("channel", "channel_id", "channel_selector")
+SCORE = "dnsmos"
 _SIDES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
 _TRANSCRIPT_FILE = re.compile(r"[^\0]{1,1000}\.(txt|lab)", re.IGNORECASE)
 
@@ -83,7 +84,8 @@ def _with_tokens(clip: Clip, record: Mapping[str, Any]) -> Clip:
         layer, frame = np.argwhere((tokens < 0) | (tokens >= fsq.GROUP_SIZE))[0]
         detail = f"{LAYERS[layer]} holds {tokens[layer, frame]}, outside 0 to 2015; was it made by another codec?"
         return clip.rejected("codes out of range", detail)
-    return replace(clip, tokens=tokens.astype(np.uint16))
+    score = record.get(SCORE)
+    return replace(clip, tokens=tokens.astype(np.uint16), dnsmos=score if isinstance(score, int | float) else None)
 
 
 def seconds_in(stamp: Any) -> float:

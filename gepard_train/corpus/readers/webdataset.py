@@ -2,32 +2,24 @@
 
 import json
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import groupby, islice
 from pathlib import Path, PurePosixPath
-from typing import IO, NamedTuple
 
 from gepard_train.corpus.config import ReaderConfig
 from gepard_train.corpus.readers.archives import archive_errors
-from gepard_train.corpus.readers.clip import Clip, clean
+from gepard_train.corpus.readers.clip import Clip, Part, Reading, clean
 from gepard_train.corpus.readers.folder import is_audio
 from gepard_train.corpus.readers.records import with_labels
+from gepard_train.corpus.readers.shards import Shard
 from gepard_train.corpus.readers.text_files import split_lines
 from gepard_train.errors import GepardError, require
 
 ENDINGS = (".tar", ".tar.gz", ".tgz")
 _LARGEST_MEMBER = 256 << 20
 _MEMBERS_TO_TELL = 12
-
-
-class Shard(NamedTuple):
-    name: str
-    open: Callable[[], IO[bytes]]
-
-
-def on_disk(path: Path) -> Shard:
-    return Shard(str(path), lambda: path.open("rb"))
 
 
 def _members(shard: Shard) -> Iterator[tuple[tarfile.TarInfo, tarfile.TarFile]]:
@@ -63,7 +55,7 @@ def _clip(shard: Shard, key: str, contents: dict[str, bytes], config: ReaderConf
     return clip
 
 
-def read_shards(shards: list[Shard], config: ReaderConfig) -> Iterator[Clip]:
+def _read_shards(shards: list[Shard], config: ReaderConfig) -> Iterator[Clip]:
     for shard in shards:
         for key, members in groupby(_members(shard), lambda pair: _key(pair[0].name)):
             contents = {}
@@ -75,3 +67,10 @@ def read_shards(shards: list[Shard], config: ReaderConfig) -> Iterator[Clip]:
                         contents[kind] = file.read()
             if contents:
                 yield _clip(shard, key, contents, config)
+
+
+def reading_of(shards: list[Shard], config: ReaderConfig) -> Reading:
+    def parts() -> list[Part]:
+        return [Part(shard.identity(config), partial(_read_shards, [shard], config)) for shard in shards]
+
+    return Reading("webdataset", _read_shards(shards, config), None, parts=parts)
