@@ -2,12 +2,14 @@ import argparse
 import platform
 import re
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from gepard_train import console, files
+from gepard_train.errors import install_command
 
-TASKS = ("lora", "pretrain", "rollouts", "loader")
+TASKS = ("lora", "pretrain", "rollouts", "loader", "dataset")
 
 
 def _processor() -> str:
@@ -23,6 +25,11 @@ def _line(task: str, found: dict[str, Any]) -> str:
             )
         )
 
+    if task == "dataset":
+        return (
+            "dataset: {ratio:.2f}x. Ours: {times_real_time:,.1f} times real time. A plain loop over NeMo's encode: "
+            "{plain_times_real_time:,.1f}. Clips with other codes: {differing}.".format(**found)
+        )
     if task == "loader":
         return f"loader: {found['frames_per_second']:,.0f} frames/s"
     return f"{task}: {found['ratio']:.2f}x. Ours: {side(found)}. Baseline: {side(found['baseline'])}."
@@ -37,6 +44,7 @@ def main() -> None:
     console.quieten_libraries()
     import torch
 
+    from bench import dataset
     from bench.contest import contest
     from bench.workload import Workload
     from gepard_train.devices import choose_device, uses_bf16
@@ -57,9 +65,16 @@ def main() -> None:
         arguments.out.rename(files.unused_path(arguments.out.with_stem(f"{arguments.out.stem}-earlier")))
     with tempfile.TemporaryDirectory(dir=arguments.out.parent) as folder:
         work = Workload(Path(folder), device.type, sizes["layers"], sizes["clips_a_step"], sizes["groups"])
-        work.create()
+        if set(arguments.tasks) != {"dataset"}:
+            work.create()
         for task in arguments.tasks:
-            results[task] = contest(task, work, arguments.repeats)
+            if task != "dataset":
+                results[task] = contest(task, work, arguments.repeats)
+            elif find_spec("nemo"):
+                results[task] = dataset.contest(Path(folder), device, arguments.repeats)
+            else:
+                print(f"dataset: skipped, since it needs NeMo. To get it, {install_command('nemo')}")
+                continue
             files.write_json(arguments.out, results)
             print(_line(task, results[task]), flush=True)
     print(f"The figures are in {arguments.out}.")

@@ -30,6 +30,7 @@ CHECKS = {
     "resuming": ("training", 150),
     "resuming_in_fp16": ("training", 150),
     "nanocodec": ("speaking", 150),
+    "dataset": ("speaking", 120),
     "first_audio": ("speaking", 120),
     "two_gpus": ("training", 150),
     "benchmark_lora": ("training", 150),

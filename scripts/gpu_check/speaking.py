@@ -10,12 +10,14 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from bench.dataset import contest as encoding_contest
 from omegaconf import OmegaConf
 
 import gepard_train
 from gepard_train import fsq
+from gepard_train.audio.nano_batches import NEAR
 from gepard_train.audio.nanocodec import NanoCodec
-from gepard_train.devices import autocast, choose_device
+from gepard_train.devices import autocast, choose_device, gpus
 from gepard_train.model.gepard import by_channel
 from gepard_train.model.sequence import Row, pack
 from gepard_train.model.sources import find_checkpoint
@@ -24,7 +26,7 @@ from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.graphs import Graphs
 from gpu_check.material import workload
 from gpu_check.parity import GOLDEN
-from gpu_check.runner import Setting
+from gpu_check.runner import Setting, Skipped
 
 _TEXT = "w1 w2 w3 w4 w5 w6 w7 w8"
 _FRAMES = 60
@@ -90,6 +92,16 @@ def nanocodec(setting: Setting) -> dict[str, Any]:
     error = float(np.linalg.norm(audio - expected) / np.linalg.norm(expected))
     assert error < 0.01 and fsq.are_codes(ours.encode(audio)), f"the audio has a relative error of {error:.2g}"
     return {"error": error}
+
+
+def dataset(setting: Setting) -> dict[str, Any]:
+    """Our batches against a plain loop over NeMo's `encode`: the same codes, and how much sooner."""
+    if not setting.is_small and not gpus().usable:
+        raise Skipped("there is no usable GPU; --small runs it on a CPU")
+    found = encoding_contest(setting.folder, choose_device(), repeats=1)
+    assert not found["differing"], f"{found['differing']} clips got other codes than they get alone"
+    assert found["latent_error"] < NEAR, f"a batch moves a latent by {found['latent_error']:.2g}, over {NEAR:g}"
+    return found
 
 
 def first_audio(setting: Setting) -> dict[str, Any]:
