@@ -48,7 +48,7 @@ def _on_rows(survey: Survey) -> Iterator[str]:
     if rejected > 0.05 * (rejected + survey.report.get("kept", 0)):
         first = unasked[0]
         place = f"{first['file']}, line {first['line']}" if first["line"] else first["file"]
-        yield f"Many rows were rejected ({rejected:,}). The first is {place} ({first['reason']}: {first['detail']})."
+        yield f"Rejected rows: {rejected:,}. The first is {place} ({first['reason']}: {first['detail']})."
 
 
 def _on_transcripts(survey: Survey) -> Iterator[str]:

@@ -160,7 +160,7 @@ class ChooseScreen:
         require(label, "Choose a model to export.")
         (winner,) = self._pick(name, [str(label)])
         done = export(self._workspace, self._workspace.voice(name), winner, export_name)
-        return view("export.html", export=done), fresh()
+        return view("export.html", export=done, label=label), fresh()
 
     def _downloads(self, name: str) -> str:
         archives = downloads(self._workspace.voice(name))
