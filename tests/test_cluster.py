@@ -141,6 +141,17 @@ def test_a_new_row_or_recording_in_a_list_costs_only_its_own_shard(without_ray):
     assert_alike("plain", "shared")
 
 
+def test_a_node_that_cannot_see_the_recordings_rejects_none(without_ray, monkeypatch):
+    def unmounted(self, step, work, jobs):
+        Path("in").rename("away")
+        yield 0, work(jobs[0], lambda _: None)
+
+    manifest(rows()[:3])
+    monkeypatch.setattr(Elsewhere, "results", unmounted)
+    assert "cannot read in/00.wav" in refusal("dataset", ON_RAY, source="in", out="corpus", codec="builtin")
+    assert not list(Path(".corpus.shards").iterdir())
+
+
 def test_the_check_hears_each_shard_once(without_ray, monkeypatch):
     use_toy_judges(monkeypatch)
     texts = [[WORDS[(n + step) % 12] for step in (0, 2, 5, 7)] for n in range(12)]

@@ -146,6 +146,8 @@ def test_a_file_of_terms_is_read_as_people_save_it():
     path = Path("terms.txt")
     path.write_text('# Names\r\nNguyen\twin\r\n\r\n C# \t\r\n"Hale, Zoë"\t\thail\r\nNguyen\r\n', "utf-16")
     assert read_terms(path, "terms") == {"Nguyen": "win", "C#": None, "Hale, Zoë": "hail"}
+    path.write_text(joined := "می\u200cخواهم", "utf-8")  # Persian spelling needs a character that does not print.
+    assert read_terms(path, "terms") == {joined: None}
     for content, message in {
         "a\tb\tc": "line 1: this is not",
         "a\tb\na\tc": "line 2: 'a' has",

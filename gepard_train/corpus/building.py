@@ -300,6 +300,7 @@ def build_corpus(config: CorpusConfig, out: Path, overwrite: bool = False) -> Re
         if any(reading.unaligned or reading.untranscribed for reading in readings.values()):
             codecs.check_available(codec_id)
         sources = [_source(config, name, named[name], reading, out, workers) for name, reading in readings.items()]
+        del readings  # So that a long list of rows is freed as it is written.
         is_same = previous and {one["place"] for one in previous.sources} <= set(map(_place, named.values()))
         is_whole = not any(source.limit or source.split or source.subset for source in named.values())
         expected = len(previous) if previous and is_same and is_whole and not config.shrink else 0

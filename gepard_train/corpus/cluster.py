@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import pickle
+import platform
 import secrets
 import shutil
 import sys
@@ -51,7 +52,7 @@ class _Actor:
     def _get_ready(self) -> None:
         require(
             os.path.isdir(self._driver.folder) and self._driver.mark.is_dir(),
-            f"The node {os.uname().nodename} does not see {self._driver.mark.parents[1]} or {self._driver.folder}. "
+            f"The node {platform.node()} does not see {self._driver.mark.parents[1]} or {self._driver.folder}. "
             "Give the command in a folder that all nodes share, with out= in one too.",
         )
         os.chdir(self._driver.folder)

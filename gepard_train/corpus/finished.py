@@ -7,6 +7,7 @@ of its rows lies in files beside it. The driver reads these in order, and writes
 import hashlib
 import json
 import os
+import platform
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -69,7 +70,7 @@ def _mark(row: _Listed) -> object:
         found = os.stat(audio)
     except OSError:
         return audio, span
-    return audio, span, found.st_size, found.st_mtime_ns
+    return audio, span, found.st_size, found.st_mtime_ns, found.st_mode
 
 
 def _listed_parts(clips: list[Clip]) -> Iterator[Part]:
@@ -152,6 +153,19 @@ def _device_for(codec_id: str) -> str:
     return str(choose_device())
 
 
+def _task_of(clip: Clip, tasks: Tasks) -> Task | BadAudio:
+    """A shard is kept for good, so a fault of this node or of the moment must not reject a row in it."""
+    task = tasks.of(clip)
+    if isinstance(task, BadAudio) and isinstance(path := clip.audio, Path):
+        is_the_files_own = not os.access(path, os.R_OK) if os.path.exists(path) else os.path.islink(path)
+        require(
+            is_the_files_own,
+            f"The node {platform.node()} cannot read {path}. All nodes must see the sources under the same paths. "
+            "The same command continues where it was.",
+        )
+    return task
+
+
 def _make_each(make: Callable[[Path, Any], int], job: list[tuple[Path, Any]], tick: Tick) -> int:
     # A job is repeated whole if its worker is lost, even after its last file.
     count = sum(make(path, given) for path, given in job if not path.is_file())
@@ -172,7 +186,7 @@ def _encode(encoding: Encoding, keeps_clips: bool, shard: Path, part: Part) -> i
             columns["tokens"].append(None if clip.tokens is None else clip.tokens.astype("<u2").tobytes())
             if _has_work(clip):
                 waiting.append(place)
-                yield tasks.of(clip)
+                yield _task_of(clip, tasks)
 
     encoded = 0
     for result in encoding.results(every_task(), _device_for(encoding.codec_id)):
@@ -202,6 +216,13 @@ def _hear(hearing: Hearing, path: Path, shard: Path) -> int:
     texts = iter(hearing.texts([_tokens(tokens) for tokens in stored if tokens], lambda _: None))
     _write_values(path, [next(texts) if tokens else None for tokens in stored])
     return len(stored)
+
+
+def _emptying(clips: list[Clip]) -> Iterator[Clip]:
+    """In order. A million rows take a gigabyte, which writing the corpus can then use."""
+    clips.reverse()
+    while clips:
+        yield clips.pop()
 
 
 def _with_edits(clip: Clip, source: str, edits: Edits) -> Clip:
@@ -284,7 +305,7 @@ class Shards:
             clips = [*head, *rest]
             self._current = self._finish(name, _listed_parts(clips), False, has_audio)
             results = (result for _, result in self._finished_rows(self._current))
-            pairs = (pair for pair in zip(edits.applied(name, clips), results, strict=True))
+            pairs = (pair for pair in zip(edits.applied(name, _emptying(clips)), results, strict=True))
         return (self.screening.after(self.screening.before(clip), result) for clip, result in pairs)
 
     def heard(self, outcomes: Iterable[Outcome], checker: TranscriptChecker, hearing: Hearing) -> Iterator[Outcome]:

@@ -31,7 +31,7 @@ def read_terms(path: str | os.PathLike[str], key: str) -> dict[str, str | None]:
         if not cells or line.lstrip().startswith("# "):
             continue
         place = f"{file}, line {number}"
-        is_entry = len(cells) <= 2 and all(cell.isprintable() and any(map(str.isalnum, cell)) for cell in cells)
+        is_entry = len(cells) <= 2 and all(any(map(str.isalnum, cell)) and min(cell) >= " " for cell in cells)
         require(is_entry, f"{place}: this is not a term. {_FIX}")
         term, respelling = cells[0], cells[1] if len(cells) == 2 else None
         require(

@@ -14,7 +14,7 @@ from test_archives import write_tar
 
 from gepard_train import hub
 from gepard_train.audio.reading import read_recording
-from gepard_train.corpus.store import Corpus
+from gepard_train.corpus.store import Corpus, default_share
 
 pytestmark = pytest.mark.acceptance
 _CLIPS_IN_A_TAR = 100
@@ -72,7 +72,8 @@ def test_a_lost_node_and_a_lost_driver_cost_a_shard_each(plain, speech):
             labels = json.dumps({"text": text, "speaker": who}).encode()
             members |= {f"{number}{audio.suffix}": audio.read_bytes(), f"{number}.json": labels}
         write_tar(f"in/{start:05d}.tar", members)
-    keys = {"source": "in", "out": "corpus", "codec": "builtin"}
+    # The manifest's share follows from its number of rows, which tars do not state.
+    keys = {"source": "in", "out": "corpus", "codec": "builtin", "validation_share": default_share(len(every))}
     finished = clusters.isolated(clusters.with_losses, keys, 6, 16, seconds=_HOUR)
     begun = clusters.lines("begun.log")
     print(f"\n{len(starts)} shards, of which {finished} were finished at the losses. {len(begun)} were begun.")

@@ -2,8 +2,9 @@
 
 import glob
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from gepard_train import console, files
 from gepard_train.corpus.config import ReaderConfig
 from gepard_train.corpus.readers import huggingface, manifests, webdataset
 from gepard_train.corpus.readers.archives import is_archive
-from gepard_train.corpus.readers.clip import Reading
+from gepard_train.corpus.readers.clip import Clip, Reading
 from gepard_train.corpus.readers.folder import Folder, is_audio
 from gepard_train.corpus.readers.hub_datasets import chosen_files
 from gepard_train.corpus.readers.shards import in_file_system, stamp_in
@@ -91,6 +92,11 @@ def _copied(url: str, found: Listing, workspace: Path) -> Folder:
     return Folder(root, only=[root / name for name in found.stamps])
 
 
+def _streamed(url: str, clips: Iterable[Clip]) -> Iterator[Clip]:
+    with _url_errors(url):
+        yield from clips
+
+
 def fetch(url: str, config: ReaderConfig, workspace: Path, notes: list[str]) -> Reading | Folder:
     """The rows of its shards, or a folder with a copy of its files."""
     found = listing(url)
@@ -112,4 +118,4 @@ def fetch(url: str, config: ReaderConfig, workspace: Path, notes: list[str]) -> 
     read = {path.removeprefix(f"{found.root}/") for path in paths}
     reason = "it lies beside the shards that were read; give it as a source of its own"
     reading.unused = {name: reason for name in found.stamps if name not in read}
-    return reading
+    return replace(reading, clips=_streamed(url, reading.clips))
