@@ -214,5 +214,8 @@ def memory_errors(fix: str, resumes: bool = True) -> Iterator[None]:
 
 
 def release_memory() -> None:
+    """Models hold cycles, and after `keep_freed_memory` what they leave would stay with this process."""
     gc.collect()
     torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,10 +1,12 @@
 """The README's commands as they are written, against a Hub on loopback that has the published models' names."""
 
 import json
+import re
 import shutil
 import subprocess
 import tempfile
 import time
+from collections import defaultdict
 from contextlib import chdir, closing, suppress
 from pathlib import Path
 
@@ -50,17 +52,19 @@ LIMITS = {
 
 def measured(*words):
     """Runs a command. Returns its status and its output, after checking the memory of all its processes together."""
-    peak, started = 0, time.monotonic()
-    with tempfile.TemporaryFile("w+") as log:
+    peaks, started = defaultdict(float), time.monotonic()
+    with tempfile.NamedTemporaryFile("w") as log:
         running = psutil.Popen([*COMMAND, *words], stdout=log, stderr=subprocess.STDOUT)
         while running.poll() is None:
+            *_, stage = words[0], *re.findall(r"^\[\d+/\d+\] (\S+)", Path(log.name).read_text(errors="replace"), re.M)
             with suppress(psutil.Error):
-                peak = max(peak, sum(one.memory_info().rss for one in (running, *running.children(recursive=True))))
+                held = sum(one.memory_info().rss for one in (running, *running.children(recursive=True)))
+                peaks[stage] = max(peaks[stage], held / 1e9)
             time.sleep(0.2)
-        log.seek(0)
-        said = log.read()
-    print(f"{said}\n{' '.join(words[:2])}: {peak / 1e9:.1f} GB at most, {time.monotonic() - started:.0f} s")
-    assert "Traceback" not in said and peak < MOST_GIGABYTES * 1e9
+        said = Path(log.name).read_text()
+    listed = ", ".join(f"{stage} {peak:.1f}" for stage, peak in peaks.items())
+    print(f"{said}\n{' '.join(words[:2])} took {time.monotonic() - started:.0f} s. Peak GB: {listed}")
+    assert "Traceback" not in said and max(peaks.values()) < MOST_GIGABYTES
     return running.returncode, said
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gepard_train import console, files
+from gepard_train.devices import release_memory
 from gepard_train.errors import GepardError
 from gepard_train.export import agreement, verify
 from gepard_train.export.contents import Contents
@@ -153,6 +154,7 @@ def _report(metadata: dict[str, Any]) -> None:
 
 def merge(source: Source, out: Path, options: Options, must_pass: bool = True) -> None:
     """Adapters are added in fp32, and the sum is cast once. What was written is read back, verified and measured."""
+    release_memory()  # Of a run that has just ended.
     with files.atomic_folder(out) as folder:
         rows, logits, record = _write(source, folder, options)  # That model is freed before the export is loaded.
         export = Source(str(folder), folder)
