@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from editing import set_key
-from helpers import altered, cli, refusal, without_stopping
+from helpers import ROOT, altered, cli, refusal, without_stopping
 from safetensors.numpy import load_file, save_file
 
 import gepard_train
@@ -96,6 +96,13 @@ def test_mistakes_in_the_command_write_no_report():
     assert "Add checkpoint=" in refusal("doctor", quick=True)
     assert "not a report of `doctor`" in refusal("doctor", checkpoint="builtin", out="mine.json")
     assert "does not exist" in refusal("doctor", checkpoint="./nowhere") and not Path("runs").exists()
+
+
+def test_a_stored_report_is_known_as_one_and_replaced(monkeypatch):
+    shutil.copy(ROOT / "tests/stored/doctor-v1.json", "report.json")
+    monkeypatch.setattr("gepard_train.pipeline.doctor._QUICK", {"files": None})
+    gepard_train.doctor("builtin", quick=True, out="report.json")
+    assert outcomes("report.json") == {"files": "passed"}
 
 
 def test_a_recipes_check_has_the_judges_of_its_training():

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -68,7 +69,8 @@ def with_rotary_factor(
 ) -> Predictions:
     backbone = voice.model.decoder.backbone
     own, config = backbone.rotary_emb, copy.deepcopy(backbone.config)
-    config.rope_parameters["partial_rotary_factor"] = factor
+    rope: Any = config.rope_parameters
+    rope["partial_rotary_factor"] = factor
     backbone.rotary_emb = type(own)(config).to(voice.model.device)
     try:
         return Predictions(voice, texts, recordings)

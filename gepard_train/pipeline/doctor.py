@@ -112,7 +112,11 @@ class _TrialRun:
             return Finding("training starts only from a merged checkpoint", is_checked=False)
         self._loss_before = self._examination.predictions.loss
         self._examination.unload()
-        keys = {"source": self._examination.MANIFEST, "codec_of": self._source.folder, "out": self._corpus}
+        keys: dict[str, Any] = {
+            "source": self._examination.MANIFEST,
+            "codec_of": self._source.folder,
+            "out": self._corpus,
+        }
         _run_command("dataset", keys | {"language": self._source.config.language, "workers": 1, "check": False})
         # Every step takes all the recordings with their texts, so that the steps' losses can be compared.
         trainer = {"steps": _STEPS, "batch_size": len(self._examination.recordings), "warmup_steps": 0}
@@ -234,7 +238,7 @@ def run(config: Config) -> Result:
         "checks": checks,
         "machine": machine.description(),
     }
-    places = [source.name, source.folder, config.texts, config.judges.recogniser, config.judges.speaker]
+    places = (source.name, source.folder, config.texts, config.judges.recogniser, config.judges.speaker)
     files.write_json(out, _without_paths(report, [*places, os.environ.get(FILE_VARIABLE), Path.cwd()]))
     if failed:
         first, *others = failed
