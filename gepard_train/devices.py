@@ -159,6 +159,11 @@ def uses_bf16(device: torch.device, precision: Precision = "auto") -> bool:
     return compute_dtype(device, precision) == torch.bfloat16
 
 
+def without_fp16(dtype: torch.dtype) -> torch.dtype:
+    """For speaking. Training takes a step again after an overflow in fp16, but an utterance would be lost."""
+    return torch.float32 if dtype == torch.float16 else dtype
+
+
 def autocast(device: torch.device, dtype: torch.dtype, keeps_casts: bool = True) -> torch.autocast:
     is_half = dtype != torch.float32
     return torch.autocast(device.type, dtype if is_half else torch.bfloat16, is_half, keeps_casts)

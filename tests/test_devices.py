@@ -13,7 +13,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import MICRO, ROOT, cli, largest_difference, metrics, missing, refusal, tokenised_rows, write_parquet
+from helpers import (
+    MICRO,
+    ROOT,
+    altered,
+    cli,
+    largest_difference,
+    metrics,
+    missing,
+    refusal,
+    tokenised_rows,
+    write_parquet,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,6 +32,8 @@ import gepard_train
 from gepard_train import console, cores, devices
 from gepard_train.methods import supervised
 from gepard_train.model import attention
+from gepard_train.model.loading import load_to_speak
+from gepard_train.model.sources import find_checkpoint
 from gepard_train.synthesis import graphs
 from gepard_train.synthesis.cache import PAGE, Cache
 from gepard_train.training import launch
@@ -323,3 +336,24 @@ def test_gpu_check_carries_on_past_a_failure(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     done, checks = gpu_check(sys.executable, "-u", "--only", "device", "decoding", "nanocodec")
     assert done.returncode == 1 and [one["outcome"] for one in checks.values()] == ["failed", "skipped", "passed"]
+
+
+def test_a_run_in_fp16_speaks_in_fp32(pretrained, corpus):
+    """A T4 trains in fp16, in which this model's outputs overflow though its weights are sound."""
+
+    def louder(tensors):
+        tensors["stop_head.weight"] *= 1e6
+
+    loud, fp16 = find_checkpoint(altered(pretrained, "loud", louder)), torch.float16
+    voice = gepard_train.Synthesiser(load_to_speak(loud, devices.CPU, fp16), dtype=fp16)
+    plain = gepard_train.load(loud.folder, "cpu")
+    assert torch.equal(*(one.generate("one two.", seed=0, max_frames=8).codes for one in (voice, plain)))
+    keys = {"trainer.steps": 1, "trainer.precision": "fp16", "trainer.previews": 1}
+    cli("finetune", keys, checkpoint=pretrained, corpus=corpus, out="run")
+
+
+def test_an_adapter_is_not_rounded_away_when_it_speaks_on_a_gpu(pretrained, corpus, monkeypatch):
+    cli("finetune", {"trainer.steps": 1, "trainer.previews": 0}, checkpoint=pretrained, corpus=corpus, out="run")
+    monkeypatch.setattr("gepard_train.synthesis.api.speaking_dtype", lambda *_: torch.bfloat16)
+    assert gepard_train.load("run/adapter", "cpu").dtype == torch.float32
+    assert gepard_train.load("run/final", "cpu").dtype == torch.bfloat16

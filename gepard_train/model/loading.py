@@ -8,7 +8,7 @@ import peft
 import torch
 from torch import Tensor
 
-from gepard_train.devices import halve_frozen_matrices
+from gepard_train.devices import halve_frozen_matrices, without_fp16
 from gepard_train.errors import require, some
 from gepard_train.model import lora, shards, speakers, upstream
 from gepard_train.model.checkpoint import checked, from_published, read_tensors, to_published
@@ -125,6 +125,7 @@ def load_model(source: Source, base: str | None = None, strength: float = 1.0, w
 
 def load_to_speak(source: Source, device: torch.device, dtype: torch.dtype, strength: float = 1.0) -> Gepard:
     """In a half precision the matrices are held in it, and only an adapter's base is ever in fp32 on the way."""
+    dtype = without_fp16(dtype)
     model = load_model(source, strength=strength, widens=dtype == torch.float32)
     if dtype != torch.float32:
         halve_frozen_matrices(model.decoder.requires_grad_(False), dtype)

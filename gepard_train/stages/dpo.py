@@ -141,7 +141,7 @@ def _several_rounds(config: Config, count: int) -> Result:
             chosen, _, reason = training.choose(candidates, start, goal_of(config))
         best = chosen.heard if chosen else start
         if chosen:
-            _keep(models[best.step], config.out / "final", models[0].config.dtype)
+            _keep(models[best.step], config.out / "final", models[0])
         else:
             training.export_start(config.out, models[0], None, reason)
         rounds.record_best(best.step)
@@ -149,7 +149,7 @@ def _several_rounds(config: Config, count: int) -> Result:
     return Result(config.out, f"The model is in {config.out / 'final'}.\n{training.in_words(chosen, reason)}", figures)
 
 
-def _keep(best: Source, final: Path, dtype: str) -> None:
+def _keep(best: Source, final: Path, start: Source) -> None:
     from gepard_train.export.merge import Options, merge
 
     if best.fingerprint in (Source(str(final), final).fingerprint, read_metadata(final).get("exported_from")):
@@ -157,8 +157,8 @@ def _keep(best: Source, final: Path, dtype: str) -> None:
     if final.exists():  # Adapters may have been trained on it, and they find it again under such a name.
         kept = final.rename(files.unused_path(final.with_name("final-earlier")))
         console.say(f"The earlier result is now {kept}.")
-    if best.config.dtype != dtype:
-        merge(best, final, Options(dtype=dtype), must_pass=False)
+    if best.config.dtype != start.config.dtype:  # It goes back to the start's type only if that keeps the update.
+        merge(best, final, Options(start=start), must_pass=False)
         return
     with files.atomic_folder(final) as folder:
         files.carry_over(best.folder, folder, lambda name: name.startswith("."))

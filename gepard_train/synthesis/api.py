@@ -15,7 +15,7 @@ from torch import Tensor
 from gepard_train import fsq
 from gepard_train.audio.codecs import Codec, load_codec
 from gepard_train.audio.writing import mp3_bytes, write_wav
-from gepard_train.devices import announce, choose_device, to_device, uses_bf16
+from gepard_train.devices import announce, choose_device, to_device, uses_bf16, without_fp16
 from gepard_train.errors import GepardError, require
 from gepard_train.model import speakers
 from gepard_train.model.config import GepardConfig
@@ -81,7 +81,7 @@ class Synthesiser:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._dtype or speaking_dtype(self.model.config, self.model.device)
+        return without_fp16(self._dtype or speaking_dtype(self.model.config, self.model.device))
 
     @cached_property
     def codec(self) -> Codec:
@@ -274,6 +274,8 @@ def load(checkpoint: str | os.PathLike[str], device: str = "auto", *, strength: 
     """
     source = find_checkpoint(checkpoint if isinstance(checkpoint, str) else Path(checkpoint))
     place = choose_device(device)
-    dtype = speaking_dtype(source.config, place)
+    source = source.for_strength(strength)
+    # Only an export has been measured for whether bf16 keeps what was learnt.
+    dtype = speaking_dtype(source.config, place) if source.is_merged else torch.float32
     announce("The model", place, dtype)
-    return Synthesiser(load_to_speak(source.for_strength(strength), place, dtype, strength), dtype=dtype)
+    return Synthesiser(load_to_speak(source, place, dtype, strength), dtype=dtype)

@@ -81,7 +81,8 @@ def _compiler_works(device: torch.device) -> bool:
 def speed_up(job: Job, ranks: Ranks, compiled: bool) -> None:
     """Before the model is placed."""
     decoder = job.model.decoder
-    if ranks.is_half and ranks.count == 1 and lora.attached_config(job.model):  # Sharding casts them as it gathers.
+    # Sharding casts them as it gathers. A run in fp16 speaks in fp32, and so needs them whole.
+    if ranks.dtype == torch.bfloat16 and ranks.count == 1 and lora.attached_config(job.model):
         halve_frozen_matrices(decoder, ranks.dtype)
         if ranks.device.type == "cpu":
             arrange_frozen_matrices(decoder.backbone)

@@ -15,7 +15,7 @@ from gepard_train import console, files, migrations
 from gepard_train.audio.codecs import load_codec
 from gepard_train.cores import usable_cores
 from gepard_train.corpus.store import Corpus
-from gepard_train.devices import announce, choose_device, compute_dtype, gpus, memory_errors
+from gepard_train.devices import announce, choose_device, compute_dtype, gpus, memory_errors, without_fp16
 from gepard_train.errors import GepardError, require
 from gepard_train.fsq import FRAME_RATE
 from gepard_train.methods.dpo.config import DpoConfig, SampleConfig
@@ -141,9 +141,9 @@ def spread(name: str, work: Work, chunks: list[int], devices: list[str], workspa
 
 
 def load(checkpoint: Path, device: str, precision: Precision) -> Synthesiser:
-    """In the precision that training will use."""
+    """In the precision that training will use, unless that is fp16."""
     place = torch.device(device)
-    dtype = compute_dtype(place, precision)
+    dtype = without_fp16(compute_dtype(place, precision))
     announce("The model", place, dtype)
     return Synthesiser(load_to_speak(find_checkpoint(checkpoint), place, dtype), dtype=dtype)
 
