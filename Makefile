@@ -22,7 +22,7 @@ export GEPARD_VLLM_PYTHON ?= $(abspath $(VLLM_VENV))/bin/python
 VLLM := $(if $(filter file,$(origin GEPARD_VLLM_PYTHON)),$(VLLM_VENV)/.installed)
 # Pipecat and LiveKit pin other versions of what we pin, so they have an environment of their own.
 export GEPARD_AGENTS_PYTHON := $(abspath $(AGENTS_VENV))/bin/python
-COMMANDS := dataset inspect finetune distil enrol dpo dpo-sample dpo-score dpo-pairs dpo-train grpo speak eval serve loadtest
+COMMANDS := dataset inspect finetune distil enrol dpo dpo-sample dpo-score dpo-pairs dpo-train grpo respell speak eval serve loadtest
 unexport ARGS SOURCE
 
 .PHONY: help quickstart demo train merge verify upload doctor dpo-sample-sharded bench gpu-check lint test test-full test-gpu acceptance $(COMMANDS)
@@ -73,7 +73,7 @@ demo: $(VENV)/.extra-demo
 $(COMMANDS): $(WITH_EXTRAS)
 	$(RUN) $@ $(KEYS)
 
-eval finetune distil enrol dpo grpo: $(VENV)/.extra-eval
+eval finetune distil respell enrol dpo grpo: $(VENV)/.extra-eval
 serve loadtest: $(VENV)/.extra-serve
 
 dpo-sample-sharded: $(WITH_EXTRAS)
@@ -90,6 +90,7 @@ train: $(WITH_EXTRAS)
 
 # Only voice= needs the codec.
 merge: $(if $(findstring voice=,$(value ARGS)),$(WITH_EXTRAS))
+doctor: $(if $(CHECKPOINT),$(WITH_EXTRAS) $(VENV)/.extra-eval)
 merge verify doctor: $(VENV)/.installed
 	$(RUN) $@ $(KEYS)
 

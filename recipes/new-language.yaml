@@ -8,6 +8,12 @@ inputs:
   replay_rows: 200000
 
 stages:
+  doctor:
+    command: doctor
+    checkpoint: $checkpoint
+    quick: true
+    out: $out/doctor.json
+
   speech:
     command: own-speech
     checkpoint: $checkpoint
@@ -63,6 +69,8 @@ stages:
 
 follows:
   export.evaluation: eval.out
+  doctor.judges.recogniser: eval.judges.recogniser
+  doctor.judges.speaker: eval.judges.speaker
   corpus.check.recogniser: eval.judges.recogniser
   finetune.listen.judges.recogniser: eval.judges.recogniser
   finetune.listen.judges.speaker: eval.judges.speaker

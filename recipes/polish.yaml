@@ -7,6 +7,12 @@ inputs:
   spoken: null # What the judges listen for, such as es. null: the checkpoint's language, or English.
 
 stages:
+  doctor:
+    command: doctor
+    checkpoint: $checkpoint
+    quick: true
+    out: $out/doctor.json
+
   grpo:
     command: grpo
     checkpoint: $checkpoint
@@ -37,3 +43,5 @@ stages:
 
 follows:
   export.evaluation: eval.out
+  doctor.judges.recogniser: eval.judges.recogniser
+  doctor.judges.speaker: eval.judges.speaker

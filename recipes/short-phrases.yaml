@@ -19,6 +19,12 @@ stages:
     validation_share: 0.3
     out: $out/corpus
 
+  doctor:
+    command: doctor
+    checkpoint: $checkpoint
+    quick: true
+    out: $out/doctor.json
+
   distil:
     command: distil
     checkpoint: $checkpoint
@@ -63,6 +69,8 @@ stages:
 
 follows:
   export.evaluation: eval.out
+  doctor.judges.recogniser: eval.judges.recogniser
+  doctor.judges.speaker: eval.judges.speaker
   corpus.check.recogniser: eval.judges.recogniser
   distil.listen.judges.recogniser: eval.judges.recogniser
   distil.listen.judges.speaker: eval.judges.speaker

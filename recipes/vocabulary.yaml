@@ -11,7 +11,7 @@ stages:
   corpus:
     check: {terms: $terms}
   respell:
-    after: report
+    after: doctor
     command: respell
     checkpoint: $checkpoint
     terms: $terms

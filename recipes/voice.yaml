@@ -27,6 +27,12 @@ stages:
     corpus: $out/corpus
     out: $out/corpus.html
 
+  doctor:
+    command: doctor
+    checkpoint: $checkpoint
+    quick: true
+    out: $out/doctor.json
+
   enrol:
     command: enrol
     checkpoint: $checkpoint
@@ -80,6 +86,8 @@ stages:
 
 follows:
   export.evaluation: eval.out
+  doctor.judges.recogniser: eval.judges.recogniser
+  doctor.judges.speaker: eval.judges.speaker
   export.enrolment: enrol.out
   # Judges that you name for the evaluation serve the earlier stages too, so they need naming only once.
   corpus.check.recogniser: eval.judges.recogniser

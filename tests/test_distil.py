@@ -175,6 +175,26 @@ def test_the_distilled_result_is_one_adapter_on_the_starting_model(tuning):
     assert Path("run/distil-2/checkpoint-6").is_dir() and largest_difference("merged", "run/final") > 0
 
 
+@pytest.mark.parametrize(
+    ("one_pass", "wers", "chosen"),
+    [
+        (0.2, {1.25: 0.05, 0.6: 0.1, 0: 0.18}, 0.6),
+        (0.9, {1.25: 0.1}, 1.25),  # A weaker one might match the start, but its student would not.
+        (0.9, {1.25: 0.2, 2: 0.16}, 2),
+    ],
+)
+def test_a_fine_tune_s_teacher_leaves_room_for_a_student_that_falls_short(tuning, monkeypatch, one_pass, wers, chosen):
+    def hear(listener, model, step, how=Sampling()):
+        weight = getattr(model.model.decoder, "_weight", 0)
+        wer = wers[weight] if how.is_guided else one_pass if listener.start else 0.15
+        return Heard(step, wer, similarity=0.9 - weight / 10 if listener.start else 0.5, by_text={"none": []}), []
+
+    monkeypatch.setattr(Listener, "hear", hear)
+    cli("finetune", tuning | {"distil.steps": 1, "guidance.scales": 2, "guidance.frames": 4000}, out="run")
+    found = read_search(Path("run"))
+    assert found.chosen.weight == chosen and [guidance.weight for guidance, _ in found.heard] == list(wers)
+
+
 def test_a_fine_tune_that_guidance_harms_is_kept_in_one_pass(tuning, monkeypatch, capsys):
     scripted(monkeypatch, lambda step, how: 0.9 if how.is_guided else 0.1)
     cli("finetune", tuning, out="run")

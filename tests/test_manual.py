@@ -18,6 +18,7 @@ from gepard_train.pipeline.registry import find_stage
 
 SHORTENED = [
     "corpus.check.enabled=false",  # The recordings are vowels, and do not say their texts.
+    "skip=doctor",  # Nor does the model say any.
     "corpus.workers=1", "finetune.trainer.steps=2", "finetune.trainer.previews=0", "eval.limit=1", "eval.repeats=1",
     "finetune.listen.limit=1", "finetune.distil.steps=2", "enrol.trainer.steps=2", "enrol.listen.limit=1",
     "eval.general=none", "eval.edges=none", "eval.short=none", "eval.sampling.max_frames=12",
@@ -52,7 +53,7 @@ def test_the_readme_leads_from_recordings_to_a_served_voice(pretrained):
     for number in range(24):
         write_audio(Path(f"my-recordings/{number}.wav"), vowel(number, 0.5 + number / 40))
         Path(f"my-recordings/{number}.txt").write_text(" ".join(rng.choice(WORDS, 3)))
-    run, speak, (name, *keys) = (words for page, words in documented_commands() if page == "README.md")
+    _, run, speak, (name, *keys) = (words for page, words in documented_commands() if page == "README.md")
     succeed(*COMMAND, *run, f"checkpoint={pretrained / 'final'}", *SHORTENED)
     succeed(*COMMAND, *speak)
     assert soundfile.info("got-it.wav").frames >= 1_024 and name == "serve"

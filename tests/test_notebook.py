@@ -13,7 +13,7 @@ KEYS["finetune"] |= {"listen": {"enabled": False}, "callbacks": ["disconnect.py:
 KEYS["corpus"] = {"workers": 1, "check": {"enabled": False}}
 KEYS["eval"] = {"limit": 1, "edges": "none", "short": "none", "players": 0}
 KEYS["eval"]["judges"] = {"recogniser": "openai/whisper-tiny", "speaker": None, "quality": False}
-KEYS["skip"] = "report,enrol,samples"
+KEYS["skip"] = "report,doctor,enrol,samples"
 """
 DISCONNECT = """
 import os

@@ -174,7 +174,7 @@ def test_a_key_means_the_same_in_a_recipe_as_in_a_command(capsys):
 
 def test_a_stage_that_is_added_can_be_placed():
     text = "extends: polish\nstages:\n  check: {command: verify, checkpoint: $checkpoint, %s}\n"
-    for place, position in (("before: grpo", 0), ("after: eval", 2)):
+    for place, position in (("before: grpo", 1), ("after: eval", 3)):
         Path("mine.yaml").write_text(text % place)
         assert [stage.name for stage in planned_stages("mine.yaml", {"checkpoint": "builtin"})].index(
             "check"
@@ -235,7 +235,7 @@ def test_a_recipe_runs_from_end_to_end_at_the_tiny_size(recipe, pretrained, corp
         Path(f"in/{number}.txt").write_text(" ".join(rng.choice(WORDS, 3)))
     Path("terms.txt").write_text("Monday\n")
     Path("prompts.txt").write_text("yes.\nno.\nhold.\n")
-    keys = REQUIRED[recipe] | {"out": "job"}
+    keys = REQUIRED[recipe] | {"out": "job"} | ({} if recipe == "pretrain" else {"skip": "doctor"})
     keys |= {
         "pretrain": {"source": "in", "model": "tiny", "codec": "builtin", "devices": 1},
         "new-language": {"checkpoint": pretrained / "final", "speech.clips": 8},

@@ -133,7 +133,10 @@ def test_an_adapter_on_builtin_and_an_enrolled_voice_say_what_they_said():
 
 def test_a_recipe_that_was_stopped_in_its_fine_tune_goes_on_with_the_corpus_that_it_holds():
     trainer = {"steps": 4, "batch_size": 2, "previews": 0, "precision": "fp32"}
-    keys = {"corpus": {"codec": "builtin", "check": False, "validation_share": 0}, "skip": "report,enrol,eval,samples"}
+    keys = {
+        "corpus": {"codec": "builtin", "check": False, "validation_share": 0},
+        "skip": "report,doctor,enrol,eval,samples",
+    }
     keys |= {"finetune": {"listen": False, "lora": {"rank": 1, "alpha": 2}, "trainer": trainer}}
     gepard_train.run("voice", source="cori.parquet", checkpoint="builtin", out="stopped-job", **keys)
     assert largest_difference("stopped-job/finetune/adapter", "builtin-adapter") < 1e-4

@@ -106,7 +106,7 @@ def test_a_recipe_of_the_users_own_and_skipped_stages_are_taken_up(workspace):
     keys = {"source": "mine", "checkpoint": "builtin", "config_dir": "mine", "skip": "corpus"}
     cli("run", keys, recipe="ours", out="runs/Ann", stop_after="corpus")
     call = RecipeCall.last_of(workspace.voice("Ann"))
-    assert call.further_text == "skip=corpus config_dir=mine" and call.stages()[1].name == "enrol"
+    assert call.further_text == "skip=corpus config_dir=mine" and call.stages()[1].name == "doctor"
 
 
 def test_paths_hold_from_another_folder_and_names_stay_names(tmp_path, monkeypatch):

@@ -66,6 +66,8 @@ def use_toy_judges(monkeypatch):
     monkeypatch.setattr("gepard_train.scoring.panel.Recogniser", ToyRecogniser)
     monkeypatch.setattr("gepard_train.scoring.panel.speaker_encoder", ToySpeakers)
     monkeypatch.setattr("gepard_train.audio.recogniser.Recogniser", ToyRecogniser)
+    # A recipe's doctor wants English, which no toy model speaks.
+    monkeypatch.setattr("gepard_train.pipeline.doctor._findings", lambda *_: [])
     # The toy stands in for Resemblyzer too, which the quick tests do not install.
     monkeypatch.setattr("gepard_train.scoring.config.find_spec", lambda _: True)
     for name in ("scoring.config.Judges.look_up", "scoring.config.Judges.fetch", "stages.dataset.check_recogniser"):

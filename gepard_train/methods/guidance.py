@@ -38,6 +38,8 @@ from gepard_train.training.ranks import Ranks
 
 FORMAT_VERSION = 1
 GUIDANCE_FILE = "guidance.json"
+# Of what guidance gains over one pass, a student may fail to learn this much.
+_UNLEARNT_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -214,7 +216,7 @@ def search(
 ) -> Search:
     """Changes one setting at a time, from the best teacher so far. `model` is `source`, loaded.
 
-    A fine-tune is not thorough: it is after the voice, so any teacher will do that keeps the words.
+    A fine-tune is not thorough: it is after the voice, so any teacher will do whose student keeps the words.
     """
     settings = config.model_dump() | listener.settings | {"texts": listener.texts, "base": teachers.base_fingerprint}
     if (earlier := read_search(run)) and (earlier.fingerprint, earlier.settings) == (source.fingerprint, settings):
@@ -228,23 +230,35 @@ def search(
         weights = weights[:1]  # No other would sound any different.
     leader = replace(Guidance.first_of(config), weight=weights[0])
     heard: dict[Guidance, Heard] = {}
+
+    def is_ample(teacher: Heard) -> bool:
+        """Whether its student, too, will be as easy to understand as the starting model."""
+        return teacher.wer + _UNLEARNT_SHARE * max(one_pass.wer - teacher.wer, 0) <= start.wer
+
+    def is_needless(guidance: Guidance, setting: str) -> bool:
+        """More guidance than keeps the words costs voice. Less than helps them, and is not yet ample, will not do."""
+        if is_thorough or leader not in heard:
+            return False
+        if getattr(guidance, setting) > getattr(leader, setting):
+            return heard[leader].wer <= start.wer
+        stronger = (one for other, one in heard.items() if getattr(other, setting) > getattr(guidance, setting))
+        return any(one.wer < one_pass.wer and not is_ample(one) for one in stronger)
+
     tried: dict[str, Sequence[Any]] = {"weight": weights, "scale": config.scales, "frames": config.frames}
     for setting, values in tried.items():
-        for value in values:
-            guidance = replace(leader, **{setting: value})
-            # Where guidance helps the words and is not yet enough, less of it will not do.
-            is_too_weak = leader in heard and one_pass.wer > heard[leader].wer > start.wer
-            if is_too_weak and not is_thorough and value < getattr(leader, setting):
+        for guidance in [replace(leader, **{setting: value}) for value in values]:
+            if guidance in heard or is_needless(guidance, setting):
                 continue
-            if guidance not in heard:
-                heard[guidance], _ = listener.hear(teachers.of(model, guidance), 0, guidance.sampling)
-                console.say(f"With {guidance}: {heard[guidance]}.")
+            heard[guidance], _ = listener.hear(teachers.of(model, guidance), 0, guidance.sampling)
+            console.say(f"With {guidance}: {heard[guidance]}.")
             # Each list leads away from its first value, so beyond one that does harm lie only worse ones.
-            if choice.harms(heard[guidance], start, listener.goal) and not choice.harms(
-                heard[leader], start, listener.goal
-            ):
+            harms = [choice.harms(heard[one], start, listener.goal) for one in (guidance, leader)]
+            if harms[0] and not harms[1]:
                 break
-        promising = choice.most_promising(list(heard.values()), start, listener.goal)
+        candidates = list(heard.values())
+        if not is_thorough:
+            candidates = list(filter(is_ample, candidates)) or [min(candidates, key=lambda one: one.wer)]
+        promising = choice.most_promising(candidates, start, listener.goal)
         leader = next(guidance for guidance, figures in heard.items() if figures is promising)
         if not is_thorough and choice.is_safe(promising, start, listener.goal):
             break

@@ -117,7 +117,9 @@ def listener_for(prompts: PromptSet, config: Hearing, goal: Goal) -> Listener:
     has_texts = config.texts or primary_language(language) == "en"
     texts = given_or_shipped_texts(config) if has_texts else prompts.texts[::_ONE_HELD_OUT_IN][: config.limit]
     if goal.aims[0] == "short_failures":
-        short = [text for text in prompts.texts if is_short(text)][::_ONE_HELD_OUT_IN][: 2 * config.limit // 3]
+        short = [text for text in prompts.texts if is_short(text)][::_ONE_HELD_OUT_IN][
+            : config.limit - config.limit // 3
+        ]
         require(short, "There are no prompts of one or two words to listen to. Add some to prompts=.")
         texts = list(dict.fromkeys(texts[: max(config.limit // 3, 1)] + short))
     said = prompts_in_turn(texts, prompts.voices or [prompts.default_voice], clones=bool(prompts.voices))
