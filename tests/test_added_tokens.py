@@ -135,6 +135,8 @@ def test_a_tag_trains_resumes_and_exports_with_the_speakers(pretrained, method, 
     cli("finetune", keys, out="again")
     assert largest_difference("run/final", "again/final") == 0
     if method == "lora":
+        cli("finetune", keys, tags=False, out="untagged")
+        assert gepard_train.load("untagged").prompt("<laugh>") == base.prompt("<laugh>")
         cli("merge", checkpoint="run/adapter", out="merged")
         assert largest_difference("merged", "run/final") == 0
         assert gepard_train.load("merged").model.config.speakers == tuned.model.config.speakers

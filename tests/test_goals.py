@@ -1,20 +1,23 @@
 """What the jobs are judged by: terms by their sound, delivery, and a goal with its guard."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import cli, make_corpus, tokenised_row, vowel
+from helpers import WORDS, cli, largest_difference, make_corpus, metrics, tokenised_row, tokenised_rows, vowel
 from toy_speech import spoken, use_toy_judges
 
 import gepard_train
 from gepard_train import fsq
 from gepard_train.audio import delivery, levels
+from gepard_train.corpus import phrases
 from gepard_train.corpus.store import Corpus
 from gepard_train.evaluation.cases import GENERAL, HELD_OUT, SHORT
 from gepard_train.evaluation.checks import priced
 from gepard_train.evaluation.config import EvalConfig
 from gepard_train.methods.dpo.sampling import likeliest_to_fail
+from gepard_train.methods.guidance import read_search
 from gepard_train.methods.rollouts import read_prompt_set
 from gepard_train.model.sources import find_checkpoint
 from gepard_train.scoring import measures
@@ -24,6 +27,7 @@ from gepard_train.scoring.panel import Score, Scored
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.samples import Prompt, Sample
 from gepard_train.text.sounds import Term
+from gepard_train.training.history import read_history
 
 SIOBHAN = Term("Siobhan", None, ("shivon", "chevonne", "she vaughn"))
 SECOND = np.zeros(fsq.SAMPLE_RATE, np.float32)
@@ -131,3 +135,40 @@ def test_the_first_rollouts_to_be_heard_are_the_odd_ones():
 
     group = [rollout(9, 3), rollout(80, 3, False), *map(rollout, (12, 4, 11, 30, 13))]
     assert likeliest_to_fail(group) == {1, 2, 3, 5}
+
+
+@pytest.fixture
+def tuning(toy, monkeypatch):
+    use_toy_judges(monkeypatch)
+    Path("choosing.txt").write_text("yes no.\none two.")
+    return {"checkpoint": toy / "run/final", "listen.texts": "choosing.txt", "listen.times": 1, "trainer.steps": 2} | {
+        "trainer.previews": 0,
+        "trainer.batch_size": 2,
+    }
+
+
+def test_a_run_listens_for_its_goal(tuning, toy):
+    Path("terms.txt").write_text("order\n")
+    cli("finetune", tuning, corpus=toy / "corpus", terms="terms.txt", distil=False, out="terms")
+    german = make_corpus(Path("german"), tokenised_rows(8), language="de")
+    cli("finetune", tuning, corpus=german, distil=False, out="language")
+    cli("distil", tuning, prompts=toy / "corpus", goal="short-phrases", **{"listen.limit": 3}, out="short")
+    terms, language = (read_history(Path(name)) for name in ("terms", "language"))
+    assert (terms.goal.aims[0], language.goal.aims[0]) == ("missed_terms", "cer")
+    assert "They call it order." in terms.texts and terms.start.missed_terms is not None
+    search = read_search(Path("short"))
+    assert search.one_pass.short_failures is not None and len(search.settings["texts"]) == 3
+
+
+def test_a_fine_tune_goes_on_with_the_cuts_that_it_began_with(tuning, monkeypatch):
+    rows = [tokenised_row(f"{word} yes no.", np.repeat(spoken([word, "yes", "no"], 0), 20, 0), "s0") for word in WORDS]
+    tuning |= {"corpus": make_corpus(Path("long"), rows), "distil": False, "trainer.save_every": 1}
+    monkeypatch.setattr(phrases, "cuts_of", lambda text, *_: (phrases.Cut(text.index(" ") + 1, 60, 60),))
+    cli("finetune", tuning, out="cut")
+    monkeypatch.setattr(phrases, "cuts_of", None)
+    cli("finetune", tuning, cut_over_seconds="null", out="whole")
+    shutil.copytree("cut", "again", ignore=shutil.ignore_patterns("final", "adapter", "checkpoint-2"))
+    cli("finetune", tuning, out="again")
+    assert largest_difference("cut/checkpoint-2", "again/checkpoint-2") == 0
+    frames = [sum(line.get("frames", 0) for line in metrics(Path(run))) for run in ("cut", "whole")]
+    assert frames[0] < frames[1] == 4 * 180

@@ -64,7 +64,7 @@ FULL_ONLY = {
 ELSEWHERE = {
     *("corpus", "checkpoint", "method", "freeze", "voice", "repetition.fit_on", "data.favour_short"),
     *("trainer.min_steps", "trainer.warmup_steps", "trainer.validate_every", "trainer.validation_size"),
-    *("trainer.max_skipped", "trainer.stop_on_divergence"),
+    *("trainer.max_skipped", "trainer.stop_on_divergence", "cut_over_seconds", "terms", "tags", "pronunciations"),
 }
 
 
@@ -173,7 +173,7 @@ OWN_TESTS = (
 )
 OWN_TESTS += ("trainer.validate_every",)
 OWN_TESTS_OF = {
-    "distil": ("base", "guidance.weights", "lora.dropout"),
+    "distil": ("base", "goal", "guidance.weights", "lora.dropout"),
     "grpo": ("reward.custom", "reward.quality", "sample.batch_size", "lora.dropout"),
     "dpo": ("rounds", "validation.", "duration.", "fit_duration", "batch_size", "reward.",
             "sample.min_cap", "sample.max_cap", "trainer.min_steps", "trainer.validation_size",

@@ -14,7 +14,9 @@ import gepard_train
 from gepard_train import migrations
 from gepard_train.audio.codecs import BUILTIN_ID
 from gepard_train.corpus.config import TranscriptCheck
+from gepard_train.corpus.phrases import Cut, read_cuts
 from gepard_train.corpus.selection import TranscriptChecker
+from gepard_train.corpus.store import Corpus
 from gepard_train.methods.dpo.workspace import Workspace
 from gepard_train.model.sources import read_run, saved_steps
 from gepard_train.pipeline.presets import preset_of
@@ -169,3 +171,15 @@ def test_a_shipped_recipes_choice_gives_way_to_what_a_run_began_with():
 
     assert share(out="new") == 0.15 != share(out="stopped-job")
     assert share(out="stopped-job", **{"finetune.data.textless_share": 0.15}) == 0.15
+
+
+def test_an_adapter_with_added_tokens_and_speakers_says_what_it_said():
+    model, said = gepard_train.load("added/adapter", "cpu"), json.loads(Path("added/speech.json").read_text())
+    speech = model.generate("Groß <laugh> one.", voice="speaker 1", temperature=0, max_frames=6)
+    assert speech.codes.tolist() == said["codes"]
+
+
+def test_cuts_and_scores_of_some_rollouts_open():
+    assert read_cuts(Path("added"), Corpus("added/corpus")) == {0: (Cut(4, 3, 5),)}
+    (row,) = table.read(Path("added/scores.parquet"))
+    assert row["place"] == 2 and table.score_of(row).pitch_range == 7.5

@@ -153,7 +153,7 @@ def run(config: Config) -> Result:
     check_available(model.codec_id)
     require(model.slots or not clones, "This checkpoint was trained without cloning. Leave the reference out.")
     require(not (config.voice and config.reference), "voice= and reference= each say who speaks. Give only one.")
-    if config.voice:
+    if config.voice and source.is_merged:  # A step's speakers are known only once it is loaded.
         model.speaker(config.voice)
     reference = Speaker(config.voice) if config.voice else config.reference
     language = "" if config.language == "none" else config.language

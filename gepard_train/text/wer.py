@@ -115,7 +115,8 @@ def marked_words(reference: str, heard: str, language: str = "en") -> list[tuple
     heard_words, in_heard = _written_words(heard, found, language)
     marks = ["right"] * len(heard_words)
     missing: dict[int, int] = {}  # By a word of the text, how many heard words come before it.
-    for tag, in_expected, in_found in Levenshtein.editops(expected, found).as_list():
+    for edit in Levenshtein.editops(expected, found):
+        tag, in_expected, in_found = edit.tag, edit.src_pos, edit.dest_pos
         if tag == "delete":
             missing.setdefault(in_text[in_expected], in_heard[in_found - 1] + 1 if in_found else 0)
         else:
