@@ -8,7 +8,9 @@ from gepard_train.settings import flattened
 
 # A result that was stored before one of these keys existed was made as if the key had this value.
 _IF_UNRECORDED: dict[str, Any] = {
-    **dict.fromkeys(("filter", "lora.layers", "pattern", "keep_voice", "lexicon", "edits")),
+    **dict.fromkeys(
+        ("filter", "lora.layers", "pattern", "keep_voice", "lexicon", "edits", "min_quality", "check.terms")
+    ),
     **{key: [] for key in ("compare", "measures", "rewards")},
     "strength": 1.0,
     "loss.temperature": 1.0,

@@ -15,7 +15,7 @@ Precision = Literal["auto", "bf16", "fp16", "fp32"]
 # Keys that say where, how fast or how visibly a job runs. Changing one never redoes a result, and never refuses one.
 CHANGE_NO_RESULT = {
     *("out", "overwrite", "shrink", "device", "workers", "shards", "fail_on_regression", "listen.device", "callbacks"),
-    *("dry_run", "decides"),
+    *("dry_run", "decides", "ray"),
     *(f"trainer.{key}" for key in ("accelerator", "devices", "shard_size", "frame_budget", "activation_checkpointing")),
     *(f"trainer.{key}" for key in ("compile", "save_every", "keep", "previews", "log_every", "wandb", "tensorboard")),
 }

@@ -128,8 +128,8 @@ def test_decoding_waits_once_in_several_frames_and_its_graphs_give_the_cpus_fram
 
 
 def test_dataset_and_serve_with_nanocodec(archive, monkeypatch):  # noqa: F811
-    write_audio(Path("in/0.wav"), vowel(0, 0.6))
-    Path("in/0.txt").write_text("Clip.")
+    for number in range(3):  # So that they are encoded in a batch.
+        write_audio(Path(f"in/{number}.wav"), vowel(number, 0.3 + number / 10)).with_suffix(".txt").write_text("Clip.")
     cli("dataset", source="in", out="corpus", codec=archive)
 
     monkeypatch.setenv("GEPARD_CODEC_FILE", str(archive))

@@ -97,7 +97,9 @@ class TranscriptCheck(Settings):
     enabled: bool = False
     """Have a recogniser hear every clip, and set aside those whose transcript is clearly wrong. Also: check=true."""
     recogniser: str = "openai/whisper-large-v3-turbo"
-    """The Whisper or CTC model for that. If it knows only English, the transcriber checks other languages."""
+    """The Whisper or CTC model for that."""
+    other_recogniser: str | None = None
+    """Checks other languages, if that one knows only English. Unset: the transcriber."""
     language: str | None = None
     """The language that it and the transcriber listen for. Unset: the source's tag, or what Whisper detects."""
     terms: Path | None = None

@@ -100,7 +100,7 @@ def file_digest(path: Path | None) -> str | None:
         return None
 
 
-def _digest_of_row(clip: Clip) -> str | None:
+def digest_of_row(clip: Clip) -> str | None:
     """Of audio or tokens that are in the row itself."""
     content = clip.audio if clip.tokens is None else clip.tokens.tobytes()
     return hashlib.sha256(content).hexdigest()[:16] if isinstance(content, bytes) else None
@@ -146,10 +146,10 @@ class Edits:
 
     def applied(self, source: str, clips: Iterable[Clip]) -> Iterator[Clip]:
         for clip in clips:
-            clip = replace(clip, text_as_read=clip.text, audio_digest=_digest_of_row(clip))
-            audio = partial(file_digest, clip.audio) if isinstance(clip.audio, Path) else partial(_digest_of_row, clip)
+            clip = replace(clip, text_as_read=clip.text, audio_digest=digest_of_row(clip))
+            audio = partial(file_digest, clip.audio) if isinstance(clip.audio, Path) else partial(digest_of_row, clip)
             if edit := self.of(source, clip.id, clip.text, audio):
-                clip = _edited(clip, edit)
+                clip = with_edit(clip, edit)
             yield clip
 
     def notes(self, path: Path | None) -> list[str]:
@@ -163,7 +163,7 @@ class Edits:
         ]
 
 
-def _edited(clip: Clip, edit: Edit) -> Clip:
+def with_edit(clip: Clip, edit: Edit) -> Clip:
     clip = replace(clip, is_proofread=edit.was is None or clean(edit.was) == storable(clip.text))
     if edit.speaker is not None:
         clip = replace(clip, speaker=clean(edit.speaker) or None, has_edited_speaker=True, is_speaker_guessed=False)

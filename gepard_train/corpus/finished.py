@@ -24,7 +24,7 @@ from gepard_train import console, files, fsq
 from gepard_train.audio.codecs import BUILTIN_ID, check_available
 from gepard_train.audio.reading import BadAudio
 from gepard_train.corpus.config import SourceConfig
-from gepard_train.corpus.edits import Edits, _digest_of_row, _edited
+from gepard_train.corpus.edits import Edits, digest_of_row, with_edit
 from gepard_train.corpus.encoding import Encoding, Task, Tasks
 from gepard_train.corpus.readers.clip import Clip, Part, Reading
 from gepard_train.corpus.readers.detect import with_given_labels
@@ -86,7 +86,7 @@ def _listed_parts(clips: list[Clip]) -> Iterator[Part]:
 
 def _stored_clip(clip: Clip) -> str:
     """What differs from a blank one, without the audio and the tokens."""
-    own = vars(clip) | {"audio_digest": _digest_of_row(clip), "tokens": None}
+    own = vars(clip) | {"audio_digest": digest_of_row(clip), "tokens": None}
     own["audio"] = str(clip.audio) if isinstance(clip.audio, Path) else None
     return json.dumps({name: value for name, value in own.items() if value != _BLANK[name]})
 
@@ -229,7 +229,7 @@ def _with_edits(clip: Clip, source: str, edits: Edits) -> Clip:
     """As `Edits.applied`, for a clip that has only the digest of its audio."""
     edit = edits.of(source, clip.id, clip.text, lambda: clip.audio_digest)
     clip = replace(clip, text_as_read=clip.text)
-    return _edited(clip, edit) if edit else clip
+    return with_edit(clip, edit) if edit else clip
 
 
 class Shards:
