@@ -178,7 +178,7 @@ def test_cfg_prints_a_config_that_runs_and_a_repeated_key_warns(pretrained, corp
 def test_a_recipe_explains_itself(capsys):
     dispatch(["run", "recipe=vocabulary", "--help"])
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert "export hand-over" in lines and lines[2].startswith("Teaches terms")
+    assert "export hand-over" in lines and lines[2].startswith("Makes the model say your names")
     assert any(line.startswith("source= A folder of recordings") and line.endswith("Required.") for line in lines)
 
 

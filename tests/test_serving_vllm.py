@@ -112,7 +112,7 @@ def test_added_tokens_give_our_frames(python, environment):
     keys = {"trainer.steps": 2, "trainer.previews": 0, "pronunciations": "letters"}
     cli("finetune", keys, checkpoint="builtin", corpus=make_corpus(Path("corpus"), rows, language="de"), out="run")
     voice, text = gepard_train.load("run/final", "cpu"), "Groß <laugh> one."
-    assert sum(token >= 186 for token in voice.prompt(text)) >= 3
+    assert [token for token in voice.prompt(text) if token >= 186] == [187, 186]  # The language, and the tag.
     keys = {"checkpoint": "run/final", "engine": "vllm", "trim_silence": False, "vllm_args": json.dumps(ON_THE_CPU)}
     with served_by_the_command([python, "-m", "gepard_train"], environment, **keys) as server:
         answer = server.speak(text, voice="speaker 1", seed=0)

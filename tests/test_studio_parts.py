@@ -91,7 +91,7 @@ def test_a_command_from_a_shell_is_taken_up_and_shown_as_a_shell_reads_it(worksp
     assert (call.base, call.folders, call.further_text) == (PUBLISHED, [source], "finetune.lora.rank=8")
     assert shlex.split(calls.shown(call.arguments()))[1:] == call.arguments()
     assert f"source={source}" in call.arguments() and call.arguments(only_prepare=True)[-1] == "stop_after=report"
-    assert [stage.name for stage in call.stages()][2:5] == ["enrol", "finetune", "polish"]
+    assert [stage.name for stage in call.stages()][3:6] == ["enrol", "finetune", "polish"]
     assert "polish" not in [stage.name for stage in replace(call, polishes=False).stages()]
     with pytest.raises(GepardError, match="has no polish"):
         replace(call, recipe="short-phrases").arguments()

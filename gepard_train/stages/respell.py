@@ -28,6 +28,11 @@ _TAKES = 2
 _ENOUGH = 0.75
 
 
+class WordJudges(Judges):
+    speaker: None = None
+    """Always null: a spelling is not chosen by the voice."""
+
+
 class Config(Settings):
     checkpoint: str
     """The model that says them wrongly."""
@@ -37,7 +42,7 @@ class Config(Settings):
     """Recordings that use the terms. They show how each should sound, and respellings are proposed from them."""
     out: Path = Path("runs/respelt")
     """The folder for lexicon.txt, remaining.txt and final/, which is the model with that lexicon."""
-    judges: Judges = Judges()
+    judges: WordJudges = WordJudges()
     device: str = "auto"
     """cpu, cuda or cuda:N."""
     overwrite: bool = False
@@ -107,7 +112,7 @@ def run(config: Config) -> Result:
     # 2. Hear how each term should sound, and try its spellings in turn.
     model = load(source.folder, config.device)
     language = config.judges.language or (corpus and spoken_language(corpus)) or source.config.language or "en"
-    panel = Panel(config.judges.model_copy(update={"speaker": None}), language, model.codec, model.model.device)
+    panel = Panel(config.judges, language, model.codec, model.model.device)
     terms = heard_terms(given, corpus, lambda clips: score(clips, panel, Duration()), language)
     found = []
     with console.progress("trying spellings", len(terms), "terms") as bar:
