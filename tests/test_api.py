@@ -179,7 +179,7 @@ def test_a_recipe_explains_itself(capsys):
     dispatch(["run", "recipe=vocabulary", "--help"])
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "export hand-over" in lines and lines[2].startswith("Makes the model say your names")
-    assert any(line.startswith("source= A folder of recordings") and line.endswith("Required.") for line in lines)
+    assert any(line.startswith("source= Recordings of sentences") and line.endswith("Required.") for line in lines)
 
 
 def test_stopping_after_skipping_redoing_and_moving(capsys):

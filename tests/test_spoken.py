@@ -69,6 +69,7 @@ def built(monkeypatch):
         for number, text in enumerate(texts):
             write_audio(Path(f"in/{number}.wav"), vowel(number)).with_suffix(".txt").write_text(text, "utf-8")
         keys = {"check.enabled": bool(texts), "check.recogniser": "ctc", "transcriber": "whisper"} | (keys or {})
+        keys["check.other_recogniser"] = "whisper"
         cli("dataset", keys, source="in", out="corpus", codec="builtin")
         return Corpus("corpus").sources[0]["spoken"], [one for one in Listener.log if one[0] != "load"]
 
@@ -87,7 +88,7 @@ def test_plain_english_loads_no_whisper_and_the_codecs_workers_end_before_the_ch
     assert Listener.log[0] == ("load", "ctc", 0) and len(Listener.log) == 2
 
 
-def test_another_language_is_detected_once_and_checked_by_the_transcriber(built):
+def test_another_language_is_detected_once_and_checked_by_a_recogniser_that_knows_it(built):
     assert built(INDONESIAN, ["id"]) == ("id", [("detect", "whisper"), ("hear", "whisper", "id")])
     assert column("corpus", "language") == [None, None]
     assert built(INDONESIAN, ["id"]) == ("id", []) and not Listener.log

@@ -7,10 +7,6 @@ defaults:
 
 judges: {choosing: facebook/wav2vec2-base-960h}
 
-# The transcriber would take longer over the check than the training takes.
-dataset:
-  check: {other_recogniser: "${judges.verdict}"}
-
 finetune:
   trainer: {learning_rate: 3.0e-3}
   # As in its pretraining.

@@ -98,8 +98,8 @@ class TranscriptCheck(Settings):
     """Have a recogniser hear every clip, and set aside those whose transcript is clearly wrong. Also: check=true."""
     recogniser: str = "openai/whisper-large-v3-turbo"
     """The Whisper or CTC model for that."""
-    other_recogniser: str | None = None
-    """Checks other languages, if that one knows only English. Unset: the transcriber."""
+    other_recogniser: str = "openai/whisper-large-v3-turbo"
+    """Checks other languages, if that one knows only English."""
     language: str | None = None
     """The language that it and the transcriber listen for. Unset: the source's tag, or what Whisper detects."""
     terms: Path | None = None

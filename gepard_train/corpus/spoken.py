@@ -62,8 +62,8 @@ def checking_recogniser(config: CorpusConfig, spoken: str | None) -> str:
     """One that knows only English would find fault with every clip of another language."""
     if is_english(spoken) or not _knows_only_english(config.check.recogniser, "check.recogniser"):
         return config.check.recogniser
-    other = config.check.other_recogniser or config.transcriber
-    return config.check.recogniser if _knows_only_english(other, "transcriber") else other
+    other = config.check.other_recogniser
+    return config.check.recogniser if _knows_only_english(other, "check.other_recogniser") else other
 
 
 def _sample(origins: Sequence[Origin], speech_of: Callable[[Origin], Iterable[np.ndarray]]) -> list[np.ndarray]:
