@@ -2,7 +2,7 @@
 extends: voice
 inputs:
   source: # Recordings of sentences that use the terms, about ten for each.
-  terms: # A text file with one term on each line, spelt as in the transcripts. A tab and a respelling may follow it.
+  terms: # A text file with one term on each line, spelt as in the transcripts. A respelling may follow: Nguyen = win
   out: runs/vocabulary
   keep_speaker: null
   voice: none # The default voice stays as it was.

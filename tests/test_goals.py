@@ -27,6 +27,7 @@ from gepard_train.scoring.panel import Score, Scored
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.samples import Prompt, Sample
 from gepard_train.text.sounds import Term
+from gepard_train.text.terms import read_terms
 from gepard_train.training.history import read_history
 
 SIOBHAN = Term("Siobhan", None, ("shivon", "chevonne", "she vaughn"))
@@ -53,6 +54,11 @@ def test_without_recordings_a_term_sounds_as_it_is_respelt_or_written():
     assert not Term("Nguyen", "win").is_said("Call Nguyen.", "call new guy in", "en")
     assert Term("NanoCodec").is_said("Use NanoCodec now.", "use nano kodek now", "en")
     assert Term("Siobhan", None, (*SIOBHAN.heard, "table", "")).recordings_said() == 3
+
+
+def test_a_term_may_be_respelt_as_in_a_lexicon():
+    Path("terms.txt").write_text("Nguyen = win\nSiobhan\tshivawn\nE=mc2\n")
+    assert read_terms("terms.txt", "terms") == {"Nguyen": "win", "Siobhan": "shivawn", "E=mc2": None}
 
 
 def test_a_term_s_spelling_is_no_word_error():

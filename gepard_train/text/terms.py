@@ -1,6 +1,7 @@
 """A user's names and jargon, which a recogniser cannot be expected to spell."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,7 +16,7 @@ from gepard_train.text.wer import character_disagreement
 
 MAX_BYTES = 2_000_000
 _LONGEST = 200
-_FIX = "Write one term on each line. A tab and a respelling may follow it."
+_FIX = "Write one term on each line. A respelling may follow it, like: Nguyen = win"
 # What is heard for a term may have twice its letters, and these more: "AWS" can be written "a double you ess".
 _SPARE_LETTERS = 8
 
@@ -27,7 +28,7 @@ def read_terms(path: str | os.PathLike[str], key: str) -> dict[str, str | None]:
     require(file.stat().st_size <= MAX_BYTES, f"{key}={path} is over 2 MB. Keep the terms that you need.")
     terms: dict[str, str | None] = {}
     for number, line in enumerate(read_lines(file), 1):
-        cells = [_cell(cell) for cell in line.split("\t") if cell.strip()]
+        cells = [_cell(cell) for cell in re.split("\t| = ", line) if cell.strip()]
         if not cells or line.lstrip().startswith("# "):
             continue
         place = f"{file}, line {number}"
