@@ -139,8 +139,8 @@ def test_the_first_rollouts_to_be_heard_are_the_odd_ones():
     def rollout(frames, scale=1, stopped=True):
         return Sample(Prompt("", sampling=Sampling(cfg_scale=scale)), np.zeros((frames, 32), np.uint8), stopped)
 
-    group = [rollout(9, 3), rollout(80, 3, False), *map(rollout, (12, 4, 11, 30, 13))]
-    assert likeliest_to_fail(group) == {1, 2, 3, 5}
+    group = [rollout(3, 3), rollout(80, 3, False), *map(rollout, (12, 4, 11, 30, 13))]
+    assert likeliest_to_fail(group) == {0, 1, 2, 3, 5}
 
 
 @pytest.fixture

@@ -185,7 +185,7 @@ def likeliest_to_fail(group: Sequence[Sample]) -> set[int]:
     """A rollout that drops or adds words is nearly always the shortest or the longest of its kind."""
     by_length = sorted(range(len(group)), key=lambda place: (not group[place].stopped, len(group[place].codes)))
     single = [place for place in by_length if not group[place].prompt.sampling.is_guided] or by_length
-    return {single[0], single[-1], by_length[-1], single[len(single) // 2]}
+    return {by_length[0], by_length[-1], single[0], single[-1], single[len(single) // 2]}
 
 
 def _worth_hearing(
