@@ -108,8 +108,11 @@ def test_a_tag_trains_resumes_and_exports_with_the_speakers(pretrained, method, 
     tag = base.model.config.special_tokens.tokeniser_length
     assert tuned.prompt("Yes, <laugh> 2.").count(tag) == 1 and tuned.prompt("yes no.") == base.prompt("yes no.")
     before, after = weights(pretrained)[TABLE], weights("run/final")[TABLE]
-    comma = before[base.model.tokenizer.encode([","])[0][-1]]
-    assert 1e-3 < (after[tag] - comma).abs().max() < 0.05
+    untrained = load_model(find_checkpoint(str(pretrained)))
+    add_tokens(untrained, ["<laugh>"])
+    start = untrained.decoder.backbone.embed_tokens.weight[tag]
+    assert 1e-3 < (after[tag] - start).abs().max() < 0.05
+    assert 0.4 < torch.cosine_similarity(start, before[base.model.tokenizer.encode([","])[0][-1]], 0) < 0.9
     assert method == "full" or torch.equal(before[:tag], after[:tag])
     assert json.loads(Path("run/final/training_metadata.json").read_text())["data"]["tags"] == ["<laugh>"]
     cli("verify", checkpoint="run/final")

@@ -12,7 +12,7 @@ from helpers import cli, refusal, vowel, write_audio
 from test_nothing_lost import interrupting
 
 import gepard_train
-from gepard_train.synthesis import lists
+from gepard_train.synthesis import long_text
 from gepard_train.synthesis.api import Synthesiser
 from gepard_train.synthesis.texts import read_list
 
@@ -50,7 +50,7 @@ def test_a_seed_list_gives_a_wav_for_each_name_in_its_rows_voice(keys, pretraine
 
 def test_a_list_resumes_beside_itself_unless_a_reference_has_changed(keys, monkeypatch):
     cli("speak", keys, out="straight")
-    spoken = interrupting(monkeypatch, lists, "speak_in_voices", 2)
+    spoken = interrupting(monkeypatch, long_text, "speak_in_order", 2)
     with pytest.raises(KeyboardInterrupt):
         cli("speak", keys, out="en/said")
     write_audio(Path("en/prompt-wavs/b.wav"), vowel(7))

@@ -5,7 +5,7 @@ import pytest
 from helpers import GOLDEN, make_corpus, random_codes, tokenised_row
 
 from gepard_train.corpus.config import ExampleConfig
-from gepard_train.corpus.examples import Examples
+from gepard_train.corpus.examples import Emphasis, Examples
 from gepard_train.corpus.store import Corpus
 from gepard_train.model.config import read_config
 from gepard_train.model.tokenizer import TextTokenizer
@@ -65,3 +65,19 @@ def test_short_rows_are_favoured_only_on_request(clips):
     assert Examples(clips, CONFIG, TOKENIZER, ExampleConfig(favour_short=True)).weights() == pytest.approx(
         [1] + [0.55] * 10
     )
+
+
+def test_a_named_speaker_mostly_trains_with_the_reference_that_will_be_served(clips):
+    served = clips.codes(0)[:7]
+    examples = Examples(
+        clips, CONFIG, TOKENIZER, ExampleConfig(null_share=0), emphasis=Emphasis(speakers={"long": served})
+    )
+    seeds = [[number] for number in range(400)]
+    own, other = ([one.reference is served for one in examples.make([row] * 400, seeds, True)] for row in (1, 3))
+    assert 0.68 < np.mean(own) < 0.82 and not any(other)
+
+
+@pytest.mark.parametrize(("tagged", "draws"), [([2], 4), ([2, 5], 2.25), (range(6), 1)])
+def test_tagged_clips_are_drawn_until_they_are_a_third(clips, tagged, draws):
+    weights = Examples(clips, CONFIG, TOKENIZER, ExampleConfig(), emphasis=Emphasis(tagged_rows=tagged)).weights()
+    assert weights == pytest.approx([draws if row in tagged else 1 for row in range(11)])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from gepard_train import fsq
 from gepard_train.corpus import phrases
 from gepard_train.corpus.config import ExampleConfig
-from gepard_train.corpus.examples import Examples
+from gepard_train.corpus.examples import Emphasis, Examples
 from gepard_train.corpus.store import Corpus
 from gepard_train.model.loading import load_model
 from gepard_train.model.sources import find_checkpoint
@@ -52,7 +52,9 @@ def test_an_example_has_the_words_and_the_frames_of_one_piece(pretrained):
     corpus = Corpus(make_corpus(Path("corpus"), [tokenised_row(" ".join(WORDS[:4]), codes)]))
     phrases.write_cuts(Path(), corpus, {0: (phrases.Cut(4, 40, 40), phrases.Cut(8, 80, 80), phrases.Cut(14, 120, 120))})
     model = load_model(find_checkpoint(pretrained))
-    examples = Examples(corpus, model.config, model.tokenizer, ExampleConfig(), cuts=phrases.read_cuts(Path(), corpus))
+    examples = Examples(
+        corpus, model.config, model.tokenizer, ExampleConfig(), emphasis=Emphasis(phrases.read_cuts(Path(), corpus))
+    )
     rows, seeds = np.zeros(60, int), [[seed] for seed in range(60)]
     made, known = examples.make(rows.tolist(), seeds, training=True), examples.token_ids(0, 1)
     for example in made:

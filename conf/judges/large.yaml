@@ -5,4 +5,5 @@ reward: distil-whisper/distil-large-v3
 choosing_after_reward: openai/whisper-large-v3-turbo
 transcriber: openai/whisper-large-v3-turbo
 check: openai/whisper-large-v3-turbo
+other_check: openai/whisper-large-v3-turbo
 speaker: microsoft/wavlm-base-plus-sv

@@ -5,4 +5,6 @@ reward: facebook/wav2vec2-base-960h
 choosing_after_reward: openai/whisper-tiny
 transcriber: openai/whisper-small
 check: facebook/wav2vec2-base-960h
+# For other languages. It tells right German transcripts (at most 0.4 apart) from others' (0.57 or more).
+other_check: openai/whisper-tiny
 speaker: resemblyzer

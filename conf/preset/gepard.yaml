@@ -6,7 +6,7 @@ defaults:
 
 dataset:
   transcriber: ${judges.transcriber}
-  check: {recogniser: "${judges.check}", other_recogniser: "${judges.verdict}"}
+  check: {recogniser: "${judges.check}", other_recogniser: "${judges.other_check}"}
 
 finetune:
   trainer: {learning_rate: 2.0e-4, batch_size: 64, warmup_steps: 150}

@@ -86,6 +86,8 @@ class Recogniser:
             ) from error
         announce("The recogniser", torch.device(device), dtype)
         self._model.to(device, dtype).eval()
+        if self._is_whisper:
+            self._model.generation_config.max_length = None  # Beside our own limit, it is warned of in every batch.
         if self._is_whisper and self._model.device.type == "cpu" and self._model.dtype == torch.bfloat16:
             self._model.set_attn_implementation(IMPLEMENTATION)
             keep_freed_memory()
@@ -149,7 +151,7 @@ class Recogniser:
         limit = min(440, 24 + tokens_a_second * max(map(len, batch)) // _RATE)
         inputs = inputs.to(self._model.device, self._model.dtype)
         tokens = self._model.generate(**inputs, max_new_tokens=limit, **self._options)
-        return self._processor.batch_decode(tokens, skip_special_tokens=True)
+        return self._processor.batch_decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def _ctc_logits(self, batch: list[np.ndarray]) -> torch.Tensor:
         inputs = self._processor(batch, sampling_rate=_RATE, return_tensors="pt")

@@ -14,12 +14,11 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import groupby, pairwise
 
-from anyascii import anyascii
 from rapidfuzz.distance import Levenshtein
 
 from gepard_train.audio.pauses import PREFERRED_SECONDS
 from gepard_train.corpus.readers.clip import UNSPACED, Passage, joined_words
-from gepard_train.text.spoken_words import words
+from gepard_train.text.spoken_words import latin_letters, words
 
 _WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+?(?:[—–]|--|(?=[\s{UNSPACED}])|$)")
 _SENTENCE_END = re.compile(r"[.!?…؟۔।։。！？]\W*$")
@@ -55,10 +54,7 @@ class Phrase:
 
 @lru_cache(maxsize=65_536)
 def _letters_of_word(word: str, language: str) -> str:
-    """In Latin letters, so that a recogniser's other choice of accent, script or Chinese character does not count."""
-    return re.sub(
-        "[^a-z0-9]", "", anyascii("".join(part for one in word.split("-") for part in words(one, language))).lower()
-    )
+    return latin_letters(part for one in word.split("-") for part in words(one, language))
 
 
 def _sounds(letters: str) -> str:

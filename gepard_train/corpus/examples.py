@@ -1,7 +1,7 @@
 """From corpus rows to what the model trains on. Prompts, repetition and references are made here, per batch."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, islice
 
 import numpy as np
@@ -17,6 +17,10 @@ from gepard_train.prompt import prompt_ids
 from gepard_train.text.normalising import Lexicon, training_text
 
 _TOKENISED_AT_ONCE = 4_096
+# A tag is a few frames of a few clips. Those clips are drawn until they are this share, but at most so many times.
+_TAGGED_SHARE, _MOST_DRAWS_OF_A_TAGGED_CLIP = 1 / 3, 4
+# Of a named speaker's rows. The others take any clip, so that the model still clones.
+_SERVED_REFERENCE_SHARE = 0.75
 
 
 class References:
@@ -71,6 +75,25 @@ def favouring_short(is_short: np.ndarray, weights: np.ndarray | None) -> np.ndar
     return np.where(is_short, weights, weights * np.float32(keep))
 
 
+def favouring_tagged(is_tagged: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    wanted = float(weights[~is_tagged].sum()) * _TAGGED_SHARE / (1 - _TAGGED_SHARE)
+    draws = np.clip(wanted / float(weights[is_tagged].sum()), 1, _MOST_DRAWS_OF_A_TAGGED_CLIP)
+    return np.where(is_tagged, weights * np.float32(draws), weights)
+
+
+@dataclass(frozen=True)
+class Emphasis:
+    """How a fine-tune makes the most of little speech. Pretraining has none of it."""
+
+    cuts: phrases.Cuts = field(default_factory=dict)
+    # By name, the reference that each will be served with. The Q-Former alone may not tell two alike voices apart.
+    speakers: Mapping[str, np.ndarray] = field(default_factory=dict)
+    tagged_rows: Sequence[int] = ()
+
+
+NO_EMPHASIS = Emphasis()
+
+
 @dataclass(frozen=True)
 class Example:
     row: Row
@@ -98,12 +121,13 @@ class Examples:
         tokenizer: TextTokenizer,
         config: ExampleConfig,
         fixed_reference: np.ndarray | None = None,
-        cuts: phrases.Cuts | None = None,
+        emphasis: Emphasis = NO_EMPHASIS,
     ) -> None:
         self.corpus, self._model, self._tokenizer, self._config = corpus, model, tokenizer, config
         self._references = References(corpus, config) if model.slots else None
         self._fixed_reference = fixed_reference
-        self._cuts = cuts or {}
+        self._emphasis = emphasis
+        self._cuts = emphasis.cuts
         self._lexicon = Lexicon(model.lexicon)
 
     def _as_given(self, transcript: str, language: str | None) -> str:
@@ -116,10 +140,12 @@ class Examples:
         """For each training row; None if all are equal."""
         sources = self.corpus.index["source"][self.corpus.training_rows]
         weights = source_weights(sources, [source["share"] for source in self.corpus.sources])
-        if self._cuts:
+        if self._cuts or self._emphasis.tagged_rows:
             weights = np.ones(len(sources), np.float32) if weights is None else weights
             draws = [phrases.draws_to_cover(cuts, self._frames(row)) for row, cuts in self._cuts.items()]
             weights[np.searchsorted(self.corpus.training_rows, list(self._cuts))] *= draws
+            if self._emphasis.tagged_rows:
+                weights = favouring_tagged(np.isin(self.corpus.training_rows, self._emphasis.tagged_rows), weights)
         if not self._config.favour_short:
             return weights
         texts, threshold = training_texts(self.corpus, self._model.normalise), self._model.repetition.apply_below
@@ -174,6 +200,8 @@ class Examples:
             reference = None if null or self._references is None else self._references.draw(speaker, rng, row)
             if reference is not None and self._fixed_reference is not None:
                 reference = self._fixed_reference
+            elif reference is not None and self._emphasis.speakers and rng.random() < _SERVED_REFERENCE_SHARE:
+                reference = self._emphasis.speakers.get(corpus.value(row, "speaker"), reference)
             inputs = jittered(codes, self._config.code_jitter, rng) if training and self._config.code_jitter else codes
             is_textless = training and rng.random() < self._config.textless_share
             prompt = prompt_ids(

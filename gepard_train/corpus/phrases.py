@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from anyascii import anyascii
 from rapidfuzz.distance import Levenshtein
 
 from gepard_train import console, files, fsq
 from gepard_train.audio import levels, pauses
 from gepard_train.corpus.readers.clip import UNSPACED
 from gepard_train.corpus.store import Corpus
-from gepard_train.text.spoken_words import words
+from gepard_train.text.spoken_words import latin_letters, words
 
 FORMAT_VERSION = 1
 CUTS_FILE = "cuts.json"
@@ -47,14 +46,12 @@ class Piece(NamedTuple):
 Cuts = Mapping[int, tuple[Cut, ...]]  # By the corpus's row.
 
 
-def _letters(text: str, language: str) -> str:
-    return re.sub("[^a-z0-9]", "", anyascii("".join(words(text, language))).lower())
-
-
 def places_in(text: str, phrases: Sequence[str], language: str) -> list[int | None]:
     """For each pause between what was heard, the character of the text that follows it. None where that is in doubt."""
     found = list(_WORD.finditer(text))
-    spelt, heard = ([_letters(one, language) for one in side] for side in ([word[0] for word in found], phrases))
+    spelt, heard = (
+        [latin_letters(words(one, language)) for one in side] for side in ([word[0] for word in found], phrases)
+    )
     written, said = "".join(spelt), "".join(heard)
     if len(found) < 2 or Levenshtein.normalized_distance(written, said) > _MOST_WRONG_SHARE:
         return [None] * (len(phrases) - 1)

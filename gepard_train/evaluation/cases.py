@@ -167,7 +167,8 @@ def case_sets(config: EvalConfig, source: Source, corpus: Corpus | None, codec: 
     voices = voices or list(dict.fromkeys(case.voice for case in held_out if case.voice))
 
     def in_turn(texts: Sequence[str], repeats: int = 1, limit: int | None = None) -> list[Case]:
-        turns = cycle(voices or [None])
+        # Terms are wanted in the voice that the model has, as well as in that of whoever recorded them.
+        turns = cycle([*voices, None] if config.goal == "terms" and not config.voices else voices or [None])
         return [Case(text, next(turns)) for text in _drawn(texts, config, limit) for _ in range(repeats)]
 
     short = CaseSet(SHORT, in_turn(_listed(config.short, "short"), config.repeats), config.short is None)

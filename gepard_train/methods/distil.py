@@ -4,9 +4,10 @@ It needs no transcripts, codec or judge. Because the speech is the student's own
 """
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from itertools import cycle, groupby
+from itertools import accumulate, cycle, groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,11 +16,12 @@ import torch
 from torch import Tensor, nn
 
 from gepard_train.corpus.sampler import divide
-from gepard_train.corpus.store import Corpus
+from gepard_train.corpus.store import Corpus, text_key
 from gepard_train.devices import to_device
 from gepard_train.methods.config import DistilConfig, FinetuneConfig, GroupConfig
 from gepard_train.methods.guidance import Guidance, guided_logits
 from gepard_train.methods.rollouts import PromptSampler, PromptSet, kl_divergences, shipped_prompts, without
+from gepard_train.methods.vocabulary import tagged_rows
 from gepard_train.model import lora
 from gepard_train.model.gepard import Gepard, Logits
 from gepard_train.model.loading import load_adapted, load_model
@@ -35,6 +37,7 @@ from gepard_train.synthesis.request import Request
 from gepard_train.synthesis.samples import Prompt, generate, prefix_for
 from gepard_train.synthesis.texts import read_prompts
 from gepard_train.synthesis.voices import ReferenceVoice, corpus_voices
+from gepard_train.text.markup import sound_tags
 from gepard_train.training.config import TrainerConfig
 from gepard_train.training.job import PROMPT_ALLOWANCE, Job, MicroBatch, pass_size
 from gepard_train.training.optimiser import freeze
@@ -52,6 +55,8 @@ _WARMUP_STEPS = 8
 _MOST_CORPUS_TEXTS = 500
 _LONGEST_TEXT_WORDS = 16
 _SENTENCE_WORDS = 4
+_ONE_NEW_PROMPT_IN = 3
+_KEPT_VOICE_SHARE = 0.3
 _INVENTED_FRAMES = 110
 
 
@@ -77,6 +82,7 @@ class Distillation:
         guidance: Guidance,
         model: Gepard,
         ranks: Ranks,
+        null_share: float = _SAMPLING.null_share,
     ) -> None:
         self._out = out
         self._model = model
@@ -85,10 +91,7 @@ class Distillation:
         self._teacher = teacher
         self._guidance = guidance
         self._whole = WholeModel(model, ranks, on_every_rank=True)
-        # The export writes a fine-tune's own voice over the null prefix, so no rollout is spent on that.
-        settings = (
-            _SAMPLING.model_copy(update={"null_share": 0.0}) if prompts.default_voice in prompts.voices else _SAMPLING
-        )
+        settings = _SAMPLING.model_copy(update={"null_share": null_share})
         self._sampler = PromptSampler(prompts, _BATCHES_A_ROUND * trainer.batch_size, trainer.seed, settings)
         self.items = max(len(prompts.texts), trainer.batch_size)  # Too few are repeated.
         self.steps_per_epoch = self._sampler.draws_per_epoch * _STEPS_A_ROUND
@@ -193,27 +196,51 @@ def _corpus_texts(corpus: Corpus) -> list[str]:
     return list(dict.fromkeys(whole + phrases))
 
 
-def prompts_for_corpus(config: FinetuneConfig, source: Source, listener: Listener) -> PromptSet:
-    """In the voices that the fine-tune is listened to in: the one that it will serve, or those of the corpus."""
+def _with_tags_of(tagged: str, text: str) -> str:
+    """Each tag stands as far through the text as it does in `tagged`."""
+    words, tags = text.split(), sound_tags(tagged)
+    lengths = [len(part.split()) for part in re.split("|".join(map(re.escape, tags)), tagged)]
+    for tag, before in reversed(list(zip(tags, accumulate(lengths), strict=False))):
+        words.insert(round(len(text.split()) * before / max(sum(lengths), 1)), tag)
+    return " ".join(words)
+
+
+def _practising_what_is_new(texts: list[str], corpus: Corpus, config: FinetuneConfig, listener: Listener) -> list[str]:
+    """Prompts with the corpus's tags and the user's terms, or distillation would train those away again."""
+    spare = [text for text in texts if not sound_tags(text)][::_ONE_NEW_PROMPT_IN]
+    tagged = [corpus.value(row, "text") for row in tagged_rows(corpus)] if config.tags else []
+    keys = set(map(text_key, listener.terms))
+    with_terms = [
+        text for text, own in zip(texts, map(text_key, texts), strict=True) if any(key in own for key in keys)
+    ]
+    with_tags = [_with_tags_of(example, text) for example, text in zip(cycle(tagged), spare)]
+    return [text for text in with_tags if len(text) <= MAX_CHARACTERS] + list(islice(cycle(with_terms), len(spare)))
+
+
+def prompts_for_corpus(
+    config: FinetuneConfig,
+    source: Source,
+    listener: Listener,
+    default: ReferenceVoice | None,
+    named: Sequence[ReferenceVoice],
+) -> PromptSet:
+    """In the voices that the fine-tune will serve: a new `default`, and the `named` ones. Or else in the corpus's."""
     corpus = Corpus(config.corpus)
     tags = {}
     if config.distil.prompts:
         texts = read_prompts(config.distil.prompts, "distil.prompts")
-    elif primary_language(listener.language) == "en":
-        texts = _corpus_texts(corpus) + english_texts()
     else:
-        # After a new language, the starting model teaches the result its English again.
-        tags = {} if source.knows(corpus.sources[0]["language"]) else dict.fromkeys(english_texts(), source.english_tag)
-        texts = list(dict.fromkeys([*_corpus_texts(corpus), *tags]))
+        is_english = primary_language(listener.language) == "en"
+        texts = _corpus_texts(corpus) + (english_texts() if is_english else [])
+        texts += _practising_what_is_new(texts, corpus, config, listener)
+        if not is_english and not source.knows(corpus.sources[0]["language"]):
+            # After a new language, the starting model teaches the result its English again.
+            tags = dict.fromkeys(english_texts(), source.english_tag)
+            texts = [text for text in texts if text not in tags] + list(tags)
     held_out = [*listener.texts, *(corpus.value(row, "text") for row in corpus.validation_rows[:_MOST_CORPUS_TEXTS])]
-    heard = listener.prompts[0]
-    if not heard.clones:
-        return without(PromptSet(texts, [], heard.voice, listener.language, tags=tags), held_out)
-    is_one_voice = all(prompt.voice is heard.voice for prompt in listener.prompts)
-    voices = [heard.voice] if heard.voice and is_one_voice else corpus_voices(corpus, MOST_VOICES, 0)
-    return without(
-        PromptSet(texts, voices, heard.voice if is_one_voice else None, listener.language, tags=tags), held_out
-    )
+    voices = [*filter(None, [default]), *named] or corpus_voices(corpus, MOST_VOICES, 0)
+    clones = any(prompt.clones for prompt in listener.prompts)
+    return without(PromptSet(texts, voices if clones else [], default, listener.language, tags=tags), held_out)
 
 
 def invented_voices(model: Synthesiser, texts: Sequence[str], seed: int) -> list[ReferenceVoice]:
@@ -275,7 +302,9 @@ def second_phase_job(
     changes |= {"learning_rate": min(phase.learning_rate, config.trainer.learning_rate), "validate_every": None}
     trainer = config.trainer.model_copy(update=changes)
     identity = {"checkpoint": f"weights with fingerprint {tuned.fingerprint}", "teacher": asdict(guidance)}
-    objective = Distillation(out, trainer, prompts, teacher, guidance, model, ranks)
+    # The export writes a new default voice over the null prefix. One that stays is still all that vLLM-Omni serves.
+    null_share = 0.0 if prompts.default_voice else _KEPT_VOICE_SHARE
+    objective = Distillation(out, trainer, prompts, teacher, guidance, model, ranks, null_share)
     data = _recorded_data(prompts, guidance)
     described = config.model_dump(mode="json") | {"trainer": trainer.model_dump(mode="json")}
     rates = config.trainer.rates.model_dump()

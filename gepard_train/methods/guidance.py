@@ -3,7 +3,8 @@
 With T the model, B the one that it was fine-tuned from, and each with the text (c) and without it (u), the teacher's
 logits are `T_u + scale (T_c - T_u) + weight (B_c - B_u)`. A fine-tune on little speech loses its place in the text, and
 so does its own guidance. B still knows the words, and when they end, so with any weight the stop is B's too. But B
-would talk T out of what the fine-tune is for, so it has no say in a text with a new language, a tag or a term.
+would talk T out of what the fine-tune is for, so it has no say in a text with a new language, a tag, or a term
+that its lexicon does not respell.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -145,7 +146,7 @@ def load_teachers(
 ) -> Teachers:
     if base is None or not any(config.weights):
         return Teachers(None)
-    keys = set(map(text_key, terms))
+    keys = {text_key(term) for term in terms if term not in base.config.lexicon}
 
     def is_new(text: str, language: str | None) -> bool:
         return not base.knows(language) or bool(sound_tags(text)) or any(key in text_key(text) for key in keys)

@@ -13,15 +13,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gepard_train import files, fsq, migrations
-from gepard_train.corpus.examples import Example, Examples, training_texts
-from gepard_train.corpus.phrases import Cuts, read_cuts
+from gepard_train.corpus.examples import NO_EMPHASIS, Emphasis, Example, Examples, training_texts
+from gepard_train.corpus.phrases import read_cuts
 from gepard_train.corpus.pronunciations import read_dictionary
 from gepard_train.corpus.sampler import Sampler, divide
 from gepard_train.corpus.store import NO_SPEAKER, Corpus
 from gepard_train.devices import to_device
 from gepard_train.methods.config import FinetuneConfig, PretrainConfig, SupervisedConfig
 from gepard_train.methods.guided_attention import GuidedAttention
-from gepard_train.methods.vocabulary import extend_tokenizer
+from gepard_train.methods.vocabulary import extend_tokenizer, tagged_rows
 from gepard_train.model import lora
 from gepard_train.model.config import read_config, read_metadata
 from gepard_train.model.default_voice import DefaultVoice
@@ -93,12 +93,12 @@ class Supervised:
         model: Gepard,
         ranks: Ranks,
         reference: np.ndarray | None = None,
-        cuts: Cuts | None = None,
+        emphasis: Emphasis = NO_EMPHASIS,
     ) -> None:
         """With `reference`, every row is spoken from those codes, and not from another clip of its speaker."""
         self._corpus, self._config, self._model, self._ranks = corpus, config, model, ranks
         self._reference = reference
-        self._cuts = cuts
+        self._emphasis = emphasis
         rows, trainer = corpus.training_rows, config.trainer
         self._held_out = np.random.default_rng(0).permutation(corpus.validation_rows)[: trainer.validation_size]
         self.positions_per_step = (corpus.description["frames"] / len(corpus) + PROMPT_ALLOWANCE) * trainer.batch_size
@@ -113,7 +113,7 @@ class Supervised:
     @cached_property
     def _examples(self) -> Examples:
         model = self._model
-        return Examples(self._corpus, model.config, model.tokenizer, self._config.data, self._reference, self._cuts)
+        return Examples(self._corpus, model.config, model.tokenizer, self._config.data, self._reference, self._emphasis)
 
     @cached_property
     def _guide(self) -> GuidedAttention | None:
@@ -251,7 +251,14 @@ class Supervised:
         )
 
 
-def supervised_job(stage: str, config: SupervisedConfig, model: Gepard, ranks: Ranks, identity: dict[str, Any]) -> Job:
+def supervised_job(
+    stage: str,
+    config: SupervisedConfig,
+    model: Gepard,
+    ranks: Ranks,
+    identity: dict[str, Any],
+    emphasis: Emphasis = NO_EMPHASIS,
+) -> Job:
     corpus = Corpus(config.corpus)
     learns_voice = model.voice.trains_compressor and "voice" not in config.freeze
     if learns_voice and model.voice.supcon_head is None:
@@ -273,12 +280,11 @@ def supervised_job(stage: str, config: SupervisedConfig, model: Gepard, ranks: R
         "languages": sorted({source["language"] for source in corpus.sources if source["language"]}),
     }
     described = config.model_dump(mode="json")
-    cuts = read_cuts(config.out, corpus)
-    examples = Examples(corpus, model.config, model.tokenizer, config.data, cuts=cuts)
+    examples = Examples(corpus, model.config, model.tokenizer, config.data, emphasis=emphasis)
     weights = examples.weights() if config.trainer.min_steps else None
     epoch = len(corpus.training_rows) if weights is None else max(round(float(weights.sum())), 1)
     trainer = config.trainer.sized_for(epoch)
-    objective = Supervised(corpus, config.model_copy(update={"trainer": trainer}), model, ranks, cuts=cuts)
+    objective = Supervised(corpus, config.model_copy(update={"trainer": trainer}), model, ranks, emphasis=emphasis)
     rates = config.trainer.rates.model_dump()
     return Job(stage, config.out, trainer, model, objective, described, identity, data=data, rates=rates)
 
@@ -317,8 +323,9 @@ def finetuning_job(config: FinetuneConfig, source: Source, voice: DefaultVoice |
         lora.attach(model, lora.peft_config(config.lora))
         lora.train_last_tokens(model, added)
         identity["lora"] = config.lora.model_dump(exclude={"dropout"})
-    job = supervised_job("sft", config, model, ranks, identity)
     speakers = named_speakers(corpus, config.data.reference_max_seconds) if model.config.slots else {}
+    emphasis = Emphasis(read_cuts(config.out, corpus), speakers, tagged_rows(corpus) if tags else ())
+    job = supervised_job("sft", config, model, ranks, identity, emphasis)
     job = replace(job, parent=source, speakers=speakers, data=job.data | ({"tags": tags} if tags else {}))
     if held := migrations.held_corpus(config.out, read_run(config.out)):
         objective = Supervised(Corpus(held), config, model, ranks, voice.codes if voice else None)

@@ -45,6 +45,12 @@ def _check_readable(model: Gepard, texts: list[str], language: str | None) -> No
     )
 
 
+def tagged_rows(corpus: Corpus) -> list[int]:
+    """The training rows that have a tag."""
+    rows = enumerate(islice(corpus.columns("text", "split"), _MOST_TEXTS))
+    return [row for row, (text, split) in rows if split == "train" and sound_tags(text)]
+
+
 def extend_tokenizer(model: Gepard, source: Source, corpus: Corpus, config: FinetuneConfig) -> tuple[int, list[str]]:
     """Returns the number of tokens added, and the corpus's tags."""
     first = corpus.sources[0]

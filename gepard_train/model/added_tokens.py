@@ -135,7 +135,7 @@ def has_token(tokenizer: TextTokenizer, text: str) -> bool:
 def add_tokens(
     model: Gepard, tags: Sequence[str], language: str | None = None, dictionary: Mapping[str, Sound] | None = None
 ) -> int:
-    """Returns how many. A tag starts as a comma, and a phoneme as the nearest one that the model knows."""
+    """Returns how many. A tag starts as half a comma, and a phoneme as the nearest one that the model knows."""
     config, table = model.config, model.decoder.backbone.embed_tokens.weight
     first = config.special_tokens.tokeniser_length
     rows = len(table) - first - config.slots  # vLLM-Omni numbers the speaker slots after the tokens.
@@ -164,6 +164,10 @@ def add_tokens(
         "the tokenizer that it was trained with, or add tags=false.",
     )
     table[first : first + len(starts)] = table[starts]
+    # The other half is noise. A short run moves a row too little for the model to tell tags from commas, or apart.
+    generator = torch.Generator().manual_seed(first)
+    for row in table[first : first + len(tags)]:
+        row.add_(torch.randn(row.shape, generator=generator).to(row) * row.std()).div_(2**0.5)
     special = config.special_tokens.model_copy(update={"tokeniser_length": first + len(starts)})
     model.config = replace(config, special_tokens=special)
     return len(starts)

@@ -173,10 +173,12 @@ def corpus_listener(
     default: DefaultVoice | None,
     goal: Goal | None = None,
     terms: Mapping[str, str | None] | None = None,
+    named: Sequence[ReferenceVoice] = (),
 ) -> Listener:
-    """In the voice that the result will be served with, or else in those of the corpus, in turn."""
+    """In the voice that the result will be served with, or else in turn in its `named` ones, or the corpus's."""
     speakers = speaker_count(corpus)
-    voices = [ReferenceVoice(default.name, default.codes)] if default else corpus_voices(corpus, _MOST_VOICES, 0)
+    voices = [ReferenceVoice(default.name, default.codes)] if default else list(named[:_MOST_VOICES])
+    voices = voices or corpus_voices(corpus, _MOST_VOICES, 0)
     if speakers <= 1:
         voices = [_with_recordings(voices[0], corpus)]
     language = config.judges.language or spoken_language(corpus)
@@ -185,7 +187,9 @@ def corpus_listener(
     carriers = CHOOSING[: max(2 * config.limit // max(len(terms or ()), 1), 1)]
     texts += [text for term in terms or () for text in in_sentences(term, carriers, language or "en")]
     # A corpus without speakers trains the default voice itself.
-    prompts = prompts_in_turn(texts, voices, can_clone and bool(default or speakers))
+    clones = can_clone and bool(default or speakers)
+    # Terms are wanted in the voice that the model has, as well as in that of whoever recorded them.
+    prompts = prompts_in_turn(texts, [*voices, None] if terms and clones and not default else voices, clones)
     return Listener(config, prompts, language or "en", goal or Goal(), str(corpus.folder), terms=terms or {})
 
 

@@ -17,6 +17,7 @@ from gepard_train.stages import training
 from gepard_train.stages.respell import is_used_up
 from gepard_train.stages.result import Result
 from gepard_train.synthesis.texts import read_prompts
+from gepard_train.synthesis.voices import ReferenceVoice, named_speakers
 from gepard_train.text.terms import read_terms
 from gepard_train.training import launch
 
@@ -65,6 +66,17 @@ def _goal(corpus: Corpus, source: Source, terms: Terms) -> Goal:
     return Goal() if source.knows(corpus.sources[0]["language"]) else Goal(["cer"], must_gain=True)
 
 
+def _named_voices(config: Config, source: Source) -> list[ReferenceVoice]:
+    named = named_speakers(Corpus(config.corpus), config.data.reference_max_seconds) if source.config.slots else {}
+    return [ReferenceVoice(name, codes) for name, codes in named.items()]
+
+
+def _new_default(voice: DefaultVoice | None, listener: "Listener") -> ReferenceVoice | None:
+    """The voice that the result has without a reference, unless that stays as it was."""
+    heard = listener.prompts[0]
+    return heard.voice if voice or not heard.clones else None
+
+
 def _train(config: Config, source: Source, voice: DefaultVoice | None, terms: Terms) -> None:
     """Every rank runs this. The first phase's loss is `Supervised`, in `methods/supervised.py`."""
     from gepard_train.methods.guidance import Guidance, load_teachers
@@ -77,9 +89,8 @@ def _train(config: Config, source: Source, voice: DefaultVoice | None, terms: Te
     with Ranks(config.trainer) as ranks:
         listener = None
         if config.listen.enabled:
-            listener = corpus_listener(
-                config.listen, corpus, source.config.slots > 0, voice, _goal(corpus, source, terms), terms
-            )
+            goal, named = _goal(corpus, source, terms), _named_voices(config, source)
+            listener = corpus_listener(config.listen, corpus, source.config.slots > 0, voice, goal, terms, named)
             if ranks.is_first and not saved_steps(config.out):
                 _cut_long_clips(config, source, listener, ranks)
         ranks.barrier()
@@ -88,7 +99,7 @@ def _train(config: Config, source: Source, voice: DefaultVoice | None, terms: Te
         if listener and config.distils:
             # In one pass these steps may well be hard to understand. So they are heard as distillation will leave
             # them, and since that guidance is only a first guess, no result of it stops the run.
-            teachers = load_teachers(source, config.guidance, listener.prompts[0].voice, ranks, terms)
+            teachers = load_teachers(source, config.guidance, _new_default(voice, listener), ranks, terms)
             as_distilled = partial(teachers.speaker, Guidance.first_of(config.guidance))
             job = replace(job, as_distilled=as_distilled, patience=None)
         train(job, ranks)
@@ -142,7 +153,9 @@ def _distil(
     if ranks.is_first:
         out.mkdir(exist_ok=True)
         record_voice(out, voice)
-    prompts = distil.prompts_for_corpus(config, source, listener)
+    prompts = distil.prompts_for_corpus(
+        config, source, listener, _new_default(voice, listener), _named_voices(config, source)
+    )
     job = distil.second_phase_job(config, tuned, source, prompts, teachers.of(model, chosen), chosen, ranks)
     train(replace(job.watched_by(config, config.listen, listener), patience=None), ranks)
 

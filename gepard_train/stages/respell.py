@@ -2,7 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from gepard_train import console, files
 from gepard_train.corpus.spoken import spoken_language
@@ -22,10 +22,12 @@ if TYPE_CHECKING:
 LEXICON_FILE = "lexicon.txt"
 REMAINING_FILE = "remaining.txt"
 _NONE_REMAIN = "# Every term is said rightly.\n"
-_MOST_PROPOSALS = 3
+_MOST_PROPOSALS = 5
 # Each spelling is said in every sentence this often, and is right if this share of them pass.
 _TAKES = 2
 _ENOUGH = 0.75
+# A respelling that falls short of that is still where training should start, if it passes this much more often.
+_CLEAR_GAIN = 0.25
 
 
 class WordJudges(Judges):
@@ -78,16 +80,23 @@ def _share_said(model: "Synthesiser", panel: "Panel", term: Term, spelling: str)
     return sum(term.is_said(*pair, panel.language) for pair in zip(written, heard, strict=True)) / len(heard)
 
 
-def _best_spelling(model: "Synthesiser", panel: "Panel", term: Term) -> tuple[str | None, dict[str, object]]:
-    """None if no spelling is good enough. Also its row of the table."""
+class _Spelling(NamedTuple):
+    text: str
+    share: float  # Of its sentences, those that passed.
+    share_as_written: float
+
+
+def _best_spelling(model: "Synthesiser", panel: "Panel", term: Term) -> _Spelling:
     shares: dict[str, float] = {}
     for spelling in [term.written, *proposals(term)]:
         shares[spelling] = _share_said(model, panel, term, spelling)
-        if shares[spelling] >= _ENOUGH:
+        # A recogniser's guess that only just passes may have been lucky, so the other guesses are heard too.
+        if shares[spelling] >= (_ENOUGH if spelling in (term.written, term.respelling) else 1):
             break
     best = max(shares, key=shares.__getitem__)
-    row = {"term": term.written, "as written": f"{shares[term.written]:.0%}", "best spelling": best}
-    return best if shares[best] >= _ENOUGH else None, row | {"so spelt": f"{shares[best]:.0%}"}
+    if shares[best] < min(shares[term.written] + _CLEAR_GAIN, _ENOUGH):
+        best = term.written
+    return _Spelling(best, shares[best], shares[term.written])
 
 
 def run(config: Config) -> Result:
@@ -114,14 +123,13 @@ def run(config: Config) -> Result:
     language = config.judges.language or (corpus and spoken_language(corpus)) or source.config.language or "en"
     panel = Panel(config.judges, language, model.codec, model.model.device)
     terms = heard_terms(given, corpus, lambda clips: score(clips, panel, Duration()), language)
-    found = []
+    found = {}
     with console.progress("trying spellings", len(terms), "terms") as bar:
         for term in terms:
-            found.append(_best_spelling(model, panel, term))
+            found[term.written] = _best_spelling(model, panel, term)
             bar.update()
-    best = {term.written: spelling for term, (spelling, _) in zip(terms, found, strict=True)}
-    lexicon = {written: said for written, said in best.items() if said and said != written}
-    remaining = [term for term in terms if not best[term.written]]
+    lexicon = {written: best.text for written, best in found.items() if best.text != written}
+    remaining = [term for term in terms if found[term.written].share < _ENOUGH]
 
     # 3. Write the lexicon, the model that carries it, and the terms that are left for training.
     with files.exclusive(config.out), files.atomic_folder(config.out) as folder:
@@ -130,9 +138,18 @@ def run(config: Config) -> Result:
         lines = ["\t".join(filter(None, (term.written, term.respelling))) + "\n" for term in remaining]
         files.write_text(folder / REMAINING_FILE, "".join(lines) or _NONE_REMAIN)
         files.carry_over(config.out, folder, lambda name: (folder / name).exists())
+    rows = [
+        {
+            "term": written,
+            "as written": f"{best.share_as_written:.0%}",
+            "best spelling": best.text,
+            "so spelt": f"{best.share:.0%}",
+        }
+        for written, best in found.items()
+    ]
     lines = [
-        console.table([row for _, row in found]),
-        f"Respellings mend {len(lexicon)} of the {len(terms)} terms, and {len(remaining)} need training. "
+        console.table(rows),
+        f"Respellings help {len(lexicon)} of the {len(terms)} terms, and {len(remaining)} need training. "
         f"{config.out / 'final'} carries {config.out / LEXICON_FILE}.",
     ]
     if unheard := [term.written for term in terms if not term.heard and not term.respelling]:

@@ -167,8 +167,7 @@ def run(config: Config) -> Result:
     # 3. Speak those that are left.
     from gepard_train.devices import check_fast_enough
     from gepard_train.synthesis.api import load
-    from gepard_train.synthesis.lists import Utterance, speak_in_voices
-    from gepard_train.synthesis.long_text import speak_in_order, write_joined
+    from gepard_train.synthesis.long_text import Utterance, speak_in_order, write_joined
 
     check_fast_enough(config.device, model.layer_parameters, "device=cpu")
     voice = load(config.checkpoint, config.device, strength=config.strength)
@@ -185,10 +184,7 @@ def run(config: Config) -> Result:
     seed = None if config.seed is None else config.seed + spoken_before
     if done:
         console.say(f"Resuming: {done:,} of the {len(planned):,} texts are in {out} already.")
-    if any(item.reference or item.language for item in planned.values()):
-        finished = speak_in_voices(voice, utterances, config, seed)
-    else:
-        finished = speak_in_order(voice, [one.spoken for one in utterances], reference, config, seed, language)
+    finished = speak_in_order(voice, utterances, config, seed)
     for number, (path, part) in enumerate(left, done):
         if job:
             files.write_json(out / _UNFINISHED_FILE, {"job": job, "written": number})

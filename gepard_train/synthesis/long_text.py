@@ -3,7 +3,9 @@
 import wave
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,8 +13,9 @@ from gepard_train import console, files
 from gepard_train.audio.writing import raw_bytes
 from gepard_train.fsq import SAMPLE_RATE
 from gepard_train.synthesis import joins
-from gepard_train.synthesis.api import BATCH_SIZE, Reference, Synthesiser
+from gepard_train.synthesis.api import BATCH_SIZE, Synthesiser
 from gepard_train.synthesis.config import Sampling
+from gepard_train.synthesis.inputs import Speaker
 from gepard_train.synthesis.request import Request
 from gepard_train.text.script import Line, utterances_of
 
@@ -26,22 +29,23 @@ class Written:
     capped: list[tuple[str, int]]  # The utterances that did not stop by themselves, and their frames.
 
 
+class Utterance(NamedTuple):
+    spoken: str
+    reference: str | Path | Speaker | None
+    tag: str | None  # None is the model's own, and "" is no tag.
+
+
 def speak_in_order(
-    voice: Synthesiser,
-    utterances: Sequence[str],
-    reference: Reference,
-    sampling: Sampling,
-    seed: int | None,
-    language: str | None,
+    voice: Synthesiser, utterances: Sequence[Utterance], sampling: Sampling, seed: int | None
 ) -> Iterator[Request]:
-    """Utterance number i sounds as it would alone with `seed + i`."""
-    prefix = voice.reference_prefix(reference)
+    """Different voices share a batch. Utterance number i sounds as it would alone with `seed + i`."""
+    prefix_of = lru_cache(WINDOW)(voice.reference_prefix)
     for start in range(0, len(utterances), WINDOW):
         if len(utterances) > BATCH_SIZE:
             console.say(f"Speaking: {start:,} of {len(utterances):,} utterances are done.")
         requests = [
-            voice.request(spoken, prefix, sampling, None if seed is None else seed + number, language)
-            for number, spoken in enumerate(utterances[start : start + WINDOW], start)
+            voice.request(spoken, prefix_of(reference), sampling, None if seed is None else seed + number, tag)
+            for number, (spoken, reference, tag) in enumerate(utterances[start : start + WINDOW], start)
         ]
         voice.run(requests)
         yield from requests

@@ -9,7 +9,7 @@ from itertools import accumulate, groupby
 from anyascii import anyascii
 from rapidfuzz.distance import Levenshtein
 
-from gepard_train.text.spoken_words import words
+from gepard_train.text.spoken_words import latin_letters, words
 
 # Spellings of one sound, in the order in which they apply. C is any of the sounds of "sh", "ch" and "j".
 _SPELLINGS = {
@@ -25,10 +25,6 @@ _ALIKE = str.maketrans("bdgcqvzeyow", "ptkkkfsiiuu")
 _VOWELS = str.maketrans("iu", "aa")
 # The share of a term's sounds that may differ. A wrong vowel counts half.
 _MOST_WRONG_SHARE = 0.25
-
-
-def _letters(text: str) -> str:
-    return re.sub("[^a-z0-9]", "", anyascii(text).lower())
 
 
 def _once(sounds: str) -> str:
@@ -64,8 +60,8 @@ def around(term: str, text: str, heard: str, language: str) -> tuple[str, str, s
     """The words that were heard before the term of `text`, in its place, and after it."""
     written, found = words(text, language), words(heard, language)
     first, last = _place(term, written, language) or (0, 0)
-    before, after = _letters("".join(written[:first])), _letters("".join(written[last:]))
-    letters, edges = _letters("".join(found)), list(accumulate((len(_letters(word)) for word in found), initial=0))
+    before, after = latin_letters(written[:first]), latin_letters(written[last:])
+    letters, edges = latin_letters(found), list(accumulate((len(latin_letters(word)) for word in found), initial=0))
     # Of equal fits, the widest: a term that is said wrongly must not hide a syllable in its neighbour.
     start = min(range(len(edges)), key=lambda place: Levenshtein.distance(before, letters[: edges[place]]))
     end = min(

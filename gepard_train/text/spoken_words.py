@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from functools import cache, lru_cache
 
+from anyascii import anyascii
 from text_to_num import alpha2digit
 from whisper_normalizer.basic import BasicTextNormalizer
 from whisper_normalizer.english import EnglishTextNormalizer
@@ -116,3 +117,8 @@ def words(text: str, language: str = "en") -> list[str]:
 def standard_words(text: str, language: str = "en") -> list[str]:
     """As papers count them: by Whisper's English normaliser, or by its basic one for any other language."""
     return (_whispers() if primary_language(language) == "en" else BasicTextNormalizer())(text).split()
+
+
+def latin_letters(said: Iterable[str]) -> str:
+    """Words run together, so that a recogniser's other choice of spacing, accent or script does not count."""
+    return re.sub("[^a-z0-9]", "", anyascii("".join(said)).lower())
