@@ -11,22 +11,37 @@ import numpy as np
 import pytest
 import test_resume
 import torch
-from helpers import ACCELERATOR, REPEATS_WITHIN, WORDS, altered, cli, largest_difference, metrics, refusal, with_noise
+from helpers import (
+    ACCELERATOR,
+    REPEATS_WITHIN,
+    WORDS,
+    altered,
+    cli,
+    largest_difference,
+    make_corpus,
+    metrics,
+    refusal,
+    tokenised_row,
+    with_noise,
+)
 from toy_speech import spoken, toy_corpus, use_toy_judges
 
 import gepard_train
 from gepard_train.errors import Interrupted
-from gepard_train.methods.distil import Distillation
-from gepard_train.methods.guidance import Guidance, Search, Teachers, guided_logits, read_search
+from gepard_train.methods.config import GuidanceConfig
+from gepard_train.methods.distil import Distillation, _with_tags_of
+from gepard_train.methods.guidance import Guidance, Search, Teachers, guided_logits, load_teachers, read_search
 from gepard_train.model.gepard import by_channel
 from gepard_train.model.sequence import Row, pack
 from gepard_train.model.sources import find_checkpoint
 from gepard_train.prompt import prompt_ids
-from gepard_train.scoring.choice import Heard
+from gepard_train.scoring.choice import Goal, Heard
 from gepard_train.scoring.listening import Listener
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.samples import Prompt, generate
+from gepard_train.training.config import TrainerConfig
 from gepard_train.training.history import read_history
+from gepard_train.training.ranks import Ranks
 
 KEYS = {"trainer.steps": 16, "trainer.batch_size": 2, "trainer.previews": 0, "trainer.precision": "fp32"}
 KEYS |= {"trainer.accelerator": ACCELERATOR, "trainer.devices": 1, "listen.texts": "choosing.txt", "listen.times": 1}
@@ -193,6 +208,45 @@ def test_a_fine_tune_s_teacher_leaves_room_for_a_student_that_falls_short(tuning
     cli("finetune", tuning | {"distil.steps": 1, "guidance.scales": 2, "guidance.frames": 4000}, out="run")
     found = read_search(Path("run"))
     assert found.chosen.weight == chosen and [guidance.weight for guidance, _ in found.heard] == list(wers)
+
+
+@pytest.mark.parametrize(
+    ("tagged", "expected"),
+    [
+        ("<laugh> Yes.", "<laugh> a b c d"),
+        ("Yes, no. [clears throat]", "a b c d [clears throat]"),
+        ("Yes <laugh> no <sigh>", "a b <laugh> c d <sigh>"),
+        ("<laugh> <sigh>", "<laugh> <sigh> a b c d"),
+    ],
+)
+def test_a_tag_is_practised_where_the_corpus_has_it(tagged, expected):
+    assert _with_tags_of(tagged, "a b c d") == expected
+
+
+def test_the_second_phase_practises_tags_terms_and_a_default_voice_that_stays(tuning, monkeypatch):
+    rows = [tokenised_row(f"{a} {b}.", spoken([a, b], 5), "s5") for a, b in permutations(WORDS[:4], 2)]
+    rows += [tokenised_row(f"<laugh> {word} Zork.", spoken([word, "no"], 5), "s5") for word in WORDS[:4]]
+    corpus = make_corpus(Path("tagged"), rows, **{"audio.min_seconds": 0})
+    Path("terms.txt").write_text("Zork\n")
+    monkeypatch.setattr("gepard_train.stages.finetune._goal", lambda *_: Goal())
+    drawn = []
+    monkeypatch.setattr("gepard_train.methods.distil.generate", lambda *both: drawn.extend(both[1]) or generate(*both))
+    del tuning["distil.prompts"]
+    changes = {"corpus": corpus, "voice": "none", "terms": "terms.txt", "distil.steps": 1, "distil.batch_size": 16}
+    cli("finetune", tuning | changes | {"trainer.steps": 1}, out="run")
+    assert np.mean([one.text.startswith("<laugh>") and "Zork" not in one.text for one in drawn]) > 0.1
+    assert np.mean(["Zork" in one.text for one in drawn]) > 0.1
+    assert 0.15 < np.mean([one.voice is None for one in drawn]) < 0.45
+
+
+def test_the_base_guides_only_what_it_can_say(toy):
+    Path("lexicon.txt").write_text("Zork = please")
+    cli("merge", checkpoint=toy / "run/final", lexicon="lexicon.txt", out="respelt")
+    with Ranks(TrainerConfig(epochs=1, batch_size=1, learning_rate=1e-3, warmup_steps=0, clip_norm=1)) as ranks:
+        config = GuidanceConfig(scales=[2], weights=[1], frames=[20])
+        teachers = load_teachers(find_checkpoint("respelt"), config, None, ranks, ["Zork", "Quux"])
+    texts = ["yes.", "yes Zork.", "yes Quux.", "yes <laugh>"]
+    assert [teachers.is_new(text, None) for text in texts] == [False, False, True, True]
 
 
 def test_a_fine_tune_that_guidance_harms_is_kept_in_one_pass(tuning, monkeypatch, capsys):

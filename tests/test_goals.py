@@ -24,6 +24,7 @@ from gepard_train.scoring import measures
 from gepard_train.scoring.comparisons import BETTER, UNCLEAR, WORSE, Comparison
 from gepard_train.scoring.config import Hearing, Judges
 from gepard_train.scoring.panel import Score, Scored
+from gepard_train.stages import respell
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.samples import Prompt, Sample
 from gepard_train.text.sounds import Term
@@ -178,3 +179,18 @@ def test_a_fine_tune_goes_on_with_the_cuts_that_it_began_with(tuning, monkeypatc
     assert largest_difference("cut/checkpoint-2", "again/checkpoint-2") == 0
     frames = [sum(line.get("frames", 0) for line in metrics(Path(run))) for run in ("cut", "whole")]
     assert frames[0] < frames[1] == 4 * 180
+
+
+@pytest.mark.parametrize(
+    ("shares", "best"),
+    [
+        ({"Zork": 0.75, "sork": 1}, "Zork"),
+        ({"Zork": 0, "sork": 0.75, "zorg": 0.875}, "zorg"),
+        ({"Zork": 0.25, "sork": 0.5, "zorg": 0}, "sork"),
+        ({"Zork": 0.25, "sork": 0.375, "zorg": 0}, "Zork"),
+    ],
+)
+def test_a_respelling_is_kept_if_it_clearly_helps(shares, best, monkeypatch):
+    monkeypatch.setattr(respell, "_share_said", lambda *given: shares[given[-1]])
+    monkeypatch.setattr(respell, "proposals", lambda term: list(shares)[1:])
+    assert respell._best_spelling(None, None, Term("Zork")) == (best, shares[best], shares["Zork"])

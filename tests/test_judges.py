@@ -11,7 +11,7 @@ from toy_speech import ToyRecogniser
 from gepard_train.audio import recogniser
 from gepard_train.audio.codecs import BUILTIN_ID, load_codec
 from gepard_train.audio.quality import Dnsmos
-from gepard_train.audio.recogniser import Recogniser
+from gepard_train.audio.recogniser import Recogniser, is_looping
 from gepard_train.audio.similarity import Resemblyzer
 from gepard_train.devices import CPU
 from gepard_train.scoring.config import Duration, Judges
@@ -90,3 +90,10 @@ def test_whisper_hears_a_bounded_batch_however_many_clips_it_is_given(monkeypatc
     assert whisper.detect_language([vowel(seed) for seed in range(3)]) and batches == [2, 1]
     whisper._whisper = lambda windows: [str(len(windows))] * len(windows)
     assert whisper.transcribe([vowel(seed) for seed in range(3)], 2) == ["2", "2", "1"]
+
+
+def test_only_a_transcript_that_repeats_for_long_is_a_loop():
+    words = list(range(100))
+    rows = [words, words[:30] + [1, 2, 3, 4, 5] * 14, words[:60] + [7] * 40, [7] * 99 + [8]]
+    assert is_looping(torch.tensor(rows)).tolist() == [False, True, False, False]
+    assert not is_looping(torch.tensor([[7] * 3])).any()

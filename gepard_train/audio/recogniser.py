@@ -15,6 +15,7 @@ from transformers import (
     AutoModelForCTC,
     AutoModelForSpeechSeq2Seq,
     AutoProcessor,
+    StoppingCriteriaList,
 )
 
 from gepard_train import console, hub
@@ -34,6 +35,7 @@ _WHISPER_WINDOW = 30 * _RATE
 _BATCH = 8  # So many windows at most are heard at once, which bounds the memory.
 # On a moment of silence, Whisper makes words up.
 _PAUSE, _SHORTEST_REST = _RATE // 5, 3 * _RATE
+_LOOP_TOKENS, _LONGEST_PERIOD = 64, 16
 _SHORTEST = _RATE // 10  # A CTC model's convolutions fail on less.
 
 
@@ -65,6 +67,13 @@ def windows(clip: np.ndarray) -> list[np.ndarray]:
     return [*found, audio] if len(audio) >= _SHORTEST else found
 
 
+def is_looping(tokens: Tensor, *_: object, **__: object) -> Tensor:
+    """For each row, whether its last tokens only repeat. The whole batch would wait for it to reach the limit."""
+    last = tokens[:, -_LOOP_TOKENS:]
+    repeats = [(last[:, period:] == last[:, :-period]).all(1) for period in range(1, _LONGEST_PERIOD + 1)]
+    return torch.stack(repeats).any(0) & (tokens.shape[1] >= _LOOP_TOKENS)
+
+
 class Recogniser:
     def __init__(
         self, name: str, language: str | None = "en", device: torch.device | str = "cpu", precision: Precision = "auto"
@@ -86,8 +95,6 @@ class Recogniser:
             ) from error
         announce("The recogniser", torch.device(device), dtype)
         self._model.to(device, dtype).eval()
-        if self._is_whisper:
-            self._model.generation_config.max_length = None  # Beside our own limit, it is warned of in every batch.
         if self._is_whisper and self._model.device.type == "cpu" and self._model.dtype == torch.bfloat16:
             self._model.set_attn_implementation(IMPLEMENTATION)
             keep_freed_memory()
@@ -150,7 +157,8 @@ class Recogniser:
         tokens_a_second = 14 if self._options.get("language", "en") == "en" else 50
         limit = min(440, 24 + tokens_a_second * max(map(len, batch)) // _RATE)
         inputs = inputs.to(self._model.device, self._model.dtype)
-        tokens = self._model.generate(**inputs, max_new_tokens=limit, **self._options)
+        stops = StoppingCriteriaList([is_looping])
+        tokens = self._model.generate(**inputs, max_length=limit, stopping_criteria=stops, **self._options)
         return self._processor.batch_decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def _ctc_logits(self, batch: list[np.ndarray]) -> torch.Tensor:
