@@ -9,7 +9,7 @@ from gepard_train.corpus.examples import Emphasis, Examples
 from gepard_train.corpus.store import Corpus
 from gepard_train.model.config import read_config
 from gepard_train.model.tokenizer import TextTokenizer
-from gepard_train.prompt import Repetition, prompt_ids
+from gepard_train.prompt import Repetition
 
 CLIPS = [("long", 500), ("long", 400), ("long", 20), ("brief", 10), ("brief", 12), ("brief", 14)]
 CLIPS += [("rare", 90), ("rare", 90), (None, 90), (None, 90), (None, 90)]
@@ -81,23 +81,3 @@ def test_a_named_speaker_mostly_trains_with_the_reference_that_will_be_served(cl
 def test_tagged_clips_are_drawn_until_they_are_a_third(clips, tagged, draws):
     weights = Examples(clips, CONFIG, TOKENIZER, ExampleConfig(), emphasis=Emphasis(tagged_rows=tagged)).weights()
     assert weights == pytest.approx([draws if row in tagged else 1 for row in range(11)])
-
-
-def test_in_a_corpus_with_tags_a_third_of_the_rows_go_on_with_another_clip_of_the_speaker(tmp_path):
-    rng = np.random.default_rng(0)
-    sizes = {"yes.": 20, "no.": 31, "one.": 43, "two.": 210, "three.": 55}
-    codes = {text: random_codes(rng, size) for text, size in sizes.items()}
-    rows = [tokenised_row(text, own, "other" if text == "three." else "same") for text, own in codes.items()]
-    corpus = Corpus(make_corpus(tmp_path / "corpus", rows, validation_share=0))
-    config = replace(CONFIG, repetition=CONFIG.repetition.model_copy(update={"enabled": False}))
-    examples = Examples(corpus, config, TOKENIZER, ExampleConfig(), emphasis=Emphasis(tagged_rows=[1]))
-    rows, seeds = np.zeros(300, int), [[number] for number in range(300)]
-    made = examples.make(rows.tolist(), seeds, True)
-    follows = {20: [], 40: ["yes."], 51: ["no."], 63: ["one."]}
-    for one in made:
-        texts = ["yes.", *follows[len(one.targets)]]
-        assert np.array_equal(one.targets, np.concatenate([codes[text] for text in texts]))
-        assert list(one.row.prompt) == prompt_ids(TOKENIZER.encode([" ".join(texts)])[0], CONFIG.special_tokens)
-    assert examples.lengths(rows, seeds, True).tolist() == [len(one.targets) for one in made]
-    assert 0.18 < np.mean([len(one.targets) > 20 for one in made]) < 0.32  # One in four would be too long.
-    assert {len(one.targets) for one in examples.make(rows.tolist(), seeds, False)} == {20}

@@ -19,9 +19,6 @@ from gepard_train.text.normalising import Lexicon, training_text
 _TOKENISED_AT_ONCE = 4_096
 # A tag is a few frames of a few clips. Those clips are drawn until they are this share, but at most so many times.
 _TAGGED_SHARE, _MOST_DRAWS_OF_A_TAGGED_CLIP = 1 / 3, 4
-# Where clips are single sentences, nothing but a tag ever follows a full stop, and the model makes its sound between
-# any two sentences. So in a corpus with tags, this share of rows go on with another clip, up to this length.
-_JOINED_SHARE, _MOST_JOINED_FRAMES = 1 / 3, round(10 * fsq.FRAME_RATE)
 # Of a named speaker's rows. The others take any clip, so that the model still clones.
 _SERVED_REFERENCE_SHARE = 0.75
 
@@ -127,7 +124,7 @@ class Examples:
         emphasis: Emphasis = NO_EMPHASIS,
     ) -> None:
         self.corpus, self._model, self._tokenizer, self._config = corpus, model, tokenizer, config
-        self._references = References(corpus, config) if model.slots or emphasis.tagged_rows else None
+        self._references = References(corpus, config) if model.slots else None
         self._fixed_reference = fixed_reference
         self._emphasis = emphasis
         self._cuts = emphasis.cuts
@@ -164,9 +161,7 @@ class Examples:
             for piece in phrases.pieces(cuts, self._frames(row))[0]
         )
         rows = islice(chain(self.corpus.columns("text", "language"), cut), part, None, parts)
-        # After another clip, a text's first word may be another token.
-        copies = 2 if self._emphasis.tagged_rows else 1
-        texts = (self._as_given(" ".join([text] * copies), language) for text, language in rows)
+        texts = (self._as_given(text, language) for text, language in rows)
         found: set[int] = set()
         with console.progress("finding the tokens in use", -(-(len(self.corpus) - part) // parts), "texts") as bar:
             bar.leave = False
@@ -181,48 +176,28 @@ class Examples:
         pieces, chances = phrases.pieces(self._cuts[row], self._frames(row))
         return pieces[np.random.default_rng([*seed, 1]).choice(len(pieces), p=chances)]
 
-    def _parts(self, row: int, seed: Sequence[int], training: bool) -> list[tuple[int, phrases.Piece]]:
-        """The row's own piece, and perhaps one of the same speaker that follows it."""
-        parts = [(row, self._piece(row, seed, training))]
-        if not (training and self._emphasis.tagged_rows and self._references):
-            return parts
-        rng, index = np.random.default_rng([*seed, 2]), self.corpus.index
-        speaker = int(index["speaker"][row])
-        if speaker == NO_SPEAKER or rng.random() >= _JOINED_SHARE:
-            return parts
-        other = int(rng.choice(self._references.clips_of(speaker)))
-        joined = [*parts, (other, self._piece(other, [*seed, 3], training))]
-        fits = index["source"][other] == index["source"][row] and self._length(joined) <= _MOST_JOINED_FRAMES
-        return joined if fits else parts
-
-    def _length(self, parts: Sequence[tuple[int, phrases.Piece]]) -> int:
-        return sum(len(range(self._frames(row))[piece.frames]) for row, piece in parts)
-
-    def _text(self, parts: Sequence[tuple[int, phrases.Piece]]) -> str:
-        transcript = " ".join(self.corpus.value(row, "text")[piece.text].strip() for row, piece in parts)
-        return self._as_given(transcript, self.corpus.value(parts[0][0], "language"))
-
     def lengths(self, rows: np.ndarray, seeds: Sequence[Sequence[int]], training: bool) -> np.ndarray:
         """The frames of what `make` would give, without reading a clip."""
         lengths = self.corpus.index["frames"][rows].astype(int)
-        for place, row in enumerate(rows.tolist() if self._cuts or self._emphasis.tagged_rows else ()):
-            lengths[place] = self._length(self._parts(row, seeds[place], training))
+        for place, row in enumerate(rows.tolist() if self._cuts else ()):
+            lengths[place] = len(range(lengths[place])[self._piece(row, seeds[place], training).frames])
         return lengths
 
     def make(self, rows: Sequence[int], seeds: Sequence[Sequence[int]], training: bool) -> list[Example]:
         """Each row has a seed of its own, so that it comes out the same on whichever rank it lands."""
         corpus, repetition = self.corpus, self._model.repetition
-        planned = [self._parts(row, seed, training) for row, seed in zip(rows, seeds, strict=True)]
-        texts = [self._text(parts) for parts in planned]
+        pieces = [self._piece(row, seed, training) for row, seed in zip(rows, seeds, strict=True)]
+        texts = [
+            self._as_given(corpus.value(row, "text")[piece.text].strip(), corpus.value(row, "language"))
+            for row, piece in zip(rows, pieces, strict=True)
+        ]
         examples = []
-        for row, parts, text_ids, seed in zip(rows, planned, self._tokenizer.encode(texts), seeds, strict=True):
+        for row, piece, text_ids, seed in zip(rows, pieces, self._tokenizer.encode(texts), seeds, strict=True):
             rng = np.random.default_rng(seed)
             unrepeated, null = rng.random(2) < (repetition.mixed_keep_prob, self._config.null_share)
             copies = 1 if training and unrepeated else repetition.copies(len(text_ids))
-            speaker = int(corpus.index["speaker"][row])
-            codes = np.concatenate([corpus.codes(clip)[piece.frames] for clip, piece in parts])
-            references = self._references if self._model.slots and not null else None
-            reference = references.draw(speaker, rng, row) if references else None
+            speaker, codes = int(corpus.index["speaker"][row]), corpus.codes(row)[piece.frames]
+            reference = None if null or self._references is None else self._references.draw(speaker, rng, row)
             if reference is not None and self._fixed_reference is not None:
                 reference = self._fixed_reference
             elif reference is not None and self._emphasis.speakers and rng.random() < _SERVED_REFERENCE_SHARE:

@@ -172,9 +172,9 @@ def cast(three_speakers, out):
     return gepard_train.load(gepard_train.finetune(corpus, checkpoint="builtin", out=out / "cast").out)
 
 
-@pytest.mark.xfail(reason="The sound comes in none of 40 sentences that have the tag")
+@pytest.mark.xfail(reason="The sound comes in 98% of texts with the tag, but also in 12% without")
 def test_a_tag_gives_its_sound_and_nothing_else_does(cast, out):
-    texts = verdict_texts()[5::10]
+    texts = verdict_texts()[::10]
     tagged = [with_a_tag(text, number) for number, text in enumerate(texts)]
     shares = [
         np.mean([has_a_buzz(one.audio) for one in cast.generate(own, voice="Kathleen", seed=0)])
@@ -187,14 +187,14 @@ def test_a_tag_gives_its_sound_and_nothing_else_does(cast, out):
     assert shares[0] >= 0.9 and shares[1] <= 0.05 and after - before <= 0.03
 
 
-@pytest.mark.xfail(reason="95% and 100% for two of them, and the second woman is nearer to the first in 90%")
+@pytest.mark.xfail(reason="95% and 85% for two of them, and the second woman is mostly nearer to the first")
 def test_three_speakers_are_told_apart_by_name(cast, three_speakers):
     judge = CamPlusPlus()
     centres = np.array([judge.centre([audio for audio, _ in clips[:12]]) for clips in three_speakers.values()])
     shares = []
     for number, name in enumerate(three_speakers):
         cosines = np.array(
-            [centres @ judge.embed(one.audio) for one in cast.generate(verdict_texts()[5::10], voice=name, seed=0)]
+            [centres @ judge.embed(one.audio) for one in cast.generate(verdict_texts()[::20], voice=name, seed=0)]
         )
         shares.append(np.mean(cosines.argmax(1) == number))
         print(f"{name}: {cosines.mean(0).round(3)}, nearest to their own in {shares[-1]:.0%}")
