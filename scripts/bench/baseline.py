@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bench.plain_model import PlainGepard
 from bench.workload import ROLLOUTS, Done, Workload
-from gepard_train.corpus.examples import Examples
+from gepard_train.corpus.examples import Emphasis, Examples
 from gepard_train.corpus.sampler import Sampler
 from gepard_train.corpus.store import Corpus
 from gepard_train.devices import uses_bf16
@@ -20,6 +20,7 @@ from gepard_train.methods.dpo.config import SampleConfig
 from gepard_train.model.lora import peft_config
 from gepard_train.model.tokenizer import TextTokenizer
 from gepard_train.prompt import prompt_ids
+from gepard_train.synthesis.voices import named_speakers
 
 BATCH = 16
 
@@ -46,7 +47,9 @@ class Training:
         self._adamw = torch.optim.AdamW(self._trained, 1e-6, weight_decay=0, fused=True)
         corpus, trainer = Corpus(config.corpus), config.trainer
         layout = replace(model.config, repetition=model.config.repetition.model_copy(update={"enabled": is_lora}))
-        examples = Examples(corpus, layout, TextTokenizer.read(work.checkpoint), config.data)
+        # The same references as ours, so that both sides do the same work.
+        emphasis = Emphasis(speakers=named_speakers(corpus, config.data.reference_max_seconds) if is_lora else {})
+        examples = Examples(corpus, layout, TextTokenizer.read(work.checkpoint), config.data, emphasis=emphasis)
         sampler = Sampler(len(corpus), trainer.batch_size, trainer.seed, corpus.index["speaker"])
         self._steps = [
             examples.make(rows.tolist(), [[trainer.seed, step, place] for place in range(len(rows))], training=True)
