@@ -80,6 +80,7 @@ def test_its_recipe_runs_when_shortened():
 def test_a_shortened_run_on_kathleen_goes_from_her_recordings_to_a_verified_export(speech):
     source = kathleen(speech, Path("kathleen.csv"), minutes=1.5, swap_every=12)
     keys = {
+        "enrol": {"trainer": {"steps": 4}, "listen": {"limit": 2}},
         "finetune": {"trainer": {"steps": 100, "previews": 0}, "distil": {"steps": 12}, "listen": {"limit": 8}},
         "eval": {"limit": 2, "edges": "none", "short": "none", "players": 1, "judges": {"quality": False}},
     }

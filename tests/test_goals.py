@@ -1,4 +1,4 @@
-"""What the jobs are judged by: terms by their sound, delivery, and a goal with its guard."""
+"""What the jobs are judged by: delivery, and a goal with its guard."""
 
 import shutil
 from pathlib import Path
@@ -8,7 +8,6 @@ import pytest
 from helpers import WORDS, cli, largest_difference, make_corpus, metrics, tokenised_row, tokenised_rows, vowel
 from toy_speech import spoken, use_toy_judges
 
-import gepard_train
 from gepard_train import fsq
 from gepard_train.audio import delivery, levels
 from gepard_train.corpus import phrases
@@ -23,67 +22,11 @@ from gepard_train.model.sources import find_checkpoint
 from gepard_train.scoring import measures
 from gepard_train.scoring.comparisons import BETTER, UNCLEAR, WORSE, Comparison
 from gepard_train.scoring.config import Hearing, Judges
-from gepard_train.scoring.panel import Score, Scored
-from gepard_train.stages import respell
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.samples import Prompt, Sample
-from gepard_train.text.sounds import Term
-from gepard_train.text.terms import read_terms
 from gepard_train.training.history import read_history
 
-SIOBHAN = Term("Siobhan", None, ("shivon", "chevonne", "she vaughn"))
 SECOND = np.zeros(fsq.SAMPLE_RATE, np.float32)
-
-
-@pytest.mark.parametrize(
-    ("heard", "is_said"),
-    [
-        ("I spoke to Shevaughn about it", True),
-        ("I spoke two shivawn a bout it", True),
-        ("I spoke to see a ban about it", False),
-        ("I spoke to Siobhan about it", False),  # The recordings do not sound like the spelling.
-        ("I spoke to about it", False),
-        ("Shivon spoke to Simon about it", False),
-    ],
-)
-def test_a_term_is_scored_by_what_is_heard_in_its_place(heard, is_said):
-    assert SIOBHAN.is_said("I spoke to Siobhan about it.", heard, "en") == is_said
-
-
-def test_without_recordings_a_term_sounds_as_it_is_respelt_or_written():
-    assert Term("Nguyen", "win").is_said("Call Nguyen.", "call Wynn", "en")
-    assert not Term("Nguyen", "win").is_said("Call Nguyen.", "call new guy in", "en")
-    assert Term("NanoCodec").is_said("Use NanoCodec now.", "use nano kodek now", "en")
-    assert Term("Siobhan", None, (*SIOBHAN.heard, "table", "")).recordings_said() == 3
-
-
-def test_a_term_may_be_respelt_as_in_a_lexicon():
-    Path("terms.txt").write_text("Nguyen = win\nSiobhan\tshivawn\nE=mc2\n")
-    assert read_terms("terms.txt", "terms") == {"Nguyen": "win", "Siobhan": "shivawn", "E=mc2": None}
-
-
-def test_a_term_s_spelling_is_no_word_error():
-    sample = Sample(Prompt("Ask Siobhan to call.", terms=(SIOBHAN,)), np.zeros((9, 32), np.uint8))
-    scored = Scored(sample, Score("ask she vaughn to fall", 1), 1)
-    assert (measures.WER.of(scored), measures.MISSED_TERMS.of(scored)) == ((1, 4), (0, 1))
-
-
-def test_respell_takes_what_was_heard_and_leaves_the_rest_for_training(toy, monkeypatch):
-    use_toy_judges(monkeypatch)
-    monkeypatch.setattr("gepard_train.scoring.terms.CHOOSING", ("one {}.", "{} two."))
-    # The toy model can say "please" and "order", but has never learnt "ready".
-    sounds = {"Zork": "please", "Quux": "ready", "order": "order"}
-    rows = [
-        tokenised_row(f"{first} {term}.", spoken([first, sound], 0), "s0")
-        for term, sound in sounds.items()
-        for first in ("yes", "no", "three")
-    ]
-    Path("terms.txt").write_text("\n".join(sounds))
-    corpus = make_corpus(Path("corpus"), rows, **{"audio.min_seconds": 0})
-    cli("respell", checkpoint=toy / "run", terms="terms.txt", corpus=corpus, out="respelt")
-    assert Path("respelt/remaining.txt").read_text() == "Quux\n"
-    assert Path("respelt/lexicon.txt").read_text() == "Zork\tplease\n"
-    assert gepard_train.load("respelt/final").spoken("one Zork.") == "one please."
 
 
 def test_pauses_and_pitch_range():
@@ -179,18 +122,3 @@ def test_a_fine_tune_goes_on_with_the_cuts_that_it_began_with(tuning, monkeypatc
     assert largest_difference("cut/checkpoint-2", "again/checkpoint-2") == 0
     frames = [sum(line.get("frames", 0) for line in metrics(Path(run))) for run in ("cut", "whole")]
     assert frames[0] < frames[1] == 4 * 180
-
-
-@pytest.mark.parametrize(
-    ("shares", "best"),
-    [
-        ({"Zork": 0.75, "sork": 1}, "Zork"),
-        ({"Zork": 0, "sork": 0.75, "zorg": 0.875}, "zorg"),
-        ({"Zork": 0.25, "sork": 0.5, "zorg": 0}, "sork"),
-        ({"Zork": 0.25, "sork": 0.375, "zorg": 0}, "Zork"),
-    ],
-)
-def test_a_respelling_is_kept_if_it_clearly_helps(shares, best, monkeypatch):
-    monkeypatch.setattr(respell, "_share_said", lambda *given: shares[given[-1]])
-    monkeypatch.setattr(respell, "proposals", lambda term: list(shares)[1:])
-    assert respell._best_spelling(None, None, Term("Zork")) == (best, shares[best], shares["Zork"])

@@ -4,6 +4,7 @@ import numpy as np
 from helpers import WORDS, make_corpus, random_codes, tokenised_row
 
 from gepard_train import fsq
+from gepard_train.audio.pronunciation import Saying
 
 SOUNDS = random_codes(np.random.default_rng(0), 3 * len(WORDS))
 _STEP = 1 / 16
@@ -50,6 +51,16 @@ class ToyRecogniser:
         return [" ".join(WORDS[frame.argmax()] for frame in match if frame.max() > 0.7) for match in matches]
 
 
+class ToyWordFinder(ToyRecogniser):
+    """Each word has a feature of its own."""
+
+    def find(self, audio, before, after):
+        heard = self.transcribe([audio], 1)[0].split()
+        said = heard[len(before.split()) : len(heard) - len(after.split())]
+        features = np.eye(len(WORDS) + 1)[[WORDS.index(word) for word in said] or [-1]].repeat(12, 0)
+        return Saying.within(features, 0, len(features), " ".join(said))
+
+
 class ToySpeakers:
     """The first channel tells the speaker."""
 
@@ -64,6 +75,7 @@ class ToySpeakers:
 def use_toy_judges(monkeypatch):
     monkeypatch.setattr("gepard_train.audio.builtin.BuiltinCodec", ToyCodec)
     monkeypatch.setattr("gepard_train.scoring.panel.Recogniser", ToyRecogniser)
+    monkeypatch.setattr("gepard_train.scoring.panel.WordFinder", ToyWordFinder)
     monkeypatch.setattr("gepard_train.scoring.panel.speaker_encoder", ToySpeakers)
     monkeypatch.setattr("gepard_train.audio.recogniser.Recogniser", ToyRecogniser)
     # A recipe's doctor wants English, which no toy model speaks.

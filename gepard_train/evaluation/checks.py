@@ -1,7 +1,7 @@
 """The checks of an evaluation: who speaks which cases, and what is measured on them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -64,7 +64,7 @@ class Evidence:
     # The similarity that strangers have to the references.
     other_speakers: float | None = None
     terms: Sequence[Term] = ()
-    term_recordings: Sequence[Scored] = ()  # One for each term that has any.
+    term_recordings: Mapping[str, Sample] = field(default_factory=dict)  # One for each term that has any.
 
 
 # The check that shows each goal.

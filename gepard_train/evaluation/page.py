@@ -106,11 +106,12 @@ def _url(audio: Any) -> str:
 def _term_players(evidence: Evidence, terms: Sequence[str]) -> dict[str, dict[str, str]]:
     """For each term, the same sentence from each model, and one of the user's recordings."""
     check = next(check for check in evidence.checks if check.name == TERMS)
-    sides = systems(check) | {"ceiling": list(evidence.term_recordings)}
     players: dict[str, dict[str, str]] = {term: {} for term in terms}
-    for term, (system, samples) in product(terms, sides.items()):
+    for term, (system, samples) in product(terms, systems(check).items()):
         if first := next((one for one in samples if holds(one.text, term, one.language)), None):
             players[term][system] = _url(audio_of(first.sample, evidence.codec))
+    for term in players.keys() & evidence.term_recordings.keys():
+        players[term]["ceiling"] = _url(audio_of(evidence.term_recordings[term], evidence.codec))
     return players
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gepard_train.audio.pronunciation import count_alike
 from gepard_train.audio.writing import write_wav
 from gepard_train.evaluation.cases import HELD_OUT, SHORT, TERMS, case_of
 from gepard_train.evaluation.checks import CLONING, GOALS, VOICE, Evidence
@@ -100,10 +101,11 @@ def _terms(evidence: Evidence) -> list[dict[str, Any]]:
         assert check is not None
         row: dict[str, Any] = {"term": term.written, "respelt": lexicon.get(term.written)}
         for system, samples in systems(check).items():
-            own = [one for one in samples if term in one.sample.prompt.terms]
-            row[system] = [sum(term.is_said(one.text, one.score.heard, one.language) for one in own), len(own)]
+            said = [one.terms_said[term] for one in samples if term in one.terms_said]
+            row[system] = [sum(said), len(said)]
         if row["candidate"][1]:
-            rows.append(row | {"recordings": [term.recordings_said(), len(term.heard)], "heard_as": list(term.heard)})
+            recordings = [count_alike(term.examples), len(term.examples)]
+            rows.append(row | {"recordings": recordings, "heard_as": list(term.heard)})
     return rows
 
 

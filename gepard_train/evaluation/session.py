@@ -20,7 +20,7 @@ from gepard_train.evaluation.short_phrases import onset_entropies
 from gepard_train.model.sources import Source
 from gepard_train.scoring import listening, table
 from gepard_train.scoring.panel import Panel, Score, Scored
-from gepard_train.scoring.terms import heard_terms, with_terms
+from gepard_train.scoring.terms import heard_terms, term_recordings, with_terms
 from gepard_train.synthesis.api import Synthesiser, load
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.samples import Prompt, Sample, generate
@@ -90,22 +90,19 @@ class Session:
         self._panel = Panel(judges, language, codec, device, config.judges.quality, functions=config.measures)
         self._known: dict[tuple[object, ...], Score] = {}
         given = read_terms(config.terms, "terms") if config.terms else {}
-        self.term_recordings: list[Scored] = []
-        self.terms = heard_terms(given, corpus, self._hear_term, language)
+        recordings = term_recordings(given, corpus, language)
+        self.term_recordings = {term: clips[0] for term, clips in recordings.items() if clips}
+        self.terms = heard_terms(given, recordings, self._panel)
         self.sets = [replace(one, cases=with_terms(one.cases, self.terms, language)) for one in sets]
         # The first set is the user's own held-out text, if there is any. Sound and pace are measured on it.
         self.main = self.sets[0]
         self.entropies: dict[Sample, np.ndarray] = {}
 
-    def _hear_term(self, clips: list[Sample]) -> list[Scored]:
-        scored = self._score("your terms", clips, rate_quality=False)
-        self.term_recordings.append(scored[0])
-        return scored
-
     def _key(self, sample: Sample, rate_quality: bool) -> tuple[object, ...]:
         prompt = sample.prompt
         voice = prompt.voice and (prompt.voice.name, _digest(prompt.voice.codes))
-        return (sample.recording or _digest(sample.codes), prompt.text, voice, rate_quality, self._panel.language)
+        audio = sample.recording or _digest(sample.codes)
+        return (audio, prompt.text, len(prompt.terms), voice, rate_quality, self._panel.language)
 
     def _score(self, name: str, samples: Sequence[Sample], rate_quality: bool) -> list[Scored]:
         """Nothing is heard twice. A baked voice, for one, says just what its reference makes the model say."""

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor, nn
 
 from gepard_train import console, files
-from gepard_train.corpus.store import text_key
 from gepard_train.devices import to_device
 from gepard_train.errors import GepardError, require
 from gepard_train.methods.config import GuidanceConfig
@@ -30,6 +29,7 @@ from gepard_train.prompt import prompt_ids
 from gepard_train.scoring import choice
 from gepard_train.scoring.choice import Heard
 from gepard_train.scoring.listening import Listener
+from gepard_train.scoring.terms import held_terms
 from gepard_train.synthesis.api import Synthesiser
 from gepard_train.synthesis.config import MAX_FRAMES, Sampling
 from gepard_train.synthesis.next_frames import guided
@@ -146,10 +146,10 @@ def load_teachers(
 ) -> Teachers:
     if base is None or not any(config.weights):
         return Teachers(None)
-    keys = {text_key(term) for term in terms if term not in base.config.lexicon}
+    unknown = [term for term in terms if term not in base.config.lexicon]
 
     def is_new(text: str, language: str | None) -> bool:
-        return not base.knows(language) or bool(sound_tags(text)) or any(key in text_key(text) for key in keys)
+        return not base.knows(language) or bool(sound_tags(text)) or bool(held_terms(text, unknown, language or "en"))
 
     default_voice = voice.codes if voice and base.config.slots else None
     return Teachers(load_frozen(base, ranks).model, default_voice, base.fingerprint, is_new)

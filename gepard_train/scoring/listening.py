@@ -28,7 +28,7 @@ from gepard_train.scoring.comparisons import WORSE
 from gepard_train.scoring.config import Duration, Hearing
 from gepard_train.scoring.measures import spoken_letters
 from gepard_train.scoring.panel import Panel, Score, Scored, score
-from gepard_train.scoring.terms import CHOOSING, heard_terms, in_sentences, with_terms
+from gepard_train.scoring.terms import CHOOSING, heard_terms, in_sentences, term_recordings, with_terms
 from gepard_train.settings import Precision
 from gepard_train.synthesis.api import Synthesiser
 from gepard_train.synthesis.config import Sampling
@@ -92,7 +92,7 @@ class Listener:
             functions=self.rewards,
         )
         corpus = Corpus(self.corpus) if self.corpus else None
-        terms = heard_terms(self.terms, corpus, lambda clips: score(clips, panel, Duration()), self.language)
+        terms = heard_terms(self.terms, term_recordings(self.terms, corpus, self.language), panel)
         self.prompts = with_terms(self.prompts, terms, self.language)
         marks = _own_marks(panel, voices, corpus) if corpus else {}
         strangers = other_speakers(self._panel, voices)

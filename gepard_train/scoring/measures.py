@@ -79,12 +79,8 @@ def _pauses(one: Scored) -> Fraction:
 
 
 def _missed_terms(one: Scored) -> Fraction:
-    terms = one.sample.prompt.terms
-    return (
-        (sum(not term.is_said(one.text, one.score.heard, one.language) for term in terms), len(terms))
-        if terms
-        else None
-    )
+    said = one.terms_said
+    return (len(said) - sum(said.values()), len(said)) if said else None
 
 
 def is_short(text: str) -> bool:

@@ -13,6 +13,7 @@ import torch
 
 from gepard_train.audio import delivery, levels
 from gepard_train.audio.codecs import Codec
+from gepard_train.audio.pronunciation import Saying, WordFinder, distance
 from gepard_train.audio.quality import Dnsmos
 from gepard_train.audio.reading import read_recording
 from gepard_train.audio.recogniser import Recogniser
@@ -24,7 +25,7 @@ from gepard_train.scoring.failures import CLEAN, Limits, faults
 from gepard_train.settings import Precision
 from gepard_train.synthesis.samples import Sample
 from gepard_train.synthesis.voices import ReferenceVoice
-from gepard_train.text.sounds import around
+from gepard_train.text.sounds import Term, around, context
 from gepard_train.text.wer import WordErrors, word_errors
 from gepard_train.user_functions import UserFunction
 
@@ -46,6 +47,7 @@ class Score:
     custom: dict[str, float] = field(default_factory=dict)  # By the name of the user's function.
     pause_seconds: float | None = None
     pitch_range: float | None = None
+    term_distances: Sequence[float] = ()  # For each of the prompt's terms. Up to 1, it is said rightly.
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ class Panel:
         self.codec = codec
         self.language = language
         self._functions = functions
+        self._device = device
         self._quality = Dnsmos() if quality else None
         self._recogniser = Recogniser(judges.recogniser, language, device, precision)
         self._speakers = speaker_encoder(judges.speaker, device) if judges.speaker else None
@@ -117,10 +120,24 @@ class Panel:
         embedding = self._speakers.embed(audio)
         return [float(embedding @ self._voice_embedding(voice)) for voice in voices]
 
+    @cached_property
+    def _word_finder(self) -> WordFinder:
+        """Only terms with recordings need it, and those recordings are heard before any training."""
+        return WordFinder(self._device)
+
+    def saying(self, term: str, text: str, audio: np.ndarray) -> Saying:
+        return self._word_finder.find(audio, *context(term, text, self.language))
+
+    def term_distance(self, term: Term, text: str, audio: np.ndarray, heard: str | None = None) -> float:
+        if term.examples:
+            return distance(self.saying(term.written, text, audio), term.examples)
+        return term.spelling_distance(text, self.transcribe([audio])[0] if heard is None else heard, self.language)
+
     def _score(self, sample: Sample, audio: np.ndarray, heard: str, rate_quality: bool) -> Score:
         seconds = len(audio) / SAMPLE_RATE
         start, end = levels.speech_span(audio)
-        score = Score(heard, seconds, start / SAMPLE_RATE, (end - start) / SAMPLE_RATE)
+        distances = [self.term_distance(term, sample.prompt.text, audio, heard) for term in sample.prompt.terms]
+        score = Score(heard, seconds, start / SAMPLE_RATE, (end - start) / SAMPLE_RATE, term_distances=distances)
         if self._speakers and sample.prompt.voice and seconds >= _SHORTEST_TO_COMPARE:
             score = replace(score, similarity=self.similarities(audio, [sample.prompt.voice])[0])
         if rate_quality:
@@ -168,6 +185,11 @@ class Scored:
             before, said, after = around(term.written, self.text, heard, self.language)
             heard = f"{before} {term.written} {after}" if said else heard
         return heard
+
+    @property
+    def terms_said(self) -> dict[Term, bool]:
+        distances = zip(self.sample.prompt.terms, self.score.term_distances, strict=True)
+        return {term: found <= 1 for term, found in distances}
 
     @cached_property
     def errors(self) -> WordErrors:

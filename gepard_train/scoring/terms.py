@@ -1,13 +1,14 @@
-"""The user's terms: how their recordings sound to a recogniser, and the sentences in which a model says them."""
+"""The user's terms: how their recordings sound, and the sentences in which a model says them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import TypeVar
 
+from gepard_train.audio.pronunciation import can_judge
 from gepard_train.corpus.store import Corpus, text_key
 from gepard_train.prompt import primary_language
-from gepard_train.scoring.panel import Scored
+from gepard_train.scoring.panel import Panel
 from gepard_train.synthesis.samples import Prompt, Sample
 from gepard_train.text.sounds import Term, around, holds
 
@@ -30,25 +31,41 @@ def in_sentences(term: str, carriers: Sequence[str], language: str) -> list[str]
     return [carrier.format(term) if primary_language(language) == "en" else term for carrier in carriers]
 
 
-def heard_terms(
-    given: Mapping[str, str | None], corpus: Corpus | None, hear: Callable[[list[Sample]], list[Scored]], language: str
-) -> list[Term]:
-    """`given` has each term with its respelling, if any. Its recordings are the corpus's clips that hold it."""
-    texts = [text for (text,) in islice(corpus.columns("text"), _MOST_ROWS)] if corpus and given else []
+def term_recordings(terms: Collection[str], corpus: Corpus | None, language: str) -> dict[str, list[Sample]]:
+    """For each term, some of the corpus's clips that hold it."""
+    texts = [text for (text,) in islice(corpus.columns("text"), _MOST_ROWS)] if corpus and terms else []
     keys = list(map(text_key, texts))
-    terms = []
-    for written, respelling in given.items():
-        key = text_key(written)
-        rows = (row for row, text in enumerate(texts) if key in keys[row] and holds(text, written, language))
-        clips = [Sample(Prompt(texts[row]), corpus.codes(row)) for row in islice(rows, _MOST_RECORDINGS) if corpus]
-        heard = [around(written, one.text, one.score.heard, language)[1] for one in (hear(clips) if clips else ())]
-        terms.append(Term(written, respelling, tuple(heard)))
-    return terms
+    found = {}
+    for term in terms:
+        key = text_key(term)
+        rows = (row for row, text in enumerate(texts) if key in keys[row] and holds(text, term, language))
+        found[term] = [
+            Sample(Prompt(texts[row]), corpus.codes(row)) for row in islice(rows, _MOST_RECORDINGS) if corpus
+        ]
+    return found
+
+
+def _heard_term(written: str, respelling: str | None, recordings: Sequence[Sample], panel: Panel) -> Term:
+    texts = [one.prompt.text for one in recordings]
+    clips = [panel.codec.decode(one.codes) for one in recordings]
+    examples = [panel.saying(written, text, clip) for text, clip in zip(texts, clips, strict=True)]
+    if can_judge(examples):
+        return Term(written, respelling, tuple(one.letters for one in examples), examples)
+    transcripts = zip(texts, panel.transcribe(clips), strict=True)
+    return Term(written, respelling, tuple(around(written, *pair, panel.language)[1] for pair in transcripts))
+
+
+def heard_terms(given: Mapping[str, str | None], recordings: Mapping[str, list[Sample]], panel: Panel) -> list[Term]:
+    """`given` has each term with its respelling, if any."""
+    return [_heard_term(written, respelling, recordings[written], panel) for written, respelling in given.items()]
+
+
+def held_terms(text: str, terms: Iterable[str], language: str) -> list[str]:
+    """As whole words. The keys rule most terms out quickly."""
+    key = text_key(text)
+    return [term for term in terms if text_key(term) in key and holds(text, term, language)]
 
 
 def with_terms(prompts: Iterable[AnyPrompt], terms: Sequence[Term], language: str) -> list[AnyPrompt]:
-    def held_by(text: str) -> tuple[Term, ...]:
-        key = text_key(text)
-        return tuple(term for term in terms if text_key(term.written) in key and holds(text, term.written, language))
-
-    return [replace(prompt, terms=held_by(prompt.text)) for prompt in prompts]
+    named = {term.written: term for term in terms}
+    return [replace(one, terms=tuple(named[term] for term in held_terms(one.text, named, language))) for one in prompts]

@@ -87,9 +87,9 @@ def _train(config: Config, source: Source, voice: DefaultVoice | None, terms: Te
 
     corpus = Corpus(config.corpus)
     with Ranks(config.trainer) as ranks:
-        listener = None
+        listener, named = None, _named_voices(config, source)
         if config.listen.enabled:
-            goal, named = _goal(corpus, source, terms), _named_voices(config, source)
+            goal = _goal(corpus, source, terms)
             listener = corpus_listener(config.listen, corpus, source.config.slots > 0, voice, goal, terms, named)
             if ranks.is_first and not saved_steps(config.out):
                 _cut_long_clips(config, source, listener, ranks)
@@ -105,7 +105,7 @@ def _train(config: Config, source: Source, voice: DefaultVoice | None, terms: Te
         train(job, ranks)
         del job
         if listener and teachers:
-            _distil(config, source, voice, teachers, listener, ranks)
+            _distil(config, source, voice, named, teachers, listener, ranks)
 
 
 def _cut_long_clips(config: Config, source: Source, listener: "Listener", ranks: "Ranks") -> None:
@@ -122,6 +122,7 @@ def _distil(
     config: Config,
     source: Source,
     voice: DefaultVoice | None,
+    named: list[ReferenceVoice],
     teachers: "Teachers",
     listener: "Listener",
     ranks: "Ranks",
@@ -153,9 +154,7 @@ def _distil(
     if ranks.is_first:
         out.mkdir(exist_ok=True)
         record_voice(out, voice)
-    prompts = distil.prompts_for_corpus(
-        config, source, listener, _new_default(voice, listener), _named_voices(config, source)
-    )
+    prompts = distil.prompts_for_corpus(config, source, listener, _new_default(voice, listener), named)
     job = distil.second_phase_job(config, tuned, source, prompts, teachers.of(model, chosen), chosen, ranks)
     train(replace(job.watched_by(config, config.listen, listener), patience=None), ranks)
 

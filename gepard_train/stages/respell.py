@@ -1,7 +1,10 @@
 """`respell`: mends the terms that a respelling can, with no training, and lists those that it cannot."""
 
-from collections import Counter
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
 from gepard_train import console, files
@@ -9,10 +12,10 @@ from gepard_train.corpus.spoken import spoken_language
 from gepard_train.corpus.store import Corpus
 from gepard_train.errors import some
 from gepard_train.model.sources import find_checkpoint
-from gepard_train.scoring.config import Duration, Judges
+from gepard_train.scoring.config import Judges
 from gepard_train.settings import Settings
 from gepard_train.stages.result import Result
-from gepard_train.text.sounds import Term, sound_distance
+from gepard_train.text.sounds import Term
 from gepard_train.text.terms import read_terms
 
 if TYPE_CHECKING:
@@ -22,12 +25,17 @@ if TYPE_CHECKING:
 LEXICON_FILE = "lexicon.txt"
 REMAINING_FILE = "remaining.txt"
 _NONE_REMAIN = "# Every term is said rightly.\n"
-_MOST_PROPOSALS = 5
-# Each spelling is said in every sentence this often, and is right if this share of them pass.
-_TAKES = 2
+# Every guess is said in a few sentences, and the nearest in more. A spelling is right if this share of those pass.
+_FEW_SENTENCES, _ALL_SENTENCES = 1, 8
+_FINALISTS = 3
 _ENOUGH = 0.75
 # A respelling that falls short of that is still where training should start, if it passes this much more often.
 _CLEAR_GAIN = 0.25
+# What is heard has mostly the right consonants, but its vowels can be read in several ways.
+_VOWELS = ("a", "ah", "aw", "ay", "e", "ee", "i", "igh", "o", "oh", "oo", "u")
+_MOST_VOWELS = 4
+# Given spellings and a number of sentences, the distances of each spelling.
+Hear = Callable[[Sequence[str], int], list[list[float]]]
 
 
 class WordJudges(Judges):
@@ -61,23 +69,26 @@ def is_used_up(terms: str) -> bool:
     return path.is_file() and path.read_bytes() == _NONE_REMAIN.encode()
 
 
-def proposals(term: Term) -> list[str]:
-    """The user's own respelling, and then what was heard in the recordings, the most typical first."""
-    heard = Counter(filter(None, term.heard))
-    typical = sorted(heard, key=lambda one: sum(sound_distance(one, other) for other in heard.elements()))
-    spellings = dict.fromkeys(filter(None, [term.respelling, *typical[:_MOST_PROPOSALS]]))
-    return [one for one in spellings if one.casefold() != term.written.casefold()]
+def with_other_vowels(spelling: str) -> list[str]:
+    places = [found.span() for found in re.finditer("[aeiou]+[wy]?", spelling)][:_MOST_VOWELS]
+    return [spelling[:start] + vowel + spelling[end:] for start, end in places for vowel in _VOWELS]
 
 
-def _share_said(model: "Synthesiser", panel: "Panel", term: Term, spelling: str) -> float:
-    from gepard_train.scoring.panel import score
+def _distances(
+    model: "Synthesiser", panel: "Panel", term: Term, spellings: Sequence[str], sentences: int
+) -> list[list[float]]:
     from gepard_train.scoring.terms import CHOOSING, in_sentences
     from gepard_train.synthesis.samples import Prompt, generate
 
-    written, spelt = (in_sentences(one, CHOOSING * _TAKES, panel.language) for one in (term.written, spelling))
-    samples = list(generate(model, [Prompt(text, seed=(number,)) for number, text in enumerate(spelt)]))
-    heard = [one.score.heard for one in score(samples, panel, Duration())]
-    return sum(term.is_said(*pair, panel.language) for pair in zip(written, heard, strict=True)) / len(heard)
+    carriers = (CHOOSING * sentences)[:sentences]
+    prompts = [
+        Prompt(text, seed=(number,))
+        for spelling in spellings
+        for number, text in enumerate(in_sentences(spelling, carriers, panel.language))
+    ]
+    clips = (panel.codec.decode(one.codes) for one in generate(model, prompts))
+    texts = in_sentences(term.written, carriers, panel.language)
+    return [[panel.term_distance(term, text, next(clips)) for text in texts] for _ in spellings]
 
 
 class _Spelling(NamedTuple):
@@ -86,17 +97,32 @@ class _Spelling(NamedTuple):
     share_as_written: float
 
 
-def _best_spelling(model: "Synthesiser", panel: "Panel", term: Term) -> _Spelling:
-    shares: dict[str, float] = {}
-    for spelling in [term.written, *proposals(term)]:
-        shares[spelling] = _share_said(model, panel, term, spelling)
-        # A recogniser's guess that only just passes may have been lucky, so the other guesses are heard too.
-        if shares[spelling] >= (_ENOUGH if spelling in (term.written, term.respelling) else 1):
+def best_spelling(term: Term, hear: Hear) -> _Spelling:
+    """As written or as the user respelt it, if that is right. Otherwise the guess that sounds nearest."""
+    distances: dict[str, list[float]] = {}
+
+    def share(spelling: str) -> float:
+        return fmean(one <= 1 for one in distances[spelling])
+
+    def nearest() -> str:
+        return min(distances, key=lambda one: (share(one) < _ENOUGH, fmean(distances[one])))
+
+    def try_out(spellings: Sequence[str | None]) -> None:
+        new = [one for one in dict.fromkeys(spellings) if one and one not in distances]
+        if len(new) > _FINALISTS:
+            new = [one for _, one in sorted(zip(map(fmean, hear(new, _FEW_SENTENCES)), new, strict=True))[:_FINALISTS]]
+        distances.update(zip(new, hear(new, _ALL_SENTENCES), strict=True))
+
+    for spellings in ([term.written], [term.respelling], term.heard):
+        try_out(spellings)
+        if share(nearest()) >= _ENOUGH:
             break
-    best = max(shares, key=shares.__getitem__)
-    if shares[best] < min(shares[term.written] + _CLEAR_GAIN, _ENOUGH):
-        best = term.written
-    return _Spelling(best, shares[best], shares[term.written])
+    # Only recordings can tell vowels apart well enough for this.
+    if share(nearest()) < 1 and term.examples and (guesses := distances.keys() & term.heard):
+        try_out(with_other_vowels(min(guesses, key=lambda one: fmean(distances[one]))))
+    helps = share(nearest()) >= min(share(term.written) + _CLEAR_GAIN, _ENOUGH)
+    best = nearest() if helps else term.written
+    return _Spelling(best, share(best), share(term.written))
 
 
 def run(config: Config) -> Result:
@@ -114,19 +140,19 @@ def run(config: Config) -> Result:
         corpus.check_codec(source.config.codec_id, source.name)
     from gepard_train.export.merge import Options, merge
     from gepard_train.model.default_voice import voice_of
-    from gepard_train.scoring.panel import Panel, score
-    from gepard_train.scoring.terms import heard_terms
+    from gepard_train.scoring.panel import Panel
+    from gepard_train.scoring.terms import heard_terms, term_recordings
     from gepard_train.synthesis.api import load
 
     # 2. Hear how each term should sound, and try its spellings in turn.
     model = load(source.folder, config.device)
     language = config.judges.language or (corpus and spoken_language(corpus)) or source.config.language or "en"
     panel = Panel(config.judges, language, model.codec, model.model.device)
-    terms = heard_terms(given, corpus, lambda clips: score(clips, panel, Duration()), language)
+    terms = heard_terms(given, term_recordings(given, corpus, language), panel)
     found = {}
     with console.progress("trying spellings", len(terms), "terms") as bar:
         for term in terms:
-            found[term.written] = _best_spelling(model, panel, term)
+            found[term.written] = best_spelling(term, partial(_distances, model, panel, term))
             bar.update()
     lexicon = {written: best.text for written, best in found.items() if best.text != written}
     remaining = [term for term in terms if found[term.written].share < _ENOUGH]

@@ -1,15 +1,19 @@
-"""Whether a term was said as it should sound, whichever way a recogniser spells what it heard."""
+"""A term's place in a text, and how near to it a transcript sounds, whichever way the recogniser spells."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate, groupby
+from typing import TYPE_CHECKING
 
 from anyascii import anyascii
 from rapidfuzz.distance import Levenshtein
 
 from gepard_train.text.spoken_words import latin_letters, words
+
+if TYPE_CHECKING:
+    from gepard_train.audio.pronunciation import Saying
 
 # Spellings of one sound, in the order in which they apply. C is any of the sounds of "sh", "ch" and "j".
 _SPELLINGS = {
@@ -56,11 +60,17 @@ def holds(text: str, term: str, language: str) -> bool:
     return _place(term, words(text, language), language) is not None
 
 
+def context(term: str, text: str, language: str) -> tuple[str, str]:
+    """The words of `text` before the term, and after it."""
+    written = words(text, language)
+    first, last = _place(term, written, language) or (0, 0)
+    return " ".join(written[:first]), " ".join(written[last:])
+
+
 def around(term: str, text: str, heard: str, language: str) -> tuple[str, str, str]:
     """The words that were heard before the term of `text`, in its place, and after it."""
-    written, found = words(text, language), words(heard, language)
-    first, last = _place(term, written, language) or (0, 0)
-    before, after = latin_letters(written[:first]), latin_letters(written[last:])
+    found = words(heard, language)
+    before, after = (latin_letters(side.split()) for side in context(term, text, language))
     letters, edges = latin_letters(found), list(accumulate((len(latin_letters(word)) for word in found), initial=0))
     # Of equal fits, the widest: a term that is said wrongly must not hide a syllable in its neighbour.
     start = min(range(len(edges)), key=lambda place: Levenshtein.distance(before, letters[: edges[place]]))
@@ -70,25 +80,17 @@ def around(term: str, text: str, heard: str, language: str) -> tuple[str, str, s
     return " ".join(found[:start]), " ".join(found[start:end]), " ".join(found[end:])
 
 
-def _is_among(spelling: str, others: Sequence[str]) -> bool:
-    return bool(spelling) and any(sound_distance(spelling, other) <= _MOST_WRONG_SHARE for other in others)
-
-
 @dataclass(frozen=True)
 class Term:
     written: str
     respelling: str | None = None
-    # What the recogniser made of it in the user's own recordings.
+    # How the user's own recordings of it were spelt by the judges.
     heard: tuple[str, ...] = ()
+    # Those recordings, if there are enough and they agree. It is then judged by them, and not by a transcript.
+    examples: "Sequence[Saying]" = field(default=(), compare=False, repr=False)
 
-    def _spellings(self, heard: Sequence[str]) -> list[str]:
-        """With nothing else to go by, it should sound as it is written."""
-        return list(filter(None, [self.respelling, *heard])) or [self.written]
-
-    def is_said(self, text: str, heard: str, language: str) -> bool:
-        return _is_among(around(self.written, text, heard, language)[1], self._spellings(self.heard))
-
-    def recordings_said(self) -> int:
-        """How many of the recordings pass, each judged by the others. It shows how far the score can be trusted."""
-        others = (self.heard[:place] + self.heard[place + 1 :] for place in range(len(self.heard)))
-        return sum(_is_among(one, self._spellings(rest)) for one, rest in zip(self.heard, others, strict=True))
+    def spelling_distance(self, text: str, heard: str, language: str) -> float:
+        """Up to 1, the transcript has the term. With nothing else to go by, it should sound as it is written."""
+        said = around(self.written, text, heard, language)[1]
+        spellings = list(filter(None, [self.respelling, *self.heard])) or [self.written]
+        return min(sound_distance(said, one) if said else 1 for one in spellings) / _MOST_WRONG_SHARE

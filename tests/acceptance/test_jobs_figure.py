@@ -99,6 +99,7 @@ def test_names_are_said_as_in_the_recordings(out, means):
     right = sum(2 * row["candidate"][0] > row["candidate"][1] for row in rows)
     print(f"{means}: {right} of {len(rows)} are right. {shares}")
     check_english(job)
+    assert all(row["recordings"][1] == len(SENTENCES) for row in rows)
     assert shares["recordings"] >= 0.9 and shares["baseline"] <= 0.2 and (right >= 10 or means != "both")
 
 

@@ -1,0 +1,126 @@
+"""How alike two sayings of a word are, by dynamic time warping over an inner layer of wav2vec2.
+
+A transcript cannot tell that: a recogniser spells one strange name in many ways, and writes a name that it knows
+however it was said. This layer holds the sounds, and little of the voice.
+"""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import soxr
+import torch
+from anyascii import anyascii
+from transformers import AutoModelForCTC, AutoProcessor
+
+from gepard_train import console, hub
+from gepard_train.fsq import SAMPLE_RATE
+from gepard_train.text.english import spoken_english
+
+MODEL = "facebook/wav2vec2-base-960h"
+_LAYER = 9
+_RATE = 16_000
+_SHORTEST = _RATE // 10  # Its convolutions fail on less.
+_BLANK = 0
+# In frames of 20 ms. CTC writes a letter in one frame, and its sound begins before that and lasts beyond it.
+_BEFORE_A_LETTER, _AFTER_A_LETTER = 3, 5
+_LEAST_FRAMES = 4
+# A word's edges are not found exactly, so a match may begin and end this far from them.
+_SLACK = 3
+# Midway between the median distances of one name's recordings to each other, and to another name's.
+_FARTHEST_MATCH = 0.46
+_FEWEST_EXAMPLES = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Saying:
+    features: np.ndarray  # [frames, width], of unit length, with the slack on both sides.
+    letters: str
+
+    @classmethod
+    def within(cls, features: np.ndarray, start: int, end: int, letters: str) -> "Saying":
+        padded = np.pad(features, ((_SLACK, _SLACK + _LEAST_FRAMES), (0, 0)), mode="edge")
+        own = padded[start : max(end, start + _LEAST_FRAMES) + 2 * _SLACK]
+        return cls((own / np.linalg.norm(own, axis=1, keepdims=True).clip(1e-6)).astype(np.float16), letters)
+
+
+def warped_distance(costs: np.ndarray, slack: int) -> float:
+    """The mean cost of the cheapest path through all rows, and all but `slack` columns at either end."""
+    rows, columns = costs.shape
+    totals = np.full(columns + 1, np.inf)
+    totals[: slack + 1] = 0
+    for row in costs:
+        arrived = np.minimum(totals[:-1] + 2 * row, totals[1:] + row)
+        along = np.cumsum(row)
+        totals = np.append(np.inf, along + np.minimum.accumulate(arrived - along))
+    return float(totals[columns - slack :].min() / (rows + columns - slack))
+
+
+def distance(said: Saying, examples: Sequence[Saying]) -> float:
+    """Up to 1, it is the same word. Only the nearest third count, since a word sounds otherwise in other places."""
+    heard = said.features.astype(np.float32).T
+    others = [one.features for one in examples if not np.array_equal(one.features, said.features)]
+    found = sorted(warped_distance(1 - one[_SLACK:-_SLACK].astype(np.float32) @ heard, 2 * _SLACK) for one in others)
+    return float(np.mean(found[: math.ceil(len(found) / 3)] or [0])) / _FARTHEST_MATCH
+
+
+def count_alike(examples: Sequence[Saying]) -> int:
+    """Each is judged by the others."""
+    return sum(distance(one, examples) <= 1 for one in examples)
+
+
+def can_judge(examples: Sequence[Saying]) -> bool:
+    return len(examples) >= _FEWEST_EXAMPLES and 2 * count_alike(examples) > len(examples)
+
+
+def frames_taken(log_probabilities: np.ndarray, tokens: Sequence[int]) -> int:
+    """How many frames the speech takes to say `tokens`, with which it begins. Viterbi over CTC's states."""
+    states = np.array([state for token in tokens for state in (_BLANK, token)])
+    # Against the likeliest token, so that paths of different lengths compare.
+    scores = log_probabilities[:, states] - log_probabilities.max(1, keepdims=True)
+    skips = np.where(states[2:] != states[:-2], 0, -np.inf)
+    totals = np.full(len(states), -np.inf)
+    totals[0] = 0
+    endings = []
+    for row in scores:
+        best = np.maximum(totals, np.append(-np.inf, totals[:-1]))
+        best[2:] = np.maximum(best[2:], totals[:-2] + skips)
+        totals = best + row
+        endings.append(totals[-1])
+    return int(np.argmax(endings)) + 1
+
+
+class WordFinder:
+    def __init__(self, device: torch.device) -> None:
+        folder = hub.locate(MODEL, "the judge of terms")
+        console.hide_loading_bars()
+        self._model = AutoModelForCTC.from_pretrained(folder, use_safetensors=True).to(device).eval()
+        self._processor = AutoProcessor.from_pretrained(folder)
+        self._ids = self._processor.tokenizer.get_vocab()
+
+    def _tokens(self, text: str) -> list[int]:
+        words = re.findall("[A-Z']+", spoken_english(anyascii(text)).upper())
+        return [self._ids[letter] for letter in "|".join(words)]
+
+    @torch.inference_mode()
+    def find(self, audio: np.ndarray, before: str, after: str) -> Saying:
+        """What is said between two texts. Those are aligned, since the word's own spelling is no guide."""
+        audio = soxr.resample(audio, SAMPLE_RATE, _RATE)
+        audio = np.pad(audio, (0, max(_SHORTEST - len(audio), 0)))
+        inputs = self._processor(audio, sampling_rate=_RATE, return_tensors="pt").to(self._model.device)
+        output = self._model(**inputs, output_hidden_states=True)
+        scores = output.logits[0].log_softmax(-1).cpu().numpy()
+        features = output.hidden_states[_LAYER][0].cpu().numpy()
+
+        opening, closing = self._tokens(before), self._tokens(after)
+        start = frames_taken(scores, opening) if opening else 0
+        end = len(scores) - (frames_taken(scores[::-1], closing[::-1]) if closing else 0)
+        likeliest = scores.argmax(1)
+        letters = start + np.flatnonzero(~np.isin(likeliest[start:end], (_BLANK, self._ids["|"])))
+        if len(letters):  # Pauses around the word are left out.
+            start, end = max(start, letters[0] - _BEFORE_A_LETTER), min(end, letters[-1] + _AFTER_A_LETTER)
+        spelling = self._processor.decode(likeliest[start:end]).lower()
+        # The clip's mean is mostly the voice and the room.
+        return Saying.within(features - features.mean(0), start, end, spelling)
