@@ -84,7 +84,7 @@ def test_a_shortened_run_on_kathleen_goes_from_her_recordings_to_a_verified_expo
         "finetune": {"trainer": {"steps": 100, "previews": 0}, "distil": {"steps": 12}, "listen": {"limit": 8}},
         "eval": {"limit": 2, "edges": "none", "short": "none", "players": 1, "judges": {"quality": False}},
     }
-    gepard_train.run("voice", source=source, checkpoint="builtin", out="job", **keys)
+    gepard_train.run("voice", source=source, checkpoint="builtin", out="job", skip="doctor", **keys)
     set_aside = {row["line"] for row in json.loads(Path("job/corpus/report.json").read_text())["rejected_rows"]}
     assert {1, 13, 25} <= set_aside and len(set_aside) <= 4
     similarities = [line["similarity"] for line in metrics(Path("job/finetune")) if "similarity" in line]

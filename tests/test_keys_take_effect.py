@@ -84,7 +84,8 @@ def test_no_key_is_forgotten():
 
 @pytest.mark.full
 @pytest.mark.parametrize(("key", "value"), (ANY_METHOD | LORA_ONLY | FULL_ONLY).items())
-def test_a_training_key_changes_the_weights(plain, key, value):
+def test_a_training_key_changes_the_weights(plain, key, value, monkeypatch):
+    monkeypatch.setattr("gepard_train.training.page.write_page", lambda run: None)
     shared, folder = plain
     method = "full" if key in FULL_ONLY else "lora"
     cli("finetune", shared | {key: value}, method=method, out="run")

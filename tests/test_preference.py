@@ -358,7 +358,7 @@ def one_thread(monkeypatch):
     torch.set_num_threads(before)
 
 
-@pytest.mark.full
+@pytest.mark.acceptance
 def test_sharded_stages_survive_kill_9_with_nothing_lost_or_doubled(pretrained, corpus, one_thread):
     Path("prompts.txt").write_text("\n".join(f"{first} {second}." for first in WORDS for second in WORDS[:6]))
     keys = {"checkpoint": pretrained, "prompts": "prompts.txt", "voices": corpus, "trainer.precision": "fp32"}
