@@ -102,7 +102,7 @@ def test_a_word_is_the_same_at_any_pace_and_one_odd_recording_decides_nothing():
     assert not pronunciation.can_judge(examples[:2]) and not pronunciation.can_judge([*map(saying, ("ab", "cd", "ef"))])
 
 
-@pytest.mark.parametrize(("tokens", "frames"), [([1], 2), ([1, 2], 5), ([1, 2, 2], 7), ([1, 4, 2, 2, 3], 9)])
+@pytest.mark.parametrize(("tokens", "frames"), [([1], 3), ([1, 2], 5), ([1, 2, 2], 7), ([1, 4, 2, 2, 3], 9)])
 def test_the_words_before_a_term_end_with_their_last_letter(tokens, frames):
     scores = 5.0 * np.eye(5)[[0, 1, 1, 0, 2, 0, 2, 0, 3, 0, 1, 2]]
     assert pronunciation.frames_taken(scores, tokens) == frames

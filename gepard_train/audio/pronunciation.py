@@ -89,7 +89,7 @@ def frames_taken(log_probabilities: np.ndarray, tokens: Sequence[int]) -> int:
         best[2:] = np.maximum(best[2:], totals[:-2] + skips)
         totals = best + row
         endings.append(totals[-1])
-    return int(np.argmax(endings)) + 1
+    return len(endings) - int(np.argmax(endings[::-1]))  # The last letter may be held for several frames.
 
 
 class WordFinder:
@@ -101,8 +101,7 @@ class WordFinder:
         self._ids = self._processor.tokenizer.get_vocab()
 
     def _tokens(self, text: str) -> list[int]:
-        words = re.findall("[A-Z']+", spoken_english(anyascii(text)).upper())
-        return [self._ids[letter] for letter in "|".join(words)]
+        return [self._ids[letter] for letter in re.findall("[A-Z]", spoken_english(anyascii(text)).upper())]
 
     @torch.inference_mode()
     def find(self, audio: np.ndarray, before: str, after: str) -> Saying:
@@ -114,9 +113,12 @@ class WordFinder:
         scores = output.logits[0].log_softmax(-1).cpu().numpy()
         features = output.hidden_states[_LAYER][0].cpu().numpy()
 
+        # Where it puts its spaces says little, so they count as blanks.
+        spaceless = scores.copy()
+        spaceless[:, _BLANK] = np.logaddexp(scores[:, _BLANK], scores[:, self._ids["|"]])
         opening, closing = self._tokens(before), self._tokens(after)
-        start = frames_taken(scores, opening) if opening else 0
-        end = len(scores) - (frames_taken(scores[::-1], closing[::-1]) if closing else 0)
+        start = frames_taken(spaceless, opening) if opening else 0
+        end = len(scores) - (frames_taken(spaceless[::-1], closing[::-1]) if closing else 0)
         likeliest = scores.argmax(1)
         letters = start + np.flatnonzero(~np.isin(likeliest[start:end], (_BLANK, self._ids["|"])))
         if len(letters):  # Pauses around the word are left out.

@@ -184,7 +184,7 @@ def corpus_listener(
     language = config.judges.language or spoken_language(corpus)
     texts = _texts_for(corpus, config, language)
     # However many terms there are, each is heard.
-    carriers = CHOOSING[: max(2 * config.limit // max(len(terms or ()), 1), 1)]
+    carriers = CHOOSING[: max(config.limit // max(len(terms or ()), 1), 1)]
     texts += [text for term in terms or () for text in in_sentences(term, carriers, language or "en")]
     # A corpus without speakers trains the default voice itself.
     clones = can_clone and bool(default or speakers)

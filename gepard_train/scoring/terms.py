@@ -13,7 +13,16 @@ from gepard_train.synthesis.samples import Prompt, Sample
 from gepard_train.text.sounds import Term, around, holds
 
 # Model-written. A model is chosen on the first, and gets its verdict on the second.
-CHOOSING = ("I spoke to {} about it.", "We still need {} for this.", "Have you heard of {} before?", "They call it {}.")
+CHOOSING = (
+    "I spoke to {} about it.",
+    "We still need {} for this.",
+    "Have you heard of {} before?",
+    "They call it {}.",
+    "{} comes up quite often.",
+    "She wrote {} on the board.",
+    "What about {}?",
+    "It all began with {} last year.",
+)
 VERDICT = (
     "The next item on the list is {}.",
     "Please tell me more about {} today.",

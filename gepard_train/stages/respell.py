@@ -33,7 +33,7 @@ _ENOUGH = 0.75
 _CLEAR_GAIN = 0.25
 # What is heard has mostly the right consonants, but its vowels can be read in several ways.
 _VOWELS = ("a", "ah", "aw", "ay", "e", "ee", "i", "igh", "o", "oh", "oo", "u")
-_MOST_VOWELS = 4
+_MOST_VOWELS = 3
 # Given spellings and a number of sentences, the distances of each spelling.
 Hear = Callable[[Sequence[str], int], list[list[float]]]
 
@@ -117,9 +117,11 @@ def best_spelling(term: Term, hear: Hear) -> _Spelling:
         try_out(spellings)
         if share(nearest()) >= _ENOUGH:
             break
-    # Only recordings can tell vowels apart well enough for this.
-    if share(nearest()) < 1 and term.examples and (guesses := distances.keys() & term.heard):
-        try_out(with_other_vowels(min(guesses, key=lambda one: fmean(distances[one]))))
+    # A guess that passes may still be a sound off. Only recordings can tell that, and so choose among its variants.
+    guesses = sorted(
+        (distances.keys() & term.heard) - {term.written, term.respelling}, key=lambda one: fmean(distances[one])
+    )
+    try_out([variant for guess in guesses if term.examples for variant in with_other_vowels(guess)])
     helps = share(nearest()) >= min(share(term.written) + _CLEAR_GAIN, _ENOUGH)
     best = nearest() if helps else term.written
     return _Spelling(best, share(best), share(term.written))
