@@ -42,7 +42,7 @@ _MEASURES = {
 # What each check shows, and what it does not.
 COVERAGE = {
     HELD_OUT: "Your own texts that training never saw. It judges the words, and not stress, tone or accent.",
-    TERMS: "Whether each term sounds as in your recordings, or as you respelt it, in new sentences. Not its stress.",
+    TERMS: "Whether each term sounds as in your recordings, or as you respelt it. One wrong sound may pass.",
     GENERAL: "Ordinary sentences, some texts with several. It shows what training broke, and not your own vocabulary.",
     EDGES: "Very short, long and odd texts. They are too few to show any but a large change.",
     SHORT: "One- and two-word phrases, each said several times. It counts failures, and does not judge their tone.",

@@ -163,7 +163,7 @@ def verdict(comparisons: Sequence[Comparison], goal: str | None = None) -> tuple
             named = {one.measure.name for one in _with_outcome(side, said)}
             rest = [one for one in _with_outcome(side, paired) if one.measure.name not in named]
             if rest:
-                opening = "Worse, which that is worth" if (outcome, side) == (BETTER, WORSE) else side.capitalize()
+                opening = "The price of that" if (outcome, side) == (BETTER, WORSE) else side.capitalize()
                 sentences.append(f"{opening}: {_with_checks(_one_for_each_measure(rest))}.")
             elif not named:
                 sentences.append(f"Nothing is clearly {side}.")
