@@ -60,7 +60,7 @@ def check_english(job, most=0.03):
 def phone_prompts(out):
     if not PHONE_TEXTS.is_file():
         missing("Debian's asterisk-core-sounds-en-g722 is not installed")
-    if not (folder := out / "phone-prompts").exists():
+    if not (folder := out / "phone-recordings").exists():
         shutil.copy(PHONE_TEXTS, shutil.copytree(PHONE_PROMPTS, folder))
     return folder
 
