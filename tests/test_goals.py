@@ -1,6 +1,7 @@
 """What the jobs are judged by: delivery, and a goal with its guard."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from gepard_train.methods.dpo.sampling import likeliest_to_fail
 from gepard_train.methods.guidance import read_search
 from gepard_train.methods.rollouts import read_prompt_set
 from gepard_train.model.sources import find_checkpoint
-from gepard_train.scoring import measures
+from gepard_train.scoring import choice, measures
 from gepard_train.scoring.comparisons import BETTER, UNCLEAR, WORSE, Comparison
 from gepard_train.scoring.config import Hearing, Judges
 from gepard_train.synthesis.config import Sampling
@@ -62,6 +63,18 @@ def test_a_goal_that_is_reached_is_worth_a_small_rise_elsewhere(goal, gain, rise
     found = [change(HELD_OUT, measures.WER, -gain), change(GENERAL, measures.WER, rise)]
     found.append(change(SHORT, measures.FAILURES, 0.2))
     assert [one.is_accepted for one in priced(found, EvalConfig(checkpoint="", goal=goal))] == accepted
+
+
+def test_a_step_that_reaches_the_goal_may_cost_some_voice_but_no_words():
+    start = choice.Heard(0, 0.42, 0.716, 10.2, short_failures=0.88)
+    dearer = choice.Heard(1, 0.16, 0.68, 12.9, short_failures=0.56)
+    goal = choice.Goal(["short_failures", "wer"], must_gain=True)
+    assert choice.best([dearer], start, goal) is dearer
+    assert "but speaker similarity went from 0.716 to 0.680" in choice.verdict(dearer, start, goal)[1]
+    free = replace(dearer, similarity=0.716, speaking_rate=10.2, short_failures=0.7, wer=0.43)
+    assert choice.best([free, dearer], start, goal) is free
+    assert choice.best([replace(dearer, wer=0.6), replace(dearer, short_failures=0.88)], start, goal) is start
+    assert choice.best([dearer], start, choice.Goal(["wer"], must_gain=True)) is start
 
 
 def test_another_language_gets_a_recogniser_that_knows_it():

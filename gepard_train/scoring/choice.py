@@ -30,7 +30,10 @@ _MEASURES = {
     "missed_terms": measures.MISSED_TERMS,
     "short_failures": measures.SHORT_FAILURES,
 }
-_GUARDED = ("wer", "run_on", "similarity", "speaking_rate")
+_VOICE = ("similarity", "speaking_rate")
+GUARDED = ("wer", "run_on", *_VOICE)
+# The aims of the jobs whose guard is the words alone, as it is in `eval`.
+_WORTH_SOME_VOICE = ("short_failures", "missed_terms", "cer")
 # Listening hears few texts. At the usual 95%, a rise of several points in WER would pass for chance.
 _CONFIDENCE = 0.8
 # Where the texts are too few for an interval, this much of a measure's value is taken for chance.
@@ -122,8 +125,15 @@ def _changes(names: Sequence[str], outcome: str, one: Heard, start: Heard, goal:
     return [change for change in found if change and change.outcome == outcome]
 
 
+def _prices(one: Heard, start: Heard, goal: Goal) -> list[Comparison]:
+    """Losses of voice or pace that a clear gain at the job's goal makes up for."""
+    is_reached = goal.aims[0] in _WORTH_SOME_VOICE and _changes(goal.aims[:1], BETTER, one, start, goal)
+    return _changes(_VOICE, WORSE, one, start, goal) if is_reached else []
+
+
 def harms(one: Heard, start: Heard, goal: Goal) -> list[Comparison]:
-    return _changes([*_GUARDED, *goal.aims], WORSE, one, start, goal)
+    prices = _prices(one, start, goal)
+    return [change for change in _changes([*GUARDED, *goal.aims], WORSE, one, start, goal) if change not in prices]
 
 
 def gains(one: Heard, start: Heard, goal: Goal) -> list[Comparison]:
@@ -147,6 +157,7 @@ def best(candidates: Sequence[Heard], start: Heard, goal: Goal) -> Heard:
     sound = [one for one in sound if not goal.must_gain or gains(one, start, goal)]
     if not sound:
         return start
+    sound = [one for one in sound if not _prices(one, start, goal)] or sound
     sound = [one for one in sound if is_safe(one, start, goal)] or sound
     leader = _top(sound, goal.aims[0])
     return _top([one for one in sound if not _changes(goal.aims[:1], WORSE, one, leader, goal)], goal.aims[-1])
@@ -170,5 +181,7 @@ def verdict(one: Heard, start: Heard, goal: Goal) -> tuple[str, str]:
     if harmed := harms(one, start, goal):
         return WORSE, f"worse than the start: {_listed(harmed)}"
     if gained := gains(one, start, goal):
-        return BETTER, f"better than the start: {_listed(gained)}, and nothing was clearly worse"
+        prices = _prices(one, start, goal)
+        ending = f"but {_listed(prices)}" if prices else "and nothing was clearly worse"
+        return BETTER, f"better than the start: {_listed(gained)}, {ending}"
     return UNCLEAR, f"not clearly different from the start: {one}, against {start}"

@@ -142,7 +142,7 @@ def _result(run: Path, history: History) -> Heard | None:
 def _cautions(heard: Heard, history: History) -> list[str]:
     """What "nothing was clearly worse" leaves out."""
     goal = history.goal
-    names = dict.fromkeys([*goal.aims, *choice._GUARDED])
+    names = dict.fromkeys([*goal.aims, *choice.GUARDED])
     changes = filter(None, (choice.compared(name, heard, history.steps[0], goal) for name in names))
     losses = [
         f"{one.measure.name} went from {one.measure.shown(one.baseline or 0)} to {one.measure.shown(one.candidate)}"
