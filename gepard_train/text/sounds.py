@@ -5,15 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate, groupby
-from typing import TYPE_CHECKING
+from typing import Any
 
 from anyascii import anyascii
 from rapidfuzz.distance import Levenshtein
 
 from gepard_train.text.spoken_words import latin_letters, words
-
-if TYPE_CHECKING:
-    from gepard_train.audio.pronunciation import Saying
 
 # Spellings of one sound, in the order in which they apply. C is any of the sounds of "sh", "ch" and "j".
 _SPELLINGS = {
@@ -86,8 +83,8 @@ class Term:
     respelling: str | None = None
     # How the user's own recordings of it were spelt by the judges.
     heard: tuple[str, ...] = ()
-    # Those recordings, if there are enough and they agree. It is then judged by them, and not by a transcript.
-    examples: "Sequence[Saying]" = field(default=(), compare=False, repr=False)
+    # A `pronunciation.Saying` of each, if there are enough and they agree. They then judge it, and no transcript does.
+    examples: Sequence[Any] = field(default=(), compare=False, repr=False)
 
     def spelling_distance(self, text: str, heard: str, language: str) -> float:
         """Up to 1, the transcript has the term. With nothing else to go by, it should sound as it is written."""
