@@ -147,7 +147,7 @@ COMMANDS = {
         ENGINE | PRACTICE | {"lora.dropout": 0.5, "trainer.rates.backbone": 3, "trainer.rates.stop_head": 3, "beta": 9}
         | {"chosen_weight": 1, "pairs.max_wer": 0.6, "pairs.min_gap": 0.9, "pairs.per_group": 1, "reward.speaker": 9}
         | {"sample.limit": 5, "sample.voices_per_text": 1, "sample.rollouts": 3, "sample.guided_share": 1}
-        | {"sample.null_share": 1, "sample.temperature": 6, "sample.cfg_scale": 2, "sample.cfg_frames": 1}
+        | {"sample.null_share": 1, "sample.temperature": 6, "sample.cfg_scale": 2, "sample.cfg_frames": 5}
         | {"sample.max_voices": 2, "sample.seed": 1},
     ),
     "finetune": (
