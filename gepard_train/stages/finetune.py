@@ -87,9 +87,9 @@ def _train(config: Config, source: Source, voice: DefaultVoice | None, terms: Te
 
     corpus = Corpus(config.corpus)
     with Ranks(config.trainer) as ranks:
-        listener, named = None, _named_voices(config, source)
+        listener = None
         if config.listen.enabled:
-            goal = _goal(corpus, source, terms)
+            goal, named = _goal(corpus, source, terms), _named_voices(config, source)
             listener = corpus_listener(config.listen, corpus, source.config.slots > 0, voice, goal, terms, named)
             if ranks.is_first and not saved_steps(config.out):
                 _cut_long_clips(config, source, listener, ranks)

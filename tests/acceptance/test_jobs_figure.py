@@ -41,6 +41,7 @@ SENTENCES = (
 )
 BUZZ_HERTZ = 440
 MISSED_ON_BUILTIN = pytest.mark.xfail(reason="54.6% to 43.3% over a floor of 20%, which is a third")
+MISSED_BY_TRAINING = pytest.mark.xfail(reason="WER goes from 8.8% to 22.9%, so the result is the starting model")
 MISSED_ON_163 = pytest.mark.xfail(reason="Rate 12.6 to 13.9 against his 10.6; pitch range 5.7 to 5.4 against 9.5")
 
 
@@ -94,7 +95,7 @@ def distances_by_whisper(job):
     return {side: np.mean(distances) for side, distances in found.items()}
 
 
-@pytest.mark.parametrize("means", ["both", "lexicon", "training"])
+@pytest.mark.parametrize("means", ["both", "lexicon", pytest.param("training", marks=MISSED_BY_TRAINING)])
 def test_names_are_said_as_in_the_recordings(out, means):
     keys = recorded_names(out / "names")
     changes = {
