@@ -33,10 +33,11 @@ from gepard_train.methods.distil import Distillation, _with_tags_of
 from gepard_train.methods.guidance import Guidance, Search, Teachers, guided_logits, load_teachers, read_search
 from gepard_train.model.gepard import by_channel
 from gepard_train.model.sequence import Row, pack
-from gepard_train.model.sources import find_checkpoint
+from gepard_train.model.sources import find_checkpoint, saved_steps
 from gepard_train.prompt import prompt_ids
 from gepard_train.scoring.choice import Goal, Heard
 from gepard_train.scoring.listening import Listener
+from gepard_train.stages.distil import _base_of
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.samples import Prompt, generate
 from gepard_train.training.config import TrainerConfig
@@ -245,8 +246,17 @@ def test_the_base_guides_only_what_it_can_say(toy):
     with Ranks(TrainerConfig(epochs=1, batch_size=1, learning_rate=1e-3, warmup_steps=0, clip_norm=1)) as ranks:
         config = GuidanceConfig(scales=[2], weights=[1], frames=[20])
         teachers = load_teachers(find_checkpoint("respelt"), config, None, ranks, ["Zork", "Quux"])
-    texts = ["yes.", "yes Zork.", "yes Quux.", "yes <laugh>"]
-    assert [teachers.is_new(text, None) for text in texts] == [False, False, True, True]
+    texts = ["yes.", "yes Zork.", "yes Quux.", "yes <laugh>", "Quux's turn.", "Two Quuxs.", "Quuxley."]
+    assert [teachers.is_new(text, None) for text in texts] == [False, False, True, True, True, True, False]
+
+
+def test_after_a_fine_tune_for_terms_the_base_guides_only_if_it_is_named(tuning):
+    Path("terms.txt").write_text("yes\n")
+    keys = tuning | {"trainer.steps": 1, "distil": False}
+    for out, more in (("plain", {}), ("terms", {"terms": "terms.txt"})):
+        cli("finetune", keys | more, out=out)
+    plain, for_terms = (find_checkpoint(saved_steps(Path(run))[-1]) for run in ("plain", "terms"))
+    assert _base_of(plain, None) and _base_of(for_terms, str(keys["checkpoint"])) and not _base_of(for_terms, None)
 
 
 def test_a_fine_tune_that_guidance_harms_is_kept_in_one_pass(tuning, monkeypatch, capsys):

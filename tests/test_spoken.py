@@ -31,8 +31,8 @@ class Listener:
     speech: ClassVar[list[str]] = []
     log: ClassVar[list[tuple]] = []
 
-    def __init__(self, name, *_):
-        self._name = name
+    def __init__(self, name, language=None, *_):
+        self._name, self._language = name, language
         self.log.append(("load", name, len(multiprocessing.active_children())))
 
     def detect_language(self, clips):
@@ -141,6 +141,18 @@ def test_the_check_neither_sets_aside_nor_doubts_a_term(built):
     assert "check.terms=lost.txt does not" in refusal(
         "dataset", {"check.enabled": True, "check.terms": "lost.txt", "check.recogniser": "ctc"}, source="in"
     )
+
+
+def test_inspect_listens_for_the_language_that_was_detected_and_spares_terms(built):
+    built([*INDONESIAN, "Xochitl."], ["id"])
+    Listener.said, Listener.log = [*INDONESIAN, "Sociti."], []
+    Path("terms.txt").write_text("Xochitl\n")
+    doubted = []
+    for keys in ({}, {"terms": "terms.txt"}):
+        cli("inspect", keys, corpus="corpus", check=True, recogniser="whisper", players=0)
+        ranked = json.loads(Path("corpus/inspect.transcripts.json").read_text())["ranked"]
+        doubted.append([one["text"] for one in ranked if one["disagreement"]])
+    assert doubted == [["Xochitl."], []] and Listener.log[-1] == ("hear", "whisper", "id")
 
 
 def test_a_file_of_terms_is_read_as_people_save_it():

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from helpers import cli, make_corpus, need, tokenised_row
 from toy_speech import spoken, use_toy_judges
 
@@ -111,10 +110,11 @@ def test_the_words_before_a_term_end_with_their_last_letter(tokens, frames):
 @pytest.mark.full
 def test_a_name_is_known_in_another_voice_and_sentence():
     need("piper")
+    from gepard_train.audio.recogniser import Recogniser
     from gepard_train.demo.piper import UNSEEN_VOICE, PiperSpeaker
 
     finder, speaker, model = (
-        pronunciation.WordFinder(torch.device("cpu")),
+        pronunciation.WordFinder(Recogniser(pronunciation.MODEL)),
         PiperSpeaker(UNSEEN_VOICE),
         gepard_train.load("builtin"),
     )

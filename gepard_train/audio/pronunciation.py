@@ -10,19 +10,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import soxr
-import torch
 from anyascii import anyascii
-from transformers import AutoModelForCTC, AutoProcessor
 
-from gepard_train import console, hub
-from gepard_train.fsq import SAMPLE_RATE
+from gepard_train.audio.recogniser import Recogniser
 from gepard_train.text.english import spoken_english
 
 MODEL = "facebook/wav2vec2-base-960h"
 _LAYER = 9
-_RATE = 16_000
-_SHORTEST = _RATE // 10  # Its convolutions fail on less.
 _BLANK = 0
 # In frames of 20 ms. CTC writes a letter in one frame, and its sound begins before that and lasts beyond it.
 _BEFORE_A_LETTER, _AFTER_A_LETTER = 3, 5
@@ -31,7 +25,7 @@ _LEAST_FRAMES = 4
 _SLACK = 3
 # Midway between the median distances of one name's recordings to each other, and to another name's.
 _FARTHEST_MATCH = 0.46
-_FEWEST_EXAMPLES = 3
+FEWEST_EXAMPLES = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +66,7 @@ def count_alike(examples: Sequence[Saying]) -> int:
 
 
 def can_judge(examples: Sequence[Saying]) -> bool:
-    return len(examples) >= _FEWEST_EXAMPLES and 2 * count_alike(examples) > len(examples)
+    return len(examples) >= FEWEST_EXAMPLES and 2 * count_alike(examples) > len(examples)
 
 
 def frames_taken(log_probabilities: np.ndarray, tokens: Sequence[int]) -> int:
@@ -93,25 +87,17 @@ def frames_taken(log_probabilities: np.ndarray, tokens: Sequence[int]) -> int:
 
 
 class WordFinder:
-    def __init__(self, device: torch.device) -> None:
-        folder = hub.locate(MODEL, "the judge of terms")
-        console.hide_loading_bars()
-        self._model = AutoModelForCTC.from_pretrained(folder, use_safetensors=True).to(device).eval()
-        self._processor = AutoProcessor.from_pretrained(folder)
-        self._ids = self._processor.tokenizer.get_vocab()
+    def __init__(self, recogniser: Recogniser) -> None:
+        """The recogniser is `MODEL`."""
+        self._recogniser = recogniser
+        self._ids = recogniser.tokenizer.get_vocab()
 
     def _tokens(self, text: str) -> list[int]:
         return [self._ids[letter] for letter in re.findall("[A-Z]", spoken_english(anyascii(text)).upper())]
 
-    @torch.inference_mode()
     def find(self, audio: np.ndarray, before: str, after: str) -> Saying:
         """What is said between two texts. Those are aligned, since the word's own spelling is no guide."""
-        audio = soxr.resample(audio, SAMPLE_RATE, _RATE)
-        audio = np.pad(audio, (0, max(_SHORTEST - len(audio), 0)))
-        inputs = self._processor(audio, sampling_rate=_RATE, return_tensors="pt").to(self._model.device)
-        output = self._model(**inputs, output_hidden_states=True)
-        scores = output.logits[0].log_softmax(-1).cpu().numpy()
-        features = output.hidden_states[_LAYER][0].cpu().numpy()
+        scores, features = self._recogniser.frames(audio, _LAYER)
 
         # Where it puts its spaces says little, so they count as blanks.
         spaceless = scores.copy()
@@ -123,6 +109,6 @@ class WordFinder:
         letters = start + np.flatnonzero(~np.isin(likeliest[start:end], (_BLANK, self._ids["|"])))
         if len(letters):  # Pauses around the word are left out.
             start, end = max(start, letters[0] - _BEFORE_A_LETTER), min(end, letters[-1] + _AFTER_A_LETTER)
-        spelling = self._processor.decode(likeliest[start:end]).lower()
+        spelling = self._recogniser.tokenizer.decode(likeliest[start:end]).lower()
         # The clip's mean is mostly the voice and the room.
         return Saying.within(features - features.mean(0), start, end, spelling)

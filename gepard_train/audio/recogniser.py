@@ -161,9 +161,21 @@ class Recogniser:
         tokens = self._model.generate(**inputs, max_length=limit, stopping_criteria=stops, **self._options)
         return self._processor.batch_decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
-    def _ctc_logits(self, batch: list[np.ndarray]) -> torch.Tensor:
+    def _ctc_output(self, batch: list[np.ndarray], **options: bool) -> Any:
         inputs = self._processor(batch, sampling_rate=_RATE, return_tensors="pt")
-        return self._model(**inputs.to(self._model.device, self._model.dtype)).logits
+        return self._model(**inputs.to(self._model.device, self._model.dtype), **options)
 
     def _ctc(self, batch: list[np.ndarray]) -> list[str]:
-        return self._processor.batch_decode(self._ctc_logits(batch).argmax(-1))
+        return self._processor.batch_decode(self._ctc_output(batch).logits.argmax(-1))
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._processor.tokenizer
+
+    @torch.inference_mode()
+    def frames(self, clip: np.ndarray, layer: int) -> tuple[np.ndarray, np.ndarray]:
+        """A CTC model's log-probabilities for each frame of the clip, and that layer's features."""
+        audio = soxr.resample(clip, SAMPLE_RATE, _RATE)
+        output = self._ctc_output([np.pad(audio, (0, max(_SHORTEST - len(audio), 0)))], output_hidden_states=True)
+        scores, features = output.logits[0].float().log_softmax(-1), output.hidden_states[layer][0].float()
+        return scores.cpu().numpy(), features.cpu().numpy()

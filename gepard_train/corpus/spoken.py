@@ -2,9 +2,9 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,11 @@ Origin = TypeVar("Origin")
 def given_language(config: CorpusConfig, source: SourceConfig) -> str | None:
     named = source.normalise if isinstance(source.normalise, str) else None
     return config.check.language or source.language or named
+
+
+def language_of(source: Mapping[str, Any]) -> str | None:
+    """Of one of a corpus's sources: what it was checked in or heard as, or else its tag."""
+    return source.get("spoken") or source["language"]
 
 
 def spoken_language(corpus: Corpus) -> str | None:

@@ -1,15 +1,16 @@
 """Finding wrong transcripts: a recogniser listens to the stored codes, and the worst disagreements come first."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gepard_train import console
 from gepard_train.audio.codecs import Codec
 from gepard_train.audio.recogniser import Recogniser
 from gepard_train.corpus.clip_list import Listed
+from gepard_train.corpus.spoken import language_of
 from gepard_train.corpus.store import Corpus
 from gepard_train.corpus.survey import Survey
-from gepard_train.text.wer import character_disagreement
+from gepard_train.text.terms import Terms
 
 _BATCH = 8
 
@@ -23,8 +24,18 @@ class Suspect:
     disagreement: float
 
 
-def rank_transcripts(corpus: Corpus, rows: Sequence[int], codec: Codec, recogniser: Recogniser) -> list[Suspect]:
+def rank_transcripts(
+    corpus: Corpus,
+    rows: Sequence[int],
+    codec: Codec,
+    recogniser: Recogniser,
+    terms: Mapping[str, str | None],
+    language: str | None,
+) -> list[Suspect]:
+    """`language` is the one that the recogniser listens for. With None, each source's own is assumed."""
     suspects = []
+    spoken = {source["name"]: language or language_of(source) or "en" for source in corpus.sources}
+    comparers = {name: Terms(terms, own) for name, own in spoken.items()}
     with console.progress("listening", len(rows), "clips") as bar:
         for start in range(0, len(rows), _BATCH):
             batch = rows[start : start + _BATCH]
@@ -32,7 +43,7 @@ def rank_transcripts(corpus: Corpus, rows: Sequence[int], codec: Codec, recognis
                 batch, recogniser.transcribe([codec.decode(corpus.codes(r)) for r in batch]), strict=True
             ):
                 text = corpus.value(row, "text")
-                disagreement = character_disagreement(text, heard, corpus.value(row, "language") or "en")
+                disagreement = comparers[corpus.value(row, "source")].disagreement(text, heard)
                 suspects.append(Suspect(row, corpus.value(row, "id"), text, heard, disagreement))
             bar.update(len(batch))
     return sorted(suspects, key=lambda suspect: -suspect.disagreement)

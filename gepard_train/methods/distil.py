@@ -30,7 +30,7 @@ from gepard_train.model.sources import DISTIL_FOLDER, Source
 from gepard_train.prompt import primary_language
 from gepard_train.scoring import table
 from gepard_train.scoring.listening import Listener
-from gepard_train.scoring.terms import held_terms
+from gepard_train.scoring.terms import mentions
 from gepard_train.synthesis.api import Synthesiser
 from gepard_train.synthesis.config import Sampling
 from gepard_train.synthesis.inputs import MAX_CHARACTERS
@@ -210,7 +210,7 @@ def _practising_what_is_new(texts: list[str], corpus: Corpus, config: FinetuneCo
     """Prompts with the corpus's tags and the user's terms, or distillation would train those away again."""
     spare = [text for text in texts if not sound_tags(text)][::_ONE_NEW_PROMPT_IN]
     tagged = [corpus.value(row, "text") for row in tagged_rows(corpus)] if config.tags else []
-    with_terms = [text for text in texts if held_terms(text, listener.terms, listener.language)]
+    with_terms = [text for text in texts if mentions(text, listener.terms, listener.language)]
     with_tags = [_with_tags_of(example, text) for example, text in zip(cycle(tagged), spare)]
     return [text for text in with_tags if len(text) <= MAX_CHARACTERS] + list(islice(cycle(with_terms), len(spare)))
 

@@ -29,7 +29,7 @@ from gepard_train.prompt import prompt_ids
 from gepard_train.scoring import choice
 from gepard_train.scoring.choice import Heard
 from gepard_train.scoring.listening import Listener
-from gepard_train.scoring.terms import held_terms
+from gepard_train.scoring.terms import mentions
 from gepard_train.synthesis.api import Synthesiser
 from gepard_train.synthesis.config import MAX_FRAMES, Sampling
 from gepard_train.synthesis.next_frames import guided
@@ -149,7 +149,7 @@ def load_teachers(
     unknown = [term for term in terms if term not in base.config.lexicon]
 
     def is_new(text: str, language: str | None) -> bool:
-        return not base.knows(language) or bool(sound_tags(text)) or bool(held_terms(text, unknown, language or "en"))
+        return not base.knows(language) or bool(sound_tags(text)) or mentions(text, unknown, language or "en")
 
     default_voice = voice.codes if voice and base.config.slots else None
     return Teachers(load_frozen(base, ranks).model, default_voice, base.fingerprint, is_new)

@@ -13,7 +13,7 @@ import torch
 
 from gepard_train.audio import delivery, levels
 from gepard_train.audio.codecs import Codec
-from gepard_train.audio.pronunciation import Saying, WordFinder, distance
+from gepard_train.audio.pronunciation import MODEL, Saying, WordFinder, distance
 from gepard_train.audio.quality import Dnsmos
 from gepard_train.audio.reading import read_recording
 from gepard_train.audio.recogniser import Recogniser
@@ -93,6 +93,7 @@ class Panel:
         self.language = language
         self._functions = functions
         self._device = device
+        self._recogniser_name = judges.recogniser
         self._quality = Dnsmos() if quality else None
         self._recogniser = Recogniser(judges.recogniser, language, device, precision)
         self._speakers = speaker_encoder(judges.speaker, device) if judges.speaker else None
@@ -123,7 +124,7 @@ class Panel:
     @cached_property
     def _word_finder(self) -> WordFinder:
         """Only terms with recordings need it, and those recordings are heard before any training."""
-        return WordFinder(self._device)
+        return WordFinder(self._recogniser if self._recogniser_name == MODEL else Recogniser(MODEL, "en", self._device))
 
     def saying(self, term: str, text: str, audio: np.ndarray) -> Saying:
         return self._word_finder.find(audio, *context(term, text, self.language))

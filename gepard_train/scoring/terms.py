@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import TypeVar
 
-from gepard_train.audio.pronunciation import can_judge
+from gepard_train.audio.pronunciation import FEWEST_EXAMPLES, can_judge
 from gepard_train.corpus.store import Corpus, text_key
 from gepard_train.prompt import primary_language
 from gepard_train.scoring.panel import Panel
@@ -57,7 +57,8 @@ def term_recordings(terms: Collection[str], corpus: Corpus | None, language: str
 def _heard_term(written: str, respelling: str | None, recordings: Sequence[Sample], panel: Panel) -> Term:
     texts = [one.prompt.text for one in recordings]
     clips = [panel.codec.decode(one.codes) for one in recordings]
-    examples = [panel.saying(written, text, clip) for text, clip in zip(texts, clips, strict=True)]
+    enough = zip(texts, clips, strict=True) if len(clips) >= FEWEST_EXAMPLES else ()
+    examples = [panel.saying(written, text, clip) for text, clip in enough]
     if can_judge(examples):
         return Term(written, respelling, tuple(one.letters for one in examples), examples)
     transcripts = zip(texts, panel.transcribe(clips), strict=True)
@@ -73,6 +74,11 @@ def held_terms(text: str, terms: Iterable[str], language: str) -> list[str]:
     """As whole words. The keys rule most terms out quickly."""
     key = text_key(text)
     return [term for term in terms if text_key(term) in key and holds(text, term, language)]
+
+
+def mentions(text: str, terms: Iterable[str], language: str) -> bool:
+    """Whether it holds any of them, or their plural or possessive, which is said in the same way."""
+    return bool(held_terms(text, (term + ending for term in terms for ending in ("", "s", "'s")), language))
 
 
 def with_terms(prompts: Iterable[AnyPrompt], terms: Sequence[Term], language: str) -> list[AnyPrompt]:

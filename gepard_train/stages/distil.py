@@ -63,7 +63,10 @@ def run(config: Config) -> Result:
 
 def _base_of(source: Source, name: str | None) -> Source | None:
     if name is None:
-        return parent_of(source) if read_metadata(source.folder).get("stage") == "sft" else None
+        metadata = read_metadata(source.folder)
+        # After a fine-tune for terms, the base would teach its own wrong way of saying them again.
+        is_plain_fine_tune = metadata.get("stage") == "sft" and not metadata.get("config", {}).get("terms")
+        return parent_of(source) if is_plain_fine_tune else None
     if name == "none":
         return None
     base = find_checkpoint(name, "base")

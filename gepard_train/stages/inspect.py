@@ -33,7 +33,9 @@ class Config(ReaderConfig):
     recogniser: str = "openai/whisper-small"
     """The Whisper or CTC model for that."""
     language: str | None = None
-    """The language that it listens for. Unset: the corpus's tag, or what it detects."""
+    """The language that it listens for. Unset: the one that the corpus records, or what it detects."""
+    terms: Path | None = None
+    """A file of names or jargon, one on each line, which it need not spell rightly."""
     overwrite: bool = False
     """Replace out, if it exists and is not an earlier page of this command."""
 
@@ -75,14 +77,18 @@ def _inspect(corpus: Corpus, config: Config, out: Path) -> Result:
     found = survey(corpus, config.limit)
     if config.check:
         from gepard_train.audio.recogniser import Recogniser
+        from gepard_train.corpus.spoken import language_of
         from gepard_train.corpus.transcript_check import rank_transcripts, with_check
         from gepard_train.devices import choose_device
+        from gepard_train.text.terms import read_terms
 
-        tags, device = {source["language"] for source in corpus.sources}, choose_device()
+        terms = read_terms(config.terms, "terms") if config.terms else {}
+        spoken, device = set(map(language_of, corpus.sources)), choose_device()
+        language = config.language or (spoken.pop() if len(spoken) == 1 else None)
         codec = _codec_for_players(corpus, config, str(device))
         assert codec is not None
-        recogniser = Recogniser(config.recogniser, config.language or (tags.pop() if len(tags) == 1 else None), device)
-        suspects = rank_transcripts(corpus, range(found.clips), codec, recogniser)
+        recogniser = Recogniser(config.recogniser, language, device)
+        suspects = rank_transcripts(corpus, range(found.clips), codec, recogniser, terms, language)
         found = with_check(found, suspects)
         places = [{"file": one.file, "line": one.line} for one in found.checked]
         ranked = [vars(suspect) | place for suspect, place in zip(suspects, places, strict=True)]
