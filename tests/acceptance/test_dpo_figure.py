@@ -24,14 +24,14 @@ def train(method, start, out, **keys):
     (out / "practised.txt").write_text(
         "\n".join(text for n, text in enumerate(prompts) if is_short(text) or n % 4 == 0)
     )
-    own = {"dpo": {"rounds": 2, "sample.limit": 400}, "distil": {"goal": "short-phrases"}}.get(method, {})
+    own = {"dpo": {"sample.limit": 200}, "distil": {"goal": "short-phrases"}}.get(method, {})
     return getattr(gepard_train, method)(
         start, prompts=out / "practised.txt", out=out / f"equal-{method}", **own, **keys
     )
 
 
 def core_minutes(method, start, out):
-    """DPO's two rounds set the cost. A dry run says how many steps the others can take in that time."""
+    """A round of DPO sets the cost. A dry run says how many steps the others can take in that time."""
     if not (record := out / f"equal-{method}.json").is_file():
         keys = {}
         if method != "dpo":
