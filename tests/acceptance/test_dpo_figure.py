@@ -1,5 +1,6 @@
 """DPO, GRPO and distillation at equal cost, on a model whose short phrases fail. No setting was chosen on these."""
 
+import shutil
 import time
 from functools import cache
 
@@ -16,6 +17,7 @@ from gepard_train.synthesis.texts import read_prompts
 
 pytestmark = pytest.mark.acceptance
 METHODS = ["dpo", "grpo", "distil"]
+ALIKE_WITHIN = 0.15
 
 
 def train(method, start, out, **keys):
@@ -30,17 +32,31 @@ def train(method, start, out, **keys):
     )
 
 
+def timed(method, start, out, **keys):
+    shutil.rmtree(out / f"equal-{method}", ignore_errors=True)  # A run that resumed would seem cheap.
+    started = time.process_time()
+    train(method, start, out, **keys)
+    return (time.process_time() - started) / 60
+
+
+def at_cost(wanted, method, start, out):
+    """A dry run says how many steps fit. It times only a few, so a run that is far off is made once more."""
+    trial = train(method, start, out, dry_run=True).figures
+    steps = round(trial["steps"] + (60 * wanted - trial["seconds"]) / trial["seconds_a_step"])
+    minutes = timed(method, start, out, **{"trainer.steps": steps})
+    if minutes == pytest.approx(wanted, rel=ALIKE_WITHIN):
+        return minutes
+    return timed(method, start, out, **{"trainer.steps": round(steps * wanted / minutes)})
+
+
 def core_minutes(method, start, out):
-    """A round of DPO sets the cost. A dry run says how many steps the others can take in that time."""
+    """A round of DPO sets the cost."""
     if not (record := out / f"equal-{method}.json").is_file():
-        keys = {}
-        if method != "dpo":
-            trial = train(method, start, out, dry_run=True).figures
-            spare_seconds = 60 * core_minutes("dpo", start, out) - trial["seconds"]
-            keys["trainer.steps"] = round(trial["steps"] + spare_seconds / trial["seconds_a_step"])
-        started = time.process_time()
-        train(method, start, out, **keys)
-        files.write_json(record, {"core_minutes": (time.process_time() - started) / 60})
+        is_first = method == "dpo"
+        minutes = (
+            timed(method, start, out) if is_first else at_cost(core_minutes("dpo", start, out), method, start, out)
+        )
+        files.write_json(record, {"core_minutes": minutes})
     return files.read_json(record)["core_minutes"]
 
 
@@ -64,7 +80,7 @@ def changes(method, speech, out):
 def test_at_equal_cost_one_of_them_halves_the_failures(speech, out):
     failures = [changes(method, speech, out)[0] for method in METHODS]
     minutes = [core_minutes(method, plain_fine_tune(speech, out), out) for method in METHODS]
-    assert minutes == pytest.approx(minutes[:1] * 3, rel=0.15)
+    assert minutes == pytest.approx(minutes[:1] * 3, rel=ALIKE_WITHIN)
     assert any(one.candidate <= one.baseline / 2 for one in failures)
 
 
