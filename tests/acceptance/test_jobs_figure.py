@@ -22,6 +22,7 @@ from gepard_train.demo.piper import UNSEEN_VOICE, PiperSpeaker
 from gepard_train.fsq import SAMPLE_RATE
 from gepard_train.scoring import table
 from gepard_train.scoring.measures import WER, total
+from gepard_train.stages.respell import is_used_up
 from gepard_train.synthesis.samples import Prompt
 from gepard_train.text.sounds import around, sound_distance
 
@@ -95,15 +96,15 @@ def distances_by_whisper(job):
     return {side: np.mean(distances) for side, distances in found.items()}
 
 
-@pytest.mark.parametrize("means", ["both", "lexicon", pytest.param("training", marks=MISSED_BY_TRAINING)])
+@pytest.mark.parametrize("means", ["lexicon", pytest.param("training", marks=MISSED_BY_TRAINING)])
 def test_names_are_said_as_in_the_recordings(out, means):
     keys = recorded_names(out / "names")
-    changes = {
-        "lexicon": {"skip": "finetune,export,verify,samples", "eval.checkpoint": out / "names-lexicon/respelt/final"},
-        "training": {"skip": "respell", "finetune.checkpoint": "builtin", "finetune.terms": keys["terms"]}
-        | {"export.fallback": "builtin"},
-    }
-    job = gepard_train.run("vocabulary", **keys, **changes.get(means, {}), out=out / f"names-{means}").out
+    if means == "training":
+        keys |= {"skip": "respell", "finetune.checkpoint": "builtin", "finetune.terms": keys["terms"]}
+        keys["export.fallback"] = "builtin"
+    job = gepard_train.run("vocabulary", **keys, out=out / f"names-{means}").out
+    # The whole recipe shows the lexicon alone, as long as that leaves no term to train for.
+    assert means == "training" or is_used_up(str(job / "respelt/remaining.txt"))
     rows = json.loads((job / "eval/results.json").read_text())["terms"]
     shares = {
         side: np.divide(*np.sum([row[side] for row in rows], 0)) for side in ("baseline", "candidate", "recordings")
@@ -114,7 +115,7 @@ def test_names_are_said_as_in_the_recordings(out, means):
     assert by_whisper["candidate"] < by_whisper["baseline"]
     check_english(job)
     assert all(row["recordings"][1] == len(SENTENCES) for row in rows)
-    assert shares["recordings"] >= 0.9 and shares["baseline"] <= 0.2 and (right >= 10 or means != "both")
+    assert shares["recordings"] >= 0.9 and shares["baseline"] <= 0.2 and (right >= 10 or means == "training")
 
 
 @pytest.mark.parametrize("name", ["phone-prompts", pytest.param("163", marks=MISSED_ON_163)])
