@@ -93,6 +93,7 @@ class Panel:
         self.language = language
         self._functions = functions
         self._device = device
+        self._precision = precision
         self._recogniser_name = judges.recogniser
         self._quality = Dnsmos() if quality else None
         self._recogniser = Recogniser(judges.recogniser, language, device, precision)
@@ -124,7 +125,8 @@ class Panel:
     @cached_property
     def _word_finder(self) -> WordFinder:
         """Only terms with recordings need it, and those recordings are heard before any training."""
-        return WordFinder(self._recogniser if self._recogniser_name == MODEL else Recogniser(MODEL, "en", self._device))
+        is_loaded = self._recogniser_name == MODEL
+        return WordFinder(self._recogniser if is_loaded else Recogniser(MODEL, "en", self._device, self._precision))
 
     def saying(self, term: str, text: str, audio: np.ndarray) -> Saying:
         return self._word_finder.find(audio, *context(term, text, self.language))
