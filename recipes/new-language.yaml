@@ -41,8 +41,11 @@ stages:
     out: $out/finetune
     # A language takes more learning than a voice.
     lora: {rank: 64, alpha: 128}
-    trainer: {epochs: 8, min_steps: 1000}
-    data: {textless_share: 0.15}
+    trainer: {optimiser: muon, epochs: 10, min_steps: 1000}
+    # Over so many epochs, clean codes let it go on from the last frame, and neglect the text.
+    data: {textless_share: 0.15, code_jitter: 0.15}
+    # Half of the rollouts go to English, and the new language has more slips to unlearn.
+    distil: {steps: 576}
     listen: {judges: {language: $language}}
 
   eval:

@@ -5,6 +5,6 @@ reward: facebook/wav2vec2-base-960h
 choosing_after_reward: openai/whisper-tiny
 transcriber: openai/whisper-small
 check: facebook/wav2vec2-base-960h
-# For other languages. It tells right German transcripts (at most 0.4 apart) from others' (0.57 or more).
+# For other languages. It wrongly sets aside 16 of Kerstin's 1,374 German clips, mostly for names or its own loops.
 other_check: openai/whisper-tiny
 speaker: resemblyzer
