@@ -129,7 +129,6 @@ def test_a_fine_tune_halves_the_distance_from_the_speaker_s_delivery(speech, out
         assert cloned < 0.1 or tuned <= cloned / 2
 
 
-@pytest.mark.xfail(reason="CER goes from 45.7% to 21.2% against her 6.6%, which closes 63% of the gap")
 def test_german_closes_most_of_the_gap_to_the_speaker(speech, out):
     started = time.process_time()
     job = out / "german"
