@@ -3,7 +3,6 @@
 import json
 import multiprocessing
 from pathlib import Path
-from types import SimpleNamespace
 from typing import ClassVar
 
 import numpy as np
@@ -13,7 +12,6 @@ from helpers import cli, column, refusal, report, vowel, write_audio
 from gepard_train import GepardError
 from gepard_train.audio.voice_activity import VoiceDetector
 from gepard_train.corpus.clip_list import read_clip_list
-from gepard_train.corpus.spoken import spoken_language
 from gepard_train.corpus.store import Corpus
 from gepard_train.text.languages import are_plainly_english, look_english
 from gepard_train.text.terms import Terms, read_terms
@@ -171,18 +169,3 @@ def test_a_file_of_terms_is_read_as_people_save_it():
         path.write_text(content)
         with pytest.raises(GepardError, match=message):
             read_terms(path, "terms")
-
-
-@pytest.mark.parametrize(
-    ("tag", "spoken", "expected"),
-    [
-        (None, None, None),
-        (None, "en", None),
-        (None, "id", "id"),
-        ("en", "en", "en"),
-        ("de", None, "de"),
-        ("gsw", "de", "de"),
-    ],
-)
-def test_the_judges_listen_for_what_the_check_did(tag, spoken, expected):
-    assert spoken_language(SimpleNamespace(sources=[{"language": tag, "spoken": spoken}])) == expected

@@ -39,9 +39,9 @@ def language_of(source: Mapping[str, Any]) -> str | None:
 
 
 def spoken_language(corpus: Corpus) -> str | None:
-    """That of its first source. None for English without a tag, which is assumed anyway."""
+    """The tag of its first source or, unless that is English, which is assumed anyway, what was heard in it."""
     first = corpus.sources[0]
-    return language_of(first) if first["language"] or not is_english(language_of(first)) else None
+    return first["language"] or (None if is_english(first.get("spoken")) else first.get("spoken"))
 
 
 def is_english(language: str | None) -> bool:
