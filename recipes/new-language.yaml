@@ -42,7 +42,7 @@ stages:
     # A language takes more learning than a voice.
     lora: {rank: 64, alpha: 128}
     trainer: {optimiser: muon, epochs: 10, min_steps: 1000}
-    # Jitter keeps so many epochs from teaching it the clips by heart.
+    # Jittered codes teach it to recover from its own slips.
     data: {textless_share: 0.15, code_jitter: 0.15}
     # Half of the rollouts go to English, and the new language has more slips to unlearn.
     distil: {steps: 576}

@@ -23,8 +23,8 @@ _BEFORE_A_LETTER, _AFTER_A_LETTER = 3, 5
 _LEAST_FRAMES = 4
 # A word's edges are not found exactly, so a match may begin and end this far from them.
 _SLACK = 3
-# Midway between the median distances of one name's recordings to each other, and to another name's. In bf16 a
-# distance moves by under 1% of this.
+# Midway between the median distances of one name's recordings to each other, and to another name's. Set in fp32.
+# In bf16, the distances of three names moved by under 1% of it.
 _FARTHEST_MATCH = 0.46
 FEWEST_EXAMPLES = 3
 
